@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# uv links packages from its cache, so a second checkout does not unpack torch again.
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py)
+
+.PHONY: install demo test lint kafka lock
+
+install: .venv/.installed
+
+demo: install
+	$(BIN)/ticket-worker demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+kafka:
+	$(PYTHON) ops/broker/broker.py
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/.installed: $(PACKAGING) | $(BIN)/uv
+	@echo "Installing. The first run downloads torch, which is several GB."
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable . --requirements pyproject.toml --all-extras --group dev
+	touch $@

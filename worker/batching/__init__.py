@@ -1,0 +1,1 @@
+"""Length buckets, lanes and the scheduler. Pure: `now` goes in, batches come out."""

@@ -1,0 +1,34 @@
+"""Output for people: progress on standard error, and users' text made safe to print."""
+
+import re
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+_CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup, so that `[red]` in a ticket stays text."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    """Text on one line, without the control characters that could drive a terminal."""
+    line = _CONTROL.sub(" ", text[: width * 4]).strip()
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def progress() -> Progress:
+    """A progress bar that shows on a terminal only, and leaves standard output alone."""
+    errors = console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.completed:,.0f}"),
+        TimeElapsedColumn(),
+        console=errors,
+        transient=True,
+        redirect_stdout=False,
+        disable=not errors.is_terminal,
+    )

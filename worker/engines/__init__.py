@@ -1,0 +1,1 @@
+"""Engines turn batches of token IDs into logits."""

@@ -1,0 +1,1 @@
+"""Bytes to tickets; labels and dead letters to bytes; ticket files."""

@@ -1,0 +1,1 @@
+"""Checkpoints, tokenizing, heads and digests."""

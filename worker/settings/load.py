@@ -1,0 +1,87 @@
+"""Merge flags, environment variables and a TOML file, in that order of precedence."""
+
+import dataclasses
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from worker.errors import UsageError
+from worker.settings import Settings
+from worker.settings.declare import ENV_PREFIX, Setting, settings_of
+
+CONFIG_VARIABLE = ENV_PREFIX + "CONFIG"
+GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+SETTINGS: dict[str, Setting] = {
+    setting.name: setting for group in GROUPS.values() for setting in settings_of(group)
+}
+
+# Kubernetes describes each Service in variables, and ours are named like the project.
+_SERVICE_LINK = re.compile(r"_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
+
+
+def load_settings(
+    given: Mapping[str, Any],
+    environment: Mapping[str, str] | None = None,
+    config_path: str | None = None,
+) -> Settings:
+    """Settings from `given` (by name, raw or typed), then the environment, then the file."""
+    environment = environment or {}
+    config_path = config_path or environment.get(CONFIG_VARIABLE)
+    values = _from_file(Path(config_path)) if config_path else {}
+    values |= _from_environment(environment)
+    for name, raw in given.items():
+        if name not in SETTINGS:
+            raise unknown_setting(name, SETTINGS)
+        if raw is not None:
+            values[name] = SETTINGS[name].convert(raw, SETTINGS[name].flag)
+    return Settings(
+        **{
+            name: group(**{s.name: values[s.name] for s in settings_of(group) if s.name in values})
+            for name, group in GROUPS.items()
+        }
+    )
+
+
+def unknown_setting(name: str, known: Iterable[str], place: str = "") -> UsageError:
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    hint = f"Did you mean {close[0]}?" if close else "The command's --help lists its settings."
+    return UsageError(f"Unknown setting {name}{place}. {hint}")
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    by_variable = {setting.variable: setting for setting in SETTINGS.values()}
+    values = {}
+    for variable, raw in environment.items():
+        if not variable.startswith(ENV_PREFIX) or variable == CONFIG_VARIABLE or not raw:
+            continue
+        if _SERVICE_LINK.search(variable) or re.match(r"(tcp|udp|sctp)://", raw):
+            continue
+        if variable not in by_variable:
+            raise unknown_setting(variable, by_variable, " in the environment")
+        values[by_variable[variable].name] = by_variable[variable].convert(raw, variable)
+    return values
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    values = {}
+    for key, raw in table.items():
+        setting = SETTINGS.get(key.replace("-", "_"))
+        if setting is None:
+            raise unknown_setting(key, SETTINGS, f" in {path}")
+        # A string in a file is one item. Only a variable has no other way to hold several.
+        item = [raw] if setting.repeatable and isinstance(raw, str) else raw
+        values[setting.name] = setting.convert(item, f"{key} in {path}")
+    return values

@@ -1,0 +1,63 @@
+"""Logs: JSON lines, or readable ones on a terminal. Callers add fields through `extra`."""
+
+import logging
+import sys
+import traceback
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from worker.settings.telemetry import TelemetrySettings
+
+_STANDARD_FIELDS = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
+
+
+def describe_without_text(error: BaseException) -> str:
+    """An error's type and place. Its message may quote a ticket, so that is left out."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+    if record.exc_info and (error := record.exc_info[1]):
+        fields["error"] = type(error).__name__
+        fields["stack"] = [
+            f"{frame.filename}:{frame.lineno}"
+            for frame in traceback.extract_tb(error.__traceback__)
+        ]
+    return fields
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage().encode(errors="replace").decode(),
+        }
+        return orjson.dumps(entry | _fields(record), default=str).decode()
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in _fields(record).items())
+        clock = self.formatTime(record, "%H:%M:%S")
+        return f"{clock} {record.levelname.lower():<7} {record.getMessage()}{fields}"
+
+
+def logs_are_json(settings: TelemetrySettings) -> bool:
+    return settings.log_format == "json" or (
+        settings.log_format == "auto" and not sys.stderr.isatty()
+    )
+
+
+def configure_logging(settings: TelemetrySettings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if logs_are_json(settings) else TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("worker").setLevel(settings.log_level.upper())
+    logging.captureWarnings(True)
