@@ -1,0 +1,110 @@
+"""A BERT-like classifier as plain fp32 tensors on the CPU, whatever family it came from.
+
+    x = embedding_norm(word_embeddings[ids] + position_embeddings[:len(ids)])
+    for layer in layers:
+        x = layer.attention_norm(x + layer.attention_out(attention(layer.qkv(x))))
+        x = layer.output_norm(x + layer.down(activation(layer.up(x))))
+    logits = head(pool(x))
+
+The tensors may be mapped from a checkpoint's file, so an engine must not write to them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Activation: TypeAlias = Literal["none", "relu", "tanh", "gelu", "gelu_tanh"]
+Pooling: TypeAlias = Literal["first", "mean"]
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "none":
+            return x
+        case "relu":
+            return torch.relu(x)
+        case "tanh":
+            return torch.tanh(x)
+        case "gelu":
+            return functional.gelu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor  # [out]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # [hidden]
+    bias: Tensor  # [hidden]
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    qkv: Linear  # [3 * hidden, hidden]: all queries (not yet scaled), then keys, then values
+    attention_out: Linear
+    attention_norm: Norm
+    up: Linear
+    down: Linear
+    output_norm: Norm
+
+
+@dataclass(frozen=True)
+class Encoder:
+    word_embeddings: Tensor  # [vocabulary, hidden]
+    position_embeddings: Tensor  # [positions, hidden], from position 0, with token type 0 added
+    embedding_norm: Norm
+    layers: tuple[Layer, ...]
+    attention_heads: int
+    activation: Activation
+
+    @property
+    def hidden_size(self) -> int:
+        return self.word_embeddings.shape[1]
+
+    @property
+    def max_tokens(self) -> int:
+        return self.position_embeddings.shape[0]
+
+
+@dataclass(frozen=True)
+class HeadLayer:
+    weight: Tensor  # [out, in]
+    bias: Tensor  # [out]
+    activation: Activation = "none"  # applied to this layer's output
+
+
+@dataclass(frozen=True)
+class Head:
+    """From a ticket's rows to its logits. With no layers, it gives the pooled embedding."""
+
+    pooling: Pooling
+    normalize: bool = False  # scale the pooled row to length 1
+    layers: tuple[HeadLayer, ...] = ()
+
+    def __call__(self, pooled: Tensor) -> Tensor:
+        """[tickets, hidden] to [tickets, classes]."""
+        x = functional.normalize(pooled, dim=-1) if self.normalize else pooled
+        for layer in self.layers:
+            x = activate(functional.linear(x, layer.weight, layer.bias), layer.activation)
+        return x
+
+
+@dataclass(frozen=True)
+class Weights:
+    encoder: Encoder
+    head: Head
+
+    @property
+    def output_size(self) -> int:
+        return (
+            self.head.layers[-1].weight.shape[0] if self.head.layers else self.encoder.hidden_size
+        )
