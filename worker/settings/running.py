@@ -40,6 +40,13 @@ class RunSettings:
     max_rate: float | None = setting(
         None, "Read at most this many records a second.", minimum=0.001
     )
+    max_in_flight: int | None = setting(
+        None,
+        "Records of one topic that may wait for the model. Default: four batches for each that "
+        "can run at once, and at least 256.",
+        minimum=1,
+        maximum=100_000,
+    )
     commit_interval_ms: float = setting(100, "Time between commits.", minimum=1, maximum=60_000)
     drain_timeout_s: float = setting(
         25, "The process is gone this long after SIGTERM, drained or not.", minimum=1

@@ -1,0 +1,75 @@
+"""What is committed for a partition: an offset, and metadata for the next owner."""
+
+import base64
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import orjson
+
+from worker.errors import StopError
+
+FORMAT_VERSION = 1
+# Offsets past the committed one that a checkpoint can mark as done. The bitmap is 2 KiB at
+# worst, which in base64 stays inside the 4,095 bytes that a broker stores by default.
+SPAN = 16_384
+
+
+class Suspect(NamedTuple):
+    """The ticket that is running alone, and how often it has been started that way."""
+
+    offset: int
+    tries: int
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    offset: int
+    done: frozenset[int] = frozenset()  # finished already, at or past `offset`
+    starts: int = 0  # owners in a row that ran tickets here and made no progress
+    suspect: Suspect | None = None
+
+    def metadata(self) -> str:
+        stored: dict[str, object] = {"ticket_worker": FORMAT_VERSION, "at": self.offset}
+        if self.done:
+            bitmap = bytearray((max(self.done) - self.offset) // 8 + 1)
+            for offset in self.done:
+                byte, bit = divmod(offset - self.offset, 8)
+                bitmap[byte] |= 1 << bit
+            stored["done"] = base64.b64encode(zlib.compress(bitmap)).decode()
+        if self.starts:
+            stored["starts"] = self.starts
+        if self.suspect:
+            stored["suspect"] = list(self.suspect)
+        return orjson.dumps(stored).decode()
+
+    @classmethod
+    def from_commit(cls, offset: int, metadata: str | None) -> "Checkpoint":
+        """Another program's metadata, or ours left beside a moved offset, says nothing."""
+        try:
+            stored = orjson.loads(metadata or "")
+            version = int(stored["ticket_worker"])
+        except (ValueError, KeyError, TypeError):
+            return cls(offset)
+        if version > FORMAT_VERSION:
+            raise StopError(
+                f"The group's offsets carry metadata of format {version}, and this worker reads "
+                f"up to {FORMAT_VERSION}. Upgrade it, or reset the group's offsets."
+            )
+        if stored.get("at") != offset:
+            return cls(offset)
+        try:
+            bitmap = zlib.decompress(base64.b64decode(stored["done"])) if "done" in stored else b""
+            done = frozenset(
+                offset + 8 * index + bit
+                for index, byte in enumerate(bitmap[: SPAN // 8])
+                for bit in range(8)
+                if byte >> bit & 1
+            )
+            suspect = Suspect(*map(int, stored["suspect"])) if "suspect" in stored else None
+            return cls(offset, done, int(stored.get("starts", 0)), suspect)
+        except (ValueError, TypeError, zlib.error):
+            raise StopError(
+                f"The metadata committed with offset {offset} is damaged. Reset the group to its "
+                "current offsets to clear it; some labels may then be repeated."
+            ) from None

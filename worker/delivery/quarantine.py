@@ -1,0 +1,116 @@
+"""Finds a ticket that kills or hangs the process, by leaving notes in the commit metadata.
+
+An owner commits a count of starts before it runs a partition's first ticket, and progress clears
+the count. After CAREFUL_AFTER_STARTS such starts, tickets run one at a time with nothing beside
+them, each named in a commit first. One that was named BLAME_AFTER_TRIES times is to blame. Both
+are 2, so that it takes four kills from outside, the last two on one ticket, to blame a sound one.
+"""
+
+from collections import deque
+from collections.abc import Collection
+
+from worker.delivery.books import Books
+from worker.delivery.checkpoint import Suspect
+from worker.delivery.job import Job
+from worker.delivery.ledger import Ledger
+
+CAREFUL_AFTER_STARTS = 2
+BLAME_AFTER_TRIES = 2
+
+
+class Quarantine:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._starting: dict[Ledger, list[Job]] = {}  # until the start is committed
+        self._careful_left: dict[Ledger, int] = {}  # of the partitions that have started
+        self._waiting: deque[Job] = deque()
+        self._named: Job | None = None
+        self._running: Job | None = None
+        self._unconfirmed: set[Ledger] = set()  # their suspect changed since the last commit
+
+    @property
+    def active(self) -> bool:
+        """While this holds no other batch may run, or its crash would count against a suspect."""
+        return bool(self._waiting or self._named or self._running or self._unconfirmed)
+
+    def holds_back(self, job: Job) -> bool:
+        """Take the ticket if it may not join a batch."""
+        ledger = job.ledger
+        careful_left = self._careful_left.get(ledger)
+        if careful_left is None:
+            ledger.starts = ledger.inherited.starts + 1
+            self._starting.setdefault(ledger, []).append(job)
+            self._books.commit_wanted = True
+            return True
+        suspect = ledger.inherited.suspect
+        # Tickets before the last suspect have passed, and naming them would erase its tries.
+        if not careful_left or (suspect and job.record.offset < suspect.offset):
+            return False
+        self._careful_left[ledger] = careful_left - 1
+        if careful_left == 1:
+            ledger.progress_offset = job.record.offset
+        self._waiting.append(job)
+        return True
+
+    def after_commit(self) -> list[Job]:
+        """The tickets whose partition's start is now on record. Offer them again."""
+        self._unconfirmed = {
+            ledger
+            for ledger in self._unconfirmed
+            if not ledger.committed or ledger.committed.suspect != ledger.suspect
+        }
+        started = []
+        for ledger in list(self._starting):
+            if ledger.committed and ledger.committed.starts == ledger.starts:
+                jobs = self._starting.pop(ledger)
+                careful = ledger.inherited.starts >= CAREFUL_AFTER_STARTS
+                # The culprit was among the records that the last owner had open.
+                self._careful_left[ledger] = self._books.window if careful else 0
+                ledger.progress_offset = None if careful else jobs[0].record.offset
+                started += jobs
+        return started
+
+    def name_next(self) -> Job | None:
+        """Name the next suspect. Returns a ticket instead if it has used up its tries."""
+        if self._named or self._running or not self._waiting:
+            return None
+        job = self._waiting.popleft()
+        suspect = job.ledger.suspect
+        tries = suspect.tries if suspect and suspect.offset == job.record.offset else 0
+        if tries >= BLAME_AFTER_TRIES:
+            job.attempts = tries
+            return job
+        self._named = job
+        self._note(job.ledger, Suspect(job.record.offset, tries + 1))
+        return None
+
+    def next_trial(self) -> Job | None:
+        """The named ticket, once the broker has its name."""
+        if not self._named or self._unconfirmed:
+            return None
+        self._running, self._named = self._named, None
+        return self._running
+
+    def survived(self) -> None:
+        if self._running and self._running.ledger.owned:
+            self._note(self._running.ledger, None)
+        self._running = None
+
+    def hand_over(self, ledgers: Collection[Ledger], running: Collection[Ledger]) -> None:
+        """An orderly exit is no crash, unless one of the partition's tickets may be hanging."""
+        for ledger in ledgers:
+            if ledger not in running:
+                ledger.starts = min(ledger.starts, ledger.inherited.starts)
+            if self._named and self._named.ledger is ledger and ledger.suspect:
+                offset, tries = ledger.suspect
+                ledger.suspect = Suspect(offset, tries - 1) if tries > 1 else None
+                self._named = None
+            self._starting.pop(ledger, None)
+            self._careful_left.pop(ledger, None)
+            self._unconfirmed.discard(ledger)
+        self._waiting = deque(job for job in self._waiting if job.ledger.owned)
+
+    def _note(self, ledger: Ledger, suspect: Suspect | None) -> None:
+        ledger.suspect = suspect
+        self._unconfirmed.add(ledger)
+        self._books.commit_wanted = True

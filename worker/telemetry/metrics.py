@@ -1,0 +1,127 @@
+"""Every metric, declared once. Label values come from settings and the model, never a message."""
+
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+PREFIX = "ticket_worker"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.declared: list[tuple[str, str, tuple[str, ...], str]] = []  # name, type, labels, help
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+
+        self.consumed = counter("records_consumed_total", "Records read.", "topic")
+        self.labels = counter("labels_total", "Labels that the broker has, by class.", "label")
+        self.needs_review = counter("needs_review_total", "Labels under --min-confidence.")
+        self.truncated = counter("truncated_total", "Labels of tickets cut to the model's window.")
+        self.tombstones = counter("tombstones_total", "Deletions passed to the output topic.")
+        self.skipped = counter("skipped_total", "Records that a setting passes over.", "reason")
+        self.dead_letters = counter(
+            "dead_letters_total", "Dead letters that the broker has.", "stage", "reason"
+        )
+
+        self.batches = counter(
+            "batches_total",
+            "Batches, by why they closed: size, tokens, age, deadline, drain, retry or quarantine.",
+            "lane",
+            "bucket",
+            "reason",
+        )
+        self.batch_size = histogram("batch_size", "Tickets a batch.", _SIZES, "lane", "bucket")
+        self.queue_wait = histogram(
+            "queue_wait_seconds", "From reading a ticket to its batch.", _SECONDS, "lane", "bucket"
+        )
+        self.useful_tokens = counter("useful_tokens_total", "Tokens of tickets sent to the engine.")
+        self.processed_tokens = counter("processed_tokens_total", "The same, with padding.")
+        self.max_batch_size = gauge("max_batch_size", "The size limit in force.")
+        self.max_batch_tokens = gauge(
+            "max_batch_tokens", "The token budget in force; lower after running out of memory."
+        )
+        self.max_wait = gauge("max_wait_seconds", "The wait limit in force.")
+
+        self.stage = histogram(
+            "stage_seconds",
+            "Time per call of a stage: decode, tokenize, inference, produce or commit.",
+            _SECONDS,
+            "stage",
+        )
+        self.end_to_end = histogram(
+            "end_to_end_seconds",
+            "From a ticket's timestamp until the broker has its label.",
+            _SECONDS,
+            "lane",
+        )
+        self.latency_budget = gauge("latency_budget_seconds", "--latency-budget-ms; 0 if unset.")
+        self.budget_missed = counter(
+            "budget_missed_total",
+            "Labels later than the latency budget or their ticket's deadline.",
+            "lane",
+            "bucket",
+        )
+        self.device_busy = counter(
+            "device_busy_seconds_total",
+            "Batch time divided by the batches that can run at once. Its rate is utilisation.",
+        )
+
+        self.lag = gauge(
+            "lag_records", "The end offset less the committed one.", "topic", "partition"
+        )
+        self.partitions = gauge("assigned_partitions", "Partitions that this worker owns.")
+        self.in_flight = gauge("in_flight_records", "Records read and not finished.")
+        self.oldest_unfinished = gauge(
+            "oldest_unfinished_seconds", "Time since the oldest unfinished record was read."
+        )
+        self.commits = counter("commits_total", "Commits: ok or refused.", "outcome")
+        self.rebalances = counter(
+            "rebalances_total", "Changes of ownership: assigned, revoked or lost.", "kind"
+        )
+        self.handover_failures = counter(
+            "handover_failures_total",
+            "Revokes and stops whose last commit failed. Under at-least-once, labels may repeat.",
+        )
+        self.overtaken = counter(
+            "overtaken_offsets_total", "Offsets that retention deleted unread.", "topic"
+        )
+
+        self.batch_failures = counter(
+            "batch_failures_total", "Batches that raised: error or out_of_memory.", "kind"
+        )
+        self.model = gauge(
+            "model_info", "1 for the model in use.", "name", "digest", "engine", "device"
+        )
+        self.engine_fallbacks = gauge(
+            "engine_fallbacks", "Engines that `auto` tried first and had to give up."
+        )
+        self.model_reloads = counter("model_reloads_total", "Reloads: ok or failed.", "outcome")
+        self.healthy = gauge("healthy", "1 while /healthz passes.")
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(*self._declare(name, "counter", labels, help), registry=self.registry)
+
+    def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
+        return Gauge(*self._declare(name, "gauge", labels, help), registry=self.registry)
+
+    def _histogram(self, name: str, help: str, bounds: Sequence[float], *labels: str) -> Histogram:
+        declared = self._declare(name, "histogram", labels, help)
+        return Histogram(*declared, buckets=bounds, registry=self.registry)
+
+    def _declare(
+        self, name: str, kind: str, labels: tuple[str, ...], help: str
+    ) -> tuple[str, str, tuple[str, ...]]:
+        self.declared.append((f"{PREFIX}_{name}", kind, labels, help))
+        return f"{PREFIX}_{name}", help, labels
+
+    def total(self, sample: str, **labels: str) -> float:
+        """The sum of the samples with this name (without the prefix) and these labels."""
+        return sum(
+            found.value
+            for family in self.registry.collect()
+            for found in family.samples
+            if found.name == f"{PREFIX}_{sample}" and labels.items() <= found.labels.items()
+        )
