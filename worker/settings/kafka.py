@@ -1,6 +1,13 @@
+import re
 from dataclasses import dataclass
 
 from worker.settings.declare import setting
+
+
+def topic_name(raw: object) -> str:
+    if isinstance(raw, str) and re.fullmatch(r"[A-Za-z0-9._-]{1,249}", raw) and raw.strip("."):
+        return raw
+    raise ValueError(f"a topic's name has 1 to 249 letters, digits, `.`, `_` and `-`, got {raw!r}")
 
 
 @dataclass(frozen=True)
@@ -8,17 +15,47 @@ class KafkaSettings:
     """Kafka"""
 
     brokers: str = setting("localhost:9092", "Bootstrap servers.", metavar="HOST:PORT,...")
-    input_topic: tuple[str, ...] = setting(("tickets",), "Where tickets arrive.", metavar="TOPIC")
-    output_topic: str = setting("tickets.labels", "Where labels go.", metavar="TOPIC")
-    dlq_topic: str = setting("tickets.dlq", "Where dead letters go.", metavar="TOPIC")
+    input_topic: tuple[str, ...] = setting(
+        ("tickets",), "Where tickets arrive.", metavar="TOPIC", parse=topic_name
+    )
+    output_topic: str = setting(
+        "tickets.labels", "Where labels go.", metavar="TOPIC", parse=topic_name
+    )
+    dlq_topic: str = setting(
+        "tickets.dlq", "Where dead letters go.", metavar="TOPIC", parse=topic_name
+    )
     group: str = setting("ticket-worker", "The consumer group.", metavar="NAME")
     kafka_property: tuple[str, ...] = setting(
         (),
-        "A librdkafka property for every client, or for one kind with a `consumer.` or "
-        "`producer.` prefix.",
+        "A librdkafka property for every client, or for one kind with a `consumer.`, "
+        "`producer.` or `admin.` prefix.",
         metavar="KEY=VALUE",
         short_flag="-X",
         separator="\n",
         secret=True,
     )
     kafka_config: str | None = setting(None, "A file of librdkafka properties.", metavar="FILE")
+    kafka_secret: tuple[str, ...] = setting(
+        (),
+        "A librdkafka property whose value is the content of a file.",
+        metavar="KEY=FILE",
+        separator="\n",
+        secret=True,  # in case the secret itself is given by mistake
+    )
+    msk_iam_region: str | None = setting(
+        None,
+        "Sign in to Amazon MSK in this region with IAM. Needs the `msk` extra.",
+        metavar="REGION",
+    )
+    connect_timeout_s: float = setting(
+        10, "How long to try the brokers at start.", minimum=0.1, maximum=3600
+    )
+    topic_partitions: int = setting(
+        6, "Partitions of each topic that --create-topics makes.", minimum=1, maximum=10_000
+    )
+    topic_replication: int | None = setting(
+        None,
+        "Copies of each topic that --create-topics makes. Default: one a broker, up to 3.",
+        minimum=1,
+        maximum=32_767,
+    )
