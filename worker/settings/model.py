@@ -1,6 +1,36 @@
+import re
 from dataclasses import dataclass
 
 from worker.settings.declare import setting
+
+ENGINES = (
+    "auto",
+    "packed-int8",
+    "packed",
+    "packed-fp32",
+    "packed-bf16",
+    "packed-fp16",
+    "padded",
+    "reference",
+)
+
+
+def _engine(raw: object) -> str:
+    if raw in ENGINES or re.fullmatch(r"\w+(\.\w+)*:\w+", str(raw)):
+        return str(raw)
+    raise ValueError(f"expected {', '.join(ENGINES)} or package.module:Class, got {raw!r}")
+
+
+def _device(raw: object) -> str:
+    if re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(raw)):
+        return str(raw)
+    raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {raw!r}")
+
+
+def _digest(raw: object) -> str:
+    if isinstance(raw, str) and re.fullmatch(r"[0-9a-fA-F]{12}", raw):
+        return raw.lower()
+    raise ValueError(f"expected a label's model.digest, 12 hex digits as text, got {raw!r}")
 
 
 @dataclass(frozen=True)
@@ -12,6 +42,26 @@ class ModelSettings:
         "A Hugging Face model or a folder. Default: the built-in ten-category model.",
         metavar="NAME[@REVISION]|DIR",
     )
-    engine: str = setting("auto", "What runs the model.")
-    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    engine: str = setting(
+        "auto",
+        f"What runs the model: {', '.join(ENGINES)}, or your own as package.module:Class.",
+        parse=_engine,
+    )
+    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", parse=_device)
+    threads: int | None = setting(
+        None,
+        "CPU threads for the engine and the tokenizer. Default: the cores that this process may "
+        "use, within its container's quota.",
+        minimum=1,
+        maximum=1024,
+    )
+    max_ticket_tokens: int | None = setting(
+        None, "Cut a ticket to this many tokens. Default: the model's window.", minimum=8
+    )
     top_k: int = setting(3, "How many of the best classes a label lists.", minimum=1)
+    expect_digest: str | None = setting(
+        None, "Refuse a model with any other digest.", metavar="DIGEST", parse=_digest
+    )
+    allow_pickle: bool = setting(
+        False, "Read pytorch_model.bin, tensors only, from a checkpoint that has no safetensors."
+    )

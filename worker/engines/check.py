@@ -1,0 +1,89 @@
+"""The checks that an engine passes on its device before it sees a ticket."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from worker.engines.hardware import is_out_of_memory
+from worker.engines.protocol import Batch, Engine, Logits
+from worker.engines.scores import Scoring
+from worker.errors import SlowDownError
+from worker.models.tokenizing import TicketTokenizer
+
+INDEPENDENCE_TOLERANCE = 0.001
+# A confident score hides a fault, so logits are held too. Rounding in half precision stays under
+# this, and one ticket that sees another goes far over.
+_INDEPENDENCE_LOGIT_TOLERANCE = 0.05
+PROBE_TEXTS = (
+    "I was charged twice for my subscription this month. Please refund one of the payments.",
+    "Thanks, great service!",
+    "Awful, nothing works!",  # as long as the last one, since engines group equal lengths
+    "ok",
+    "The parcel came on Tuesday. The box was fine, but the lamp (order 58213) flickers, and I "
+    "can't sign in to print a return label. Is there a brighter model, and who do I speak to?",
+)
+
+
+class CheckError(Exception):
+    """An engine gave an answer that cannot be used."""
+
+
+def probe_tickets(tokenizer: TicketTokenizer) -> list[list[int]]:
+    """A few fixed tickets, of which one fills the model's window."""
+    story = " ".join(PROBE_TEXTS) + " "
+    texts = [*PROBE_TEXTS[:2], story * (tokenizer.max_tokens // 40 + 1), *PROBE_TEXTS[2:]]
+    return [ticket.token_ids for ticket in tokenizer.encode(texts)]
+
+
+def run_strictly(engine: Engine, batch: Batch, classes: int) -> Logits:
+    """A finite row for each ticket, or an error. Every batch is run through here."""
+    if not batch:
+        return np.empty((0, classes), np.float32)
+    try:
+        logits = np.asarray(engine.run(batch), np.float32)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise SlowDownError(f"{engine.traits.device} ran out of memory") from error
+        raise
+    if logits.shape != (len(batch), classes):
+        raise CheckError(
+            f"it gave results of shape {logits.shape} for {len(batch)} tickets of {classes} classes"
+        )
+    if not np.isfinite(logits).all():
+        raise CheckError("it gave a score that is not finite")
+    return logits
+
+
+def check_engine(
+    engine: Engine,
+    tickets: Batch,
+    classes: int,
+    scoring: Scoring,
+    reference: Callable[[], Logits] | None,
+) -> None:
+    """Hold the engine to itself, alone against batched, and to the reference if there is one."""
+
+    def run_alone(index: int) -> Logits:
+        return run_strictly(engine, [tickets[index]], classes)
+
+    alone = np.concatenate([run_alone(index) for index in range(len(tickets))])
+    if engine.traits.batches_itself:
+        with ThreadPoolExecutor(engine.traits.concurrency) as pool:
+            together = np.concatenate(list(pool.map(run_alone, range(len(tickets)))))
+    else:
+        together = run_strictly(engine, tickets, classes)
+    change = np.abs(scoring(together) - scoring(alone)).max()
+    logit_change = np.abs(together - alone).max() / scoring.temperature
+    if change > INDEPENDENCE_TOLERANCE or logit_change > _INDEPENDENCE_LOGIT_TOLERANCE:
+        raise CheckError(
+            f"batch-mates changed a ticket's score by {change:.4f} and its logits by "
+            f"{logit_change:.3f}"
+        )
+    if (
+        reference
+        and (error := np.abs(scoring(alone) - scoring(reference())).max()) > engine.tolerance
+    ):
+        raise CheckError(
+            f"a score is {error:.4f} from the reference engine's, and {engine.tolerance} is allowed"
+        )

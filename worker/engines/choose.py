@@ -1,0 +1,170 @@
+"""Pick a device and an engine, and keep the first engine that passes its check there."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from worker.engines.check import CheckError, check_engine, probe_tickets
+from worker.engines.hardware import has_fast_bf16
+from worker.engines.packed import PRECISION_NAMES, PackedEngine
+from worker.engines.padded import PaddedEngine
+from worker.engines.plugin import EngineContext, PluggedEngine
+from worker.engines.protocol import Engine, EngineUnavailableError, Logits
+from worker.engines.weights import Weights
+from worker.errors import StopError, UsageError
+from worker.models.cache import cached
+from worker.models.files import brief
+from worker.models.model import Model
+
+CPU = torch.device("cpu")
+_DTYPES = {name: dtype for dtype, name in PRECISION_NAMES.items()}
+# What a name that leaves a choice stands for, best first.
+_ON_CPU = {
+    "auto": ("packed-bf16", "packed-fp32", "padded-fp32"),
+    "packed": ("packed-bf16", "packed-fp32"),
+    "padded": ("padded-fp32",),
+}
+_ON_CUDA = {
+    "auto": ("packed-fp16", "padded-fp16", "padded-fp32"),
+    "packed": ("packed-fp16",),
+    "padded": ("padded-fp16", "padded-fp32"),
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    name: str
+    device: torch.device
+
+
+def choose_engine(model: Model, name: str, device: str, threads: int) -> tuple[Engine, list[str]]:
+    """The engine, and the names of those that were tried before it and failed."""
+    return _Chooser(model, _devices(device), threads).choose(name)
+
+
+def float_engine(weights: Weights, device: str, threads: int) -> Engine:
+    """The packed float engine for bare weights, which have no reference to be checked against."""
+    for place in _devices(device):
+        try:
+            return _packed(weights, _float_type(place), place, threads)
+        except EngineUnavailableError as error:
+            reason = error
+    raise UsageError(f"The packed engine does not run on {device}: {reason}. Use --device cpu.")
+
+
+def _float_type(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if has_fast_bf16() else torch.float32
+
+
+def _packed(weights: Weights, dtype: torch.dtype, device: torch.device, threads: int) -> Engine:
+    if dtype == torch.float16 or device.type == "cuda":
+        raise EngineUnavailableError("fp16 needs a CUDA device")
+    return PackedEngine(weights, dtype, threads)
+
+
+def _devices(name: str) -> list[torch.device]:
+    if name == "cpu":
+        return [CPU]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto":
+        return [torch.device("cuda", 0), CPU] if count else [CPU]
+    index = int(name.partition(":")[2] or 0)
+    if index >= count:
+        raise UsageError(
+            f"--device {name} is not there: torch finds {count} CUDA devices. Check the driver and "
+            f"CUDA_VISIBLE_DEVICES, or use --device auto."
+        )
+    return [torch.device("cuda", index)]
+
+
+class _Chooser:
+    def __init__(self, model: Model, devices: list[torch.device], threads: int) -> None:
+        self._model, self._devices, self._threads = model, devices, threads
+        self._tickets = probe_tickets(model.tokenizer)
+
+    def choose(self, name: str) -> tuple[Engine, list[str]]:
+        rejected: list[str] = []
+        failure = unavailable = None
+        for candidate in self._candidates(name):
+            if failure:
+                log.warning("%s Trying the next engine.", failure)
+                failure = None
+            try:
+                return self._checked(candidate), rejected
+            except EngineUnavailableError as error:
+                unavailable = f"--engine {name} cannot run here: {error}. Use --engine auto."
+                log.debug("Passing over %s: %s.", candidate.name, error)
+            except StopError:
+                raise
+            except Exception as error:
+                cause = str(error) if isinstance(error, CheckError) else brief(error)
+                failure = (
+                    f"The engine {candidate.name} failed its check on {candidate.device}: {cause}."
+                )
+                rejected.append(candidate.name)
+                if name not in _ON_CPU:
+                    break
+        raise StopError(failure) if failure else UsageError(unavailable)
+
+    def _candidates(self, name: str) -> Iterator[_Candidate]:
+        for device in self._devices:
+            choices = _ON_CUDA if device.type == "cuda" else _ON_CPU
+            for choice in choices.get(name, [name]):
+                if choice == name or choice != "packed-bf16" or has_fast_bf16():
+                    yield _Candidate(choice, device)
+
+    def _checked(self, candidate: _Candidate) -> Engine:
+        engine = self._build(candidate.name, candidate.device)
+        is_reference = candidate.name in ("reference", "padded-fp32") and candidate.device == CPU
+        compare = not is_reference and math.isfinite(engine.tolerance)
+        reference: Callable[[], Logits] | None = (lambda: self._reference) if compare else None
+        check_engine(engine, self._tickets, len(self._model.labels), self._model.scoring, reference)
+        return engine
+
+    def _build(self, name: str, device: torch.device) -> Engine:
+        model, threads = self._model, self._threads
+        if ":" in name:
+            return PluggedEngine(name, self._context(device))
+        if name == "reference":
+            return PaddedEngine(model, device, torch.float32, threads, name)
+        kind, _, precision = name.partition("-")
+        if kind == "padded":
+            return PaddedEngine(model, device, _DTYPES[precision], threads)
+        if model.weights is None:
+            model_type = model.checkpoint.config.get("model_type")
+            raise EngineUnavailableError(f"it does not implement this {model_type} model")
+        if precision == "int8":
+            raise EngineUnavailableError("it is not built")
+        return _packed(model.weights, _DTYPES[precision], device, threads)
+
+    def _context(self, device: torch.device) -> EngineContext:
+        model = self._model
+        return EngineContext(
+            model_path=model.stored.location.path,
+            labels=model.labels,
+            tokenizer=model.tokenizer,
+            device=str(device),
+            threads=self._threads,
+            builtin=lambda name: self.choose(name)[0],
+        )
+
+    @cached_property
+    def _reference(self) -> Logits:
+        """The reference engine's answers. They are kept on disk, so that it is built only once."""
+        key = f"{self._model.digest} {self._tickets}".encode()
+        content = cached("reference", key, self._run_reference)
+        return np.frombuffer(content, "<f4").reshape(len(self._tickets), -1)
+
+    def _run_reference(self) -> bytes:
+        engine = self._build("reference", CPU)
+        logits = np.concatenate([engine.run([ticket]) for ticket in self._tickets])
+        return logits.astype("<f4").tobytes()

@@ -1,0 +1,109 @@
+"""What this process may use of the machine."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+_MAX_STREAMS = 8  # past this, streams of torch calls mostly wait for the GIL
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process is allowed on, within its control group's CPU quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # Rounded up: a quota of 1.5 leaves a third of itself unused on one thread.
+    return min([cores, *(math.ceil(quota) for quota in _cpu_quotas(root))])
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """In cores, for this process's group and each one above it, in cgroup v2 and v1."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for mount in {controllers, "cpu"} if controllers else {""}:
+            for level in (own, *own.parents):
+                folder = root / "sys/fs/cgroup" / mount / level
+                files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+                words = " ".join(_read(folder / file) for file in files).split()
+                if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                    yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def split_into_streams(threads: int) -> tuple[int, int]:
+    """Streams, and threads for each. Separate streams beat one wide one: none waits for another."""
+    each = math.ceil(threads / _MAX_STREAMS)
+    return threads // each, each
+
+
+def use_torch_threads(threads: int) -> None:
+    """torch keeps this count for each calling thread, so an engine sets it as it runs."""
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def restoring_torch_threads(threads: int | None = None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    use_torch_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def has_fast_bf16() -> bool:
+    """Whether the CPU multiplies bf16 itself. Emulated, it is slower than fp32."""
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return bool(native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each activation back to the kernel, to fault it in again."""
+    if mallopt := _libc_function("mallopt"):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def release_free_memory() -> None:
+    """Hand back what loading used: the checkpoint, and the reference model."""
+    gc.collect()
+    if malloc_trim := _libc_function("malloc_trim"):
+        malloc_trim(0)
+
+
+def _libc_function(name: str) -> "ctypes._NamedFuncPointer | None":
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a type for it on CUDA's allocator only. The rest are known by their words."""
+    signs = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "bad_alloc",
+        "alloc_failed",
+        "cannot allocate memory",
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(s in str(error).lower() for s in signs)
+    )

@@ -1,0 +1,123 @@
+"""The packed float engine for CPUs, in fp32 or bf16."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from worker.engines.encoder import Function, PackedEncoder, plain_linear
+from worker.engines.hardware import keep_freed_memory, split_into_streams, use_torch_threads
+from worker.engines.protocol import Batch, Logits
+from worker.engines.weights import Activation, Linear, Weights
+from worker.models.types import EngineTraits
+
+PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+TOLERANCES = {torch.float32: 0.001, torch.bfloat16: 0.05, torch.float16: 0.02}
+# oneDNN compiles and keeps a kernel for each number of rows, and for a few rows picks ones that
+# add in another order. Whole blocks of rows bound that memory and keep a ticket's sums the same.
+_ROW_BLOCK = 16
+_FUSED: dict[Activation, tuple[str, str]] = {
+    "none": ("none", ""),
+    "relu": ("relu", ""),
+    "tanh": ("tanh", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+}
+
+
+class PackedEngine:
+    def __init__(self, weights: Weights, dtype: torch.dtype, threads: int) -> None:
+        streams, self._threads_each = split_into_streams(threads)
+        self.name = f"packed-{PRECISION_NAMES[dtype]}"
+        self.tolerance = TOLERANCES[dtype]
+        self.traits = EngineTraits(
+            "cpu",
+            pads=False,
+            concurrency=streams,
+            max_batch_size=32,
+            max_batch_tokens=512,
+            max_wait_ms=5,
+        )
+        self._dtype = dtype
+        cpu = torch.device("cpu")
+        prepare = self._prepacked_linear if _has_onednn(dtype) else plain_linear(cpu, dtype)
+        self._encoder = PackedEncoder(weights, cpu, prepare)
+        keep_freed_memory()
+
+    def run(self, batch: Batch) -> Logits:
+        use_torch_threads(self._threads_each)
+        order = sorted(range(len(batch)), key=lambda index: len(batch[index]))
+        with torch.inference_mode():
+            logits = self._encoder(RunsLayout([batch[index] for index in order]))
+        return logits.numpy()[np.argsort(order)]
+
+    def _prepacked_linear(self, linear: Linear, activation: Activation) -> Function:
+        dtype, (fused, algorithm) = self._dtype, _FUSED[activation]
+        weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.to(dtype), 512)
+        bias = linear.bias.to(dtype)
+        product = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x: product(x.to(dtype), weight, bias, fused, [], algorithm)
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _whole_blocks(rows: int) -> int:
+    return -(-rows // _ROW_BLOCK) * _ROW_BLOCK
+
+
+class RunsLayout:
+    """Tickets in order of length. A run of one length attends in one call, and needs no mask."""
+
+    def __init__(self, batch: Batch) -> None:
+        lengths = [len(ticket) for ticket in batch]
+        self._tokens = sum(lengths)
+        self._runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
+        starts = np.cumsum(lengths) - lengths
+        token_ids, positions = np.zeros((2, _whole_blocks(self._tokens)), np.int64)
+        token_ids[: self._tokens] = list(itertools.chain.from_iterable(batch))
+        positions[: self._tokens] = np.arange(self._tokens) - np.repeat(starts, lengths)
+        self.token_ids, self.positions = torch.from_numpy(token_ids), torch.from_numpy(positions)
+        self._first_rows = torch.from_numpy(np.resize(starts, _whole_blocks(len(batch))))
+
+    def attend(self, qkv: Tensor, *, first_only: bool) -> Tensor:
+        rows = len(self._first_rows) if first_only else len(qkv)
+        context = qkv.new_empty(rows, *qkv.shape[2:])
+        done = 0
+        for run in self._split(qkv):
+            q, k, v = run.permute(2, 0, 3, 1, 4)  # each [tickets, heads, length, head size]
+            result = _attention(q[:, :, :1] if first_only else q, k, v).transpose(1, 2)
+            count = result.shape[0] * result.shape[1]
+            context[done : done + count].view(result.shape).copy_(result)
+            done += count
+        context[done:] = 0
+        return context.flatten(1)
+
+    def first(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._first_rows)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return torch.cat([run.mean(dim=1) for run in self._split(x)])
+
+    def _split(self, x: Tensor) -> Iterator[Tensor]:
+        """A [tickets, length, ...] view for each run."""
+        start = 0
+        for length, tickets in self._runs:
+            yield x[start : start + length * tickets].unflatten(0, (tickets, length))
+            start += length * tickets
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.dtype == torch.float32:
+        return functional.scaled_dot_product_attention(q, k, v)
+    # In bf16 plain products beat the fused kernel. They go a ticket at a time, because torch
+    # picks the kernel, and so the rounding, by the size of the whole product.
+    scaled = q * q.shape[-1] ** -0.5
+    tickets = zip(scaled, k, v, strict=True)
+    return torch.stack([torch.bmm(torch.bmm(a, b.mT).softmax(-1), c) for a, b, c in tickets])

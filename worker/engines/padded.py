@@ -1,0 +1,68 @@
+"""Any sequence classifier, through transformers. In fp32 this is the reference engine."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.engines.bulk import sorted_batches
+from worker.engines.hardware import use_torch_threads
+from worker.engines.packed import PRECISION_NAMES, TOLERANCES
+from worker.engines.protocol import Batch, Logits
+from worker.models.model import Model
+from worker.models.types import EngineTraits
+
+
+class PaddedEngine:
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        dtype: torch.dtype,
+        threads: int,
+        name: str | None = None,
+    ) -> None:
+        on_gpu = device.type == "cuda"
+        self.name = name or f"padded-{PRECISION_NAMES[dtype]}"
+        self.tolerance = TOLERANCES[dtype]
+        self.traits = EngineTraits(
+            str(device),
+            pads=True,
+            concurrency=1,
+            max_batch_size=128 if on_gpu else 32,
+            max_batch_tokens=16_384 if on_gpu else 1024,
+            max_wait_ms=10 if on_gpu else 5,
+        )
+        self._device, self._threads, self._head = device, threads, model.head
+        module: Any = model.checkpoint.transformers_model(with_head=model.head is None)
+        self._module = module.to(device, dtype)
+        # A decoder finds a ticket's last token by its padding. With none it takes one at a time.
+        self._pad_id: int | None = getattr(module.config, "pad_token_id", None)
+        self._lock = threading.Lock()  # not every transformers model can run twice at once
+
+    def run(self, batch: Batch) -> Logits:
+        use_torch_threads(self._threads)
+        size = 1 if self._pad_id is None else self.traits.max_batch_size
+        lengths = [len(ticket) for ticket in batch]
+        groups = list(sorted_batches(lengths, size, self.traits.max_batch_tokens, pads=True))
+        with self._lock, torch.inference_mode():
+            logits = torch.cat([self._forward([batch[i] for i in group]) for group in groups])
+        return logits.float().cpu().numpy()[np.argsort(np.concatenate(groups))]
+
+    def _forward(self, batch: Batch) -> Tensor:
+        lengths = torch.tensor([len(ticket) for ticket in batch])
+        longest = int(lengths.max())
+        rows = [[*ticket, *[self._pad_id] * (longest - len(ticket))] for ticket in batch]
+        mask = (torch.arange(longest) < lengths[:, None]).long().to(self._device)
+        output = self._module(
+            input_ids=torch.tensor(rows, device=self._device), attention_mask=mask
+        )
+        if self._head is None:
+            logits: Tensor = output.logits
+            return logits
+        states = output.last_hidden_state.float()
+        if self._head.pooling == "first":
+            return self._head(states[:, 0].cpu())
+        return self._head((states * mask[..., None]).sum(dim=1).cpu() / lengths[:, None])

@@ -1,0 +1,177 @@
+"""A transformers checkpoint, read into memory. transformers is imported only when it is needed."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import orjson
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from worker.engines.weights import Encoder, Head
+from worker.errors import StopError, UsageError
+from worker.models import families
+from worker.models.cache import cached
+from worker.models.files import brief, read_json, read_tensors
+from worker.models.folder import Delta
+from worker.models.locate import PICKLED_WEIGHTS, TOKENIZER_FILES, Location, locate
+from worker.models.tokenizing import TicketTokenizer
+
+_DEFAULT_WINDOW = 512
+_NO_STATED_LIMIT = 1_000_000  # transformers writes 1e30 for a tokenizer that has none
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]  # as stored
+    tokenizer_json: str
+    max_tokens: int
+
+    @property
+    def family(self) -> families.Family | None:
+        """None unless the packed engines run it."""
+        return families.family_of(self.config)
+
+    def tokenizer(self, max_tokens: int | None = None) -> TicketTokenizer:
+        window = min(max_tokens or self.max_tokens, self.max_tokens)
+        return TicketTokenizer(Tokenizer.from_str(self.tokenizer_json), window)
+
+    def encoder(self) -> Encoder:
+        try:
+            return families.read_encoder(self._packed_family(), self.config, self.tensors)
+        except KeyError as missing:
+            raise self._incomplete(str(missing)) from None
+
+    def head(self) -> Head:
+        try:
+            return families.read_head(self._packed_family(), self.tensors)
+        except KeyError as missing:
+            raise self._incomplete(str(missing)) from None
+
+    def with_delta(self, delta: Delta) -> "Checkpoint":
+        if not delta:
+            return self
+        stored_as = {families.plain_name(n, self._packed_family()): n for n in self.tensors}
+        merged = dict(self.tensors)
+        for module, (up, down) in delta.items():
+            name = stored_as.get(f"{module}.weight")
+            if name is None or merged[name].shape != (up.shape[0], down.shape[-1]):
+                raise StopError(f"The delta for {module} does not fit {self.location.name}.")
+            # In fp64, so that every machine rounds to the same fp32 weights.
+            merged[name] = (merged[name].double() + up.double() @ down.double()).float()
+        return replace(self, tensors=merged)
+
+    def transformers_model(self, *, with_head: bool) -> torch.nn.Module:
+        """transformers' own fp32 model, in eval mode. It may share memory with `tensors`."""
+        library = quiet_transformers()
+        try:
+            config = library.CONFIG_MAPPING[self.config["model_type"]].from_dict(dict(self.config))
+            kinds = library.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+            kind = (kinds if with_head else library.MODEL_MAPPING)[type(config)]
+        except KeyError:
+            raise StopError(
+                f"transformers has no classifier of type {self.config.get('model_type')} for "
+                f"{self.location.name}, and this worker never runs a model's own code."
+            ) from None
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(self.tensors),
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        # transformers fills what is missing with random numbers.
+        if missing := [n for n in report["missing_keys"] if with_head or "pooler" not in n]:
+            raise self._incomplete(min(missing))
+        module: torch.nn.Module = model.eval()
+        return module
+
+    def _packed_family(self) -> families.Family:
+        if self.family is None:
+            raise UsageError(
+                f"{self.location.name} is a {self.config.get('model_type')} model, and this needs "
+                f"a plain encoder of one of these types: {', '.join(families.FAMILIES)}."
+            )
+        return self.family
+
+    def _incomplete(self, name: str) -> StopError:
+        return StopError(f"The checkpoint {self.location.name} lacks {name}. Save it again, whole.")
+
+
+def open_checkpoint(source: str | Location, *, allow_pickle: bool = False) -> Checkpoint:
+    """Read `NAME[@REVISION]` or a folder, with or without a classification head."""
+    location = locate(source, allow_pickle=allow_pickle) if isinstance(source, str) else source
+    if not (location.path / "config.json").is_file():
+        raise UsageError(
+            f"{location.pinned or location.path} holds no model: it has no config.json. Name a "
+            f"folder written by `ticket-worker train` or by transformers' save_pretrained."
+        )
+    config = read_json(location.path / "config.json")
+    tensors = _read_weights(location, allow_pickle)
+    tokenizer_json, stated_limit = _read_tokenizer(location, config)
+    limits = [stated_limit] if stated_limit < _NO_STATED_LIMIT else []
+    if positions := config.get("max_position_embeddings") or config.get("n_positions"):
+        limits.append(positions - families.first_position(config))
+    window = min((limit for limit in limits if limit > 0), default=_DEFAULT_WINDOW)
+    return Checkpoint(location, config, tensors, tokenizer_json, window)
+
+
+def quiet_transformers() -> ModuleType:
+    """The library, without the reports and progress bars that it writes to standard error."""
+    import transformers
+
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    return transformers
+
+
+def _read_weights(location: Location, allow_pickle: bool) -> dict[str, Tensor]:
+    folder = location.path
+    if (folder / "model.safetensors").exists():
+        return read_tensors(folder / "model.safetensors")
+    if (index := folder / "model.safetensors.index.json").exists():
+        shards = sorted({Path(shard).name for shard in read_json(index)["weight_map"].values()})
+        return {name: t for shard in shards for name, t in read_tensors(folder / shard).items()}
+    if not (allow_pickle and (folder / PICKLED_WEIGHTS).exists()):
+        hint = "" if allow_pickle else f" If you trust its {PICKLED_WEIGHTS}, pass --allow-pickle."
+        raise UsageError(f"The model {location.name} has no model.safetensors.{hint}")
+    try:
+        return dict(torch.load(folder / PICKLED_WEIGHTS, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError:
+        raise StopError(
+            f"{folder / PICKLED_WEIGHTS} is damaged or holds more than tensors. Save the model as "
+            f"safetensors."
+        ) from None
+
+
+def _read_tokenizer(location: Location, config: dict[str, Any]) -> tuple[str, int]:
+    """The tokenizer as AutoTokenizer builds it, which can differ from its tokenizer.json."""
+    files = [path for name in TOKENIZER_FILES if (path := location.path / name).is_file()]
+    key = hashlib.sha256(f"{config.get('model_type')} {config.get('tokenizer_class')}".encode())
+    for file in files:
+        key.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+
+    def build() -> bytes:
+        try:
+            built = quiet_transformers().AutoTokenizer.from_pretrained(
+                location.path, local_files_only=True, trust_remote_code=False
+            )
+            backend = built.backend_tokenizer
+            # Given no vocabulary, transformers makes a tokenizer that knows no word.
+            if backend.get_vocab_size() <= len(built.all_special_tokens) + 1:
+                raise ValueError("it has no vocabulary")
+        except Exception as error:
+            raise StopError(
+                f"Cannot load the tokenizer of {location.name} ({brief(error)}). Save it beside "
+                f"the weights, as tokenizer.json."
+            ) from None
+        return orjson.dumps([backend.to_str(), int(min(built.model_max_length, _NO_STATED_LIMIT))])
+
+    tokenizer_json, limit = orjson.loads(cached("tokenizer", key.digest(), build))
+    return tokenizer_json, limit

@@ -1,0 +1,104 @@
+"""From `NAME[@REVISION]` or a folder to files on this machine."""
+
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from worker.errors import StopError, UsageError
+from worker.models.files import brief
+from worker.models.folder import DELTA_FILE, ENCODER_FOLDER, HEAD_FILE, MANIFEST_FILE
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tokenizer.model",
+)
+SAFE_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+PICKLED_WEIGHTS = "pytorch_model.bin"
+_WANTED = ["config.json", *TOKENIZER_FILES, *SAFE_WEIGHTS]
+_WANTED += [MANIFEST_FILE, HEAD_FILE, DELTA_FILE, f"{ENCODER_FOLDER}/*"]
+_HUB_REFERENCE = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
+
+log = logging.getLogger(__name__)
+
+
+class Location(NamedTuple):
+    path: Path
+    name: str
+    pinned: str | None  # NAME@COMMIT, for a model from the hub
+
+
+def locate(reference: str, *, allow_pickle: bool = False) -> Location:
+    path = Path(reference).expanduser()
+    if path.is_dir():
+        return Location(path.resolve(), path.resolve().name, None)
+    if path.exists():
+        raise UsageError(f"The model {reference} is a file. Name the folder that holds it.")
+    parts = _HUB_REFERENCE.fullmatch(reference)
+    if not parts:
+        raise UsageError(f"The model folder {reference} does not exist.")
+    name, revision = parts.groups()
+    path = _download(name, revision, _WANTED)
+    if allow_pickle and not any(path.glob("*.safetensors")):
+        path = _download(name, path.name, [*_WANTED, PICKLED_WEIGHTS])
+    return Location(path, name, f"{name}@{path.name}")
+
+
+def _download(name: str, revision: str | None, wanted: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()  # type: ignore[attr-defined]
+    local = _in_cache(name, revision)
+    if local and local.name == revision:  # a commit never changes, so there is nothing to ask
+        return local
+    if not local:
+        log.info("Downloading the model %s.", name)
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+    except errors.RevisionNotFoundError:
+        raise UsageError(f"The model {name} has no revision {revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UsageError(
+            f"The model {name} is neither a folder here nor open to you on Hugging Face. Check the "
+            f"name; for a private or gated model, set HF_TOKEN."
+        ) from None
+    except Exception as error:
+        if local:
+            log.warning("Hugging Face is out of reach. Using the cached copy of %s.", name)
+            return local
+        raise StopError(
+            f"The model {name} is not a folder here or in the cache, and cannot be downloaded "
+            f"({brief(error)}). Check the name and the network, or give --model a folder."
+        ) from None
+
+
+def _in_cache(name: str, revision: str | None) -> Path | None:
+    """The cached snapshot, unless its download was cut short."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def find(*files: str) -> Path | None:
+        try:
+            paths = (try_to_load_from_cache(name, file, revision=revision) for file in files)
+            return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+        except ValueError:
+            return None
+
+    has_vocabulary = find(
+        *(file for file in TOKENIZER_FILES if "tokens" not in file and "config" not in file)
+    )
+    has_weights = find("model.safetensors", "model.safetensors.index.json", PICKLED_WEIGHTS)
+    if has_vocabulary and has_weights:
+        return find("config.json")
+    return find(HEAD_FILE) and find(MANIFEST_FILE)

@@ -1,0 +1,140 @@
+"""A model as it was read, before an engine is built on it."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from worker.engines.scores import Scoring
+from worker.engines.weights import Head, Weights
+from worker.errors import StopError, UsageError
+from worker.models.checkpoint import Checkpoint, open_checkpoint
+from worker.models.digest import digest_of
+from worker.models.folder import (
+    BUILTIN_FOLDER,
+    ENCODER_FOLDER,
+    Delta,
+    flatten_delta,
+    is_model_folder,
+    read_folder,
+)
+from worker.models.locate import Location, locate
+from worker.models.tokenizing import TicketTokenizer
+from worker.models.types import Cleaning
+from worker.settings.model import ModelSettings
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    labels: tuple[str, ...]
+    scoring: Scoring
+    cleaning: Cleaning
+    tokenizer: TicketTokenizer
+    stored: Checkpoint  # before any delta
+    head: Head | None = None  # None when the checkpoint has its own
+    delta: Delta = dataclasses.field(default_factory=dict)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return self.stored.with_delta(self.delta)
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """None for an architecture that only transformers runs."""
+        if self.checkpoint.family is None:
+            return None
+        weights = Weights(self.checkpoint.encoder(), self.head or self.checkpoint.head())
+        if weights.head.layers[0].weight.shape[1] != weights.encoder.hidden_size:
+            raise StopError(f"The head of {self.name} was fitted on another encoder.")
+        if weights.output_size != len(self.labels):
+            raise StopError(
+                f"The model {self.name} has {weights.output_size} outputs and names "
+                f"{len(self.labels)} labels. Mend id2label in its config.json."
+            )
+        if self.tokenizer.vocabulary_size > len(weights.encoder.word_embeddings):
+            raise StopError(f"The tokenizer of {self.name} has tokens that its weights lack.")
+        return weights
+
+    @cached_property
+    def digest(self) -> str:
+        tensors = self.stored.tensors | {
+            f"delta/{n}": t for n, t in flatten_delta(self.delta).items()
+        }
+        facts: dict[str, Any] = {
+            "labels": self.labels,
+            "temperature": float(self.scoring.temperature),
+            "multi_label": self.scoring.multi_label,
+            # Only rules that are on, so that a rule added later leaves today's digests alone.
+            "cleaning": sorted(k for k, on in dataclasses.asdict(self.cleaning).items() if on),
+        }
+        if head := self.head:
+            facts["head"] = [head.pooling, head.normalize, [x.activation for x in head.layers]]
+            for index, layer in enumerate(head.layers):
+                tensors |= {f"head/{index}.weight": layer.weight, f"head/{index}.bias": layer.bias}
+        return digest_of(tensors, self.stored.config, self.tokenizer.fingerprint(), facts)
+
+
+def open_model(settings: ModelSettings) -> Model:
+    """Read the model afresh: nothing is remembered from an earlier call."""
+    location = locate(settings.model or str(BUILTIN_FOLDER), allow_pickle=settings.allow_pickle)
+    read = _from_folder if is_model_folder(location.path) else _from_checkpoint
+    folder_before = location.path.stat().st_ino
+    model = read(location, settings)
+    if location.path.stat().st_ino != folder_before:
+        raise StopError(f"{location.path} was replaced while it was being read. Try again.")
+    return model
+
+
+def _from_folder(location: Location, settings: ModelSettings) -> Model:
+    folder = read_folder(location.path)
+    manifest = folder.manifest
+    source = manifest.encoder or Location(location.path / ENCODER_FOLDER, manifest.name, None)
+    checkpoint = open_checkpoint(source, allow_pickle=settings.allow_pickle)
+    window = _window(min(manifest.max_tokens, checkpoint.max_tokens), settings)
+    return Model(
+        name=manifest.name,
+        labels=manifest.labels,
+        scoring=Scoring(manifest.temperature, manifest.multi_label),
+        cleaning=manifest.cleaning,
+        tokenizer=checkpoint.tokenizer(window),
+        stored=checkpoint,
+        head=folder.head,
+        delta=folder.delta,
+    )
+
+
+def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
+    checkpoint = open_checkpoint(location, allow_pickle=settings.allow_pickle)
+    config = checkpoint.config
+    kinds = config.get("architectures") or []
+    if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
+        raise UsageError(
+            f"{location.name} is a {kinds[0]}, which does not classify text. Name a sequence "
+            f"classifier, or fit one to your tickets with `ticket-worker train`."
+        )
+    if config.get("problem_type") == "regression":
+        raise UsageError(f"{location.name} predicts a number, not a class. Name a classifier.")
+    labels = _labels(config)
+    # A softmax over one output is always 1, so such a model is a yes-or-no model.
+    multi_label = config.get("problem_type") == "multi_label_classification" or len(labels) == 1
+    return Model(
+        name=location.name,
+        labels=labels,
+        scoring=Scoring(multi_label=multi_label),
+        cleaning=Cleaning(),
+        tokenizer=checkpoint.tokenizer(_window(checkpoint.max_tokens, settings)),
+        stored=checkpoint,
+    )
+
+
+def _labels(config: dict[str, Any]) -> tuple[str, ...]:
+    names = config.get("id2label") or {}
+    count = len(names) or config.get("num_labels", 2)
+    return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+
+
+def _window(limit: int, settings: ModelSettings) -> int:
+    if (settings.max_ticket_tokens or 0) > limit:
+        raise UsageError(f"--max-ticket-tokens is above the model's window of {limit} tokens.")
+    return settings.max_ticket_tokens or limit

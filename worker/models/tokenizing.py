@@ -1,0 +1,87 @@
+"""Text to the token IDs of a model's window."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+import orjson
+from tokenizers import Tokenizer
+
+from worker.models.clipping import Clipper
+from worker.models.types import Encoded
+
+# What normalisers treat differently: case, accents, widths, scripts, blanks and controls.
+_FINGERPRINT_TEXT = (
+    " Re: ORDER #12345 wasn't paid,  café İß ﬁ Ａ１½ e\u0301\t\r\n"
+    "你好 こんにちは Привет مرحبا 😀\u200b\x07. "
+)
+
+
+def limit_tokenizer_threads(threads: int) -> None:
+    """The pool is sized once, by the first batch that any tokenizer in this process encodes."""
+    os.environ["RAYON_NUM_THREADS"] = str(threads)
+
+
+class TicketTokenizer:
+    """Safe to call from several threads. It releases the GIL and spreads a batch over cores."""
+
+    def __init__(self, backend: Tokenizer, max_tokens: int) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # a typed [SEP] is text
+        self.max_tokens = max_tokens
+        self._backend = backend
+        self._before, self._after = _control_tokens_around_text(backend)
+        self._room = max_tokens - len(self._before) - len(self._after)
+        self._clipper = Clipper(backend, self._room)
+        self._disarmed = _control_tokens_in_vocabulary(backend)
+
+    def encode(self, texts: Sequence[str]) -> list[Encoded]:
+        clipped = [self._clipper.clip(text) for text in texts]
+        encodings = self._backend.encode_batch_fast(clipped, add_special_tokens=False)
+        return [self._window(encoding.ids) for encoding in encodings]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        text: str = self._backend.decode(list(token_ids))
+        return text
+
+    @property
+    def vocabulary_size(self) -> int:
+        size: int = self._backend.get_vocab_size()
+        return size
+
+    def fingerprint(self) -> bytes:
+        """What it does rather than how its files spell it, which varies by library release."""
+        model = orjson.loads(self._backend.to_str())["model"]
+        merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])]
+        sample = self._backend.encode(_FINGERPRINT_TEXT).ids
+        facts = [self._backend.get_vocab(), merges, sample, self.max_tokens]
+        return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).digest()
+
+    def _window(self, ids: list[int]) -> Encoded:
+        body = ids[: self._room]
+        if self._disarmed and not self._disarmed.keys().isdisjoint(body):
+            body = [self._disarmed.get(token, token) for token in body]
+        return Encoded(self._before + body + self._after, len(ids) > self._room)
+
+
+def _control_tokens_around_text(backend: Tokenizer) -> tuple[list[int], list[int]]:
+    sample = backend.encode("a")
+    text = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
+    return sample.ids[: text[0]], sample.ids[text[-1] + 1 :]
+
+
+def _control_tokens_in_vocabulary(backend: Tokenizer) -> dict[int, int]:
+    """A SentencePiece vocabulary holds `</s>` as a piece, so text can still spell it.
+
+    Each such token maps to the unknown token.
+    """
+    control = {i: t.content for i, t in backend.get_added_tokens_decoder().items() if t.special}
+    unknown = next((i for i, text in control.items() if "unk" in text.lower()), None)
+    if unknown is None:
+        return {}
+    return {
+        token: unknown
+        for token, text in control.items()
+        if token != unknown and token in backend.encode(text, add_special_tokens=False).ids
+    }
