@@ -1,10 +1,80 @@
 from dataclasses import dataclass
+from typing import Literal
 
+from worker.errors import UsageError
+from worker.models.types import Cleaning
 from worker.settings.declare import setting
+
+
+def _condition(raw: object) -> tuple[str, str]:
+    path, equals, value = str(raw).partition("=")
+    if not path or not equals:
+        raise ValueError(f"expected FIELD=VALUE, got {raw!r}")
+    return path, value
 
 
 @dataclass(frozen=True)
 class MessageSettings:
     """Reading tickets and writing labels"""
 
+    preset: Literal["zendesk", "freshdesk", "jira", "intercom", "debezium"] | None = setting(
+        None, "Where this system's payloads keep the ID and the text."
+    )
+    id_field: str | None = setting(
+        None, "The ticket's ID, as a dotted path. Default: id, or the preset's.", metavar="PATH"
+    )
+    text_field: tuple[str, ...] = setting(
+        (),
+        "Text to classify, joined in order. Default: subject then text, or the preset's.",
+        metavar="PATH",
+    )
+    key_id_field: str | None = setting(None, "The ID within a JSON or Avro key.", metavar="PATH")
+    copy_field: tuple[str, ...] = setting(
+        (), "Copy this field into the label, under `fields`.", metavar="PATH"
+    )
+    only: tuple[tuple[str, str], ...] = setting(
+        (),
+        "Count and skip records in which the field has none of the values given for it.",
+        metavar="FIELD=VALUE",
+        parse=_condition,
+    )
+    deadline_field: str | None = setting(
+        None, "When the label is due, in RFC 3339 or epoch time.", metavar="PATH"
+    )
+    html: bool = setting(
+        True, "Turn HTML into text. A model that was trained this way always does."
+    )
+    drop_quotes: bool = setting(
+        False, "Drop quoted replies. A model that was trained this way always does."
+    )
+    tombstones: Literal["pass", "skip"] = setting(
+        "pass", "Pass deletions to the output topic, or only count them."
+    )
     max_value_bytes: int = setting(1 << 20, "Refuse a larger value.", minimum=1)
+    # The parser that takes what orjson refuses is recursive, within Python's 1,000 frames.
+    max_depth: int = setting(200, "Refuse a value that is nested deeper.", minimum=1, maximum=800)
+    schema_registry_url: str | None = setting(
+        None, "Read Avro and JSON Schema values through this registry.", metavar="URL", secret=True
+    )
+    schema_registry_property: tuple[str, ...] = setting(
+        (),
+        "A property of Confluent's registry client, such as `basic.auth.user.info`.",
+        metavar="KEY=VALUE",
+        separator="\n",
+        secret=True,
+    )
+    min_confidence: float = setting(
+        0.0, "Set `needs_review` on labels below this confidence.", minimum=0, maximum=1
+    )
+    dlq_payload: Literal["full", "none"] = setting(
+        "full", "`none` keeps only the origin and the reason in a dead letter."
+    )
+
+    def __post_init__(self) -> None:
+        if self.schema_registry_property and not self.schema_registry_url:
+            raise UsageError("--schema-registry-property needs --schema-registry-url.")
+
+    @property
+    def cleaning(self) -> Cleaning:
+        """The rules that these settings ask for, as a trained model's folder keeps them."""
+        return Cleaning(html=self.html, drop_quotes=self.drop_quotes)

@@ -1,0 +1,30 @@
+"""The client's messages as plain records."""
+
+from typing import cast
+
+from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+
+from worker.messages.types import Headers, Record
+
+
+def to_record(message: Message) -> Record:
+    """Call this once for a message, and never its `headers()`.
+
+    A header key that is not UTF-8 makes the first `headers()` raise. A second call returns a
+    half-built list, and using that crashes the process.
+    """
+    try:
+        headers, dropped = cast("Headers | None", message.headers()), False
+    except (SystemError, UnicodeDecodeError):
+        headers, dropped = None, True
+    kind, timestamp_ms = message.timestamp()
+    return Record(
+        message.topic() or "",
+        message.partition() or 0,
+        message.offset() or 0,
+        None if kind == TIMESTAMP_NOT_AVAILABLE or timestamp_ms < 0 else timestamp_ms,
+        message.key(),
+        message.value(),
+        headers,
+        dropped,
+    )

@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+from worker.messages.types import Headers
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    line: int  # a line of JSON Lines, a row as a spreadsheet counts them, or a place in an array
+    key: bytes | None
+    value: bytes | None
+    headers: Headers | None = None  # like a key, only in an exported dead letter
+
+
+class FileError(Exception):
+    """What is wrong with a file and what to do. The reader adds the file's name."""

@@ -1,0 +1,106 @@
+"""Field paths: `ticket.id`, `comments.0.body`, `comments[*].body`, `detail.id|ticket.id`."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from operator import methodcaller
+from typing import Any
+
+_INDEX = re.compile(r"-?[0-9]{1,9}")
+_FIELD_NAME = re.compile(r"[A-Za-z_$@][\w$.-]{0,39}", re.ASCII)
+_MAX_NAMES_LISTED = 20
+_MAX_OBJECTS_VISITED = 200
+
+
+class Matches(list[Any]):
+    """What a path with `*` found, as opposed to an array that the record holds."""
+
+
+class FieldPath:
+    def __init__(self, written: str) -> None:
+        self.written = written
+        self.choices = [choice.strip() for choice in written.split("|")]
+        self._steps = [(choice, _steps(choice)) for choice in self.choices]
+        # The value in a document, or None. Nearly every path is a plain name, so that is quick.
+        is_plain = self._steps == [(written, [written])] and written != "*"
+        self.find: Callable[[dict[str, Any]], Any] = (
+            methodcaller("get", written) if is_plain else self._find
+        )
+
+    def __str__(self) -> str:
+        return " or ".join(self.choices)
+
+    def has_any(self, document: dict[str, Any], values: frozenset[str]) -> bool:
+        """Whether the field, or an item of it, is written as one of `values`."""
+        found = self.find(document)
+        items = found if isinstance(found, list) else (found,)
+        return any(_spelling(item) in values for item in items)
+
+    def _find(self, document: dict[str, Any]) -> Any:
+        for choice, steps in self._steps:
+            # A column, or a flattened record, has the dots in its name.
+            found = document[choice] if choice in document else _follow(document, steps)
+            if found is not None:
+                return found
+        return None
+
+
+def fields_found(document: dict[str, Any]) -> str:
+    """The paths in a document, outermost first. A key that could be prose is left out."""
+    names: list[str] = []
+    waiting = deque([("", document)])
+    for _ in range(_MAX_OBJECTS_VISITED):
+        if not waiting or len(names) > _MAX_NAMES_LISTED:
+            break
+        prefix, node = waiting.popleft()
+        for key, value in node.items():
+            if not _FIELD_NAME.fullmatch(key) or len(prefix) > 80:
+                continue
+            if isinstance(value, dict) and value:
+                waiting.append((f"{prefix}{key}.", value))
+            elif isinstance(value, list) and value and isinstance(value[0], dict):
+                waiting.append((f"{prefix}{key}.0.", value[0]))
+            else:
+                names.append(prefix + key)
+    more = " and more" if waiting or len(names) > _MAX_NAMES_LISTED else ""
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + more if names else "none"
+
+
+def _steps(choice: str) -> list[str]:
+    dotted = re.sub(r"\[(-?\d+|\*)\]", r".\1", choice)
+    return dotted.removeprefix("$.").removeprefix(".").split(".")
+
+
+def _follow(node: Any, steps: list[str]) -> Any:
+    for position, step in enumerate(steps):
+        if isinstance(node, dict):
+            node = node.get(step)
+        elif not isinstance(node, list):
+            return None
+        elif step == "*":
+            rest = steps[position + 1 :]
+            return _gather(_follow(item, rest) for item in node)
+        elif _INDEX.fullmatch(step) and -len(node) <= int(step) < len(node):
+            node = node[int(step)]
+        else:
+            return None
+    return node
+
+
+def _gather(results: Iterable[Any]) -> Matches | None:
+    matches = Matches()
+    for result in results:
+        if isinstance(result, Matches):
+            matches.extend(result)
+        elif result is not None:
+            matches.append(result)
+    return matches or None
+
+
+def _spelling(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value) if isinstance(value, int | float | Decimal) else None

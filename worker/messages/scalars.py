@@ -1,0 +1,62 @@
+"""IDs and deadlines, from the values that stand for them."""
+
+import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from worker.messages.jsonvalue import kind_of
+from worker.messages.refusal import RefusalError
+
+MAX_ID_BYTES = 256
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_EPOCH = re.compile(r"\d{1,20}(\.\d{1,9})?", re.ASCII)
+# As seconds this is the year 5138, and as milliseconds 1973.
+_MAX_EPOCH_S = 1e11
+
+
+def to_id(value: Any, place: object) -> str:
+    is_long_integer = isinstance(value, Decimal) and value.as_tuple().exponent == 0
+    if not (type(value) in (str, int, UUID) or is_long_integer):
+        kind = "a decimal number" if isinstance(value, float | Decimal) else kind_of(value)
+        raise RefusalError("invalid_id", f"The ID in {place} is {kind}; send a string or integer.")
+    try:
+        size = len(str(value).encode())
+    except UnicodeEncodeError:
+        # Mending it, as is done for text, could give two tickets one ID.
+        detail = f"The ID in {place} holds half a surrogate pair; send whole characters."
+        raise RefusalError("invalid_id", detail) from None
+    if not 0 < size <= MAX_ID_BYTES:
+        detail = f"The ID in {place} has {size} bytes; send 1 to {MAX_ID_BYTES}."
+        raise RefusalError("invalid_id", detail)
+    return str(value)
+
+
+def key_text(key: bytes) -> str | None:
+    """The key, if it is text. A binary integer is often valid UTF-8, but has control bytes."""
+    try:
+        text = key.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if not text or _CONTROL.search(text) else text
+
+
+def to_deadline_s(value: Any, place: object) -> float | None:
+    """Seconds since the epoch. A time with no zone is UTC, so that replicas agree."""
+    if value is None or value == "":
+        return None
+    try:
+        if isinstance(value, str):
+            text = value.strip().upper()
+            value = float(text) if _EPOCH.fullmatch(text) else datetime.fromisoformat(text)
+        if isinstance(value, datetime):
+            return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
+        if type(value) in (int, float, Decimal):
+            for units_per_second in (1, 1e3, 1e6, 1e9):
+                if 0 <= (seconds := float(value) / units_per_second) < _MAX_EPOCH_S:
+                    return seconds
+    except (ValueError, OverflowError):
+        pass
+    detail = f"The deadline in {place} is not a time; send RFC 3339 or epoch time."
+    raise RefusalError("invalid_deadline", detail)
