@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 PACKAGING := pyproject.toml constraints.txt $(wildcard setup.py)
 
-.PHONY: install demo test lint kafka lock
+.PHONY: bench-install install demo test lint kafka lock
 
 install: .venv/.installed
 
@@ -19,6 +19,12 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peers get their own environment, so that they cannot move what the tests run on.
+bench-install: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
+	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --constraint constraints.txt \
+		--editable . --group bench
 
 kafka:
 	$(PYTHON) ops/broker/broker.py
