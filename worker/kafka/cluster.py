@@ -46,7 +46,8 @@ _SIGN_IN_ERRORS = (
 )
 # librdkafka reports a broker or identity provider that is merely away under the same codes.
 _CONNECTION_LOST = re.compile(r"Local: |Disconnected|Connection reset|timed out", re.IGNORECASE)
-_TOKEN_REFUSED = re.compile(r"\b40[013]\b|invalid_client|unauthorized_client")
+# OAuth's own error codes. librdkafka passes on the body of a refusal, and not its HTTP status.
+_TOKEN_REFUSED = re.compile(r"invalid_(client|grant|scope|request)|unauthorized|access_denied")
 _CERTIFICATE_REFUSED = re.compile(r"alert (bad certificate|certificate \w+|unknown ca)")
 
 
@@ -83,7 +84,7 @@ def _text(error: KafkaError) -> str:
     return re.sub(r" \(after \d+ms in state .*", "", " ".join(redact(error.str()).split()))
 
 
-def _failure(error: KafkaError, doing: str) -> StopError:
+def failure(error: KafkaError, doing: str) -> StopError:
     return explain(error) or StopError(f"Cannot {doing}: {_text(error)}.")
 
 
@@ -179,7 +180,7 @@ class Cluster:
                 f"Kafka does not let this user see the topic {topic}. Grant Read on an input "
                 f"topic, Write on the others, and Create for --create-topics. {_SEE_ACLS}"
             )
-        raise _failure(found.error, f"use the topic {topic}")
+        raise failure(found.error, f"use the topic {topic}")
 
     def answer(self, request: Future[T], doing: str) -> T:
         """The result of a call to `admin`, or a StopError that says what could not be done."""
@@ -188,7 +189,7 @@ class Cluster:
         try:
             return request.result()
         except KafkaException as error:
-            raise _failure(error.args[0], doing) from None
+            raise failure(error.args[0], doing) from None
 
     def _missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(names) if self.describe(name) is None]
@@ -220,7 +221,7 @@ class Cluster:
         causes = [_text(e) for e in self._errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
         cause = causes[-1] if causes else "no answer"
         if "OAUTHBEARER token" in cause:
-            remedy = "Check sasl.oauthbearer.token.endpoint.url, and that it can be reached"
+            remedy = "Check sasl.oauthbearer.token.endpoint.url and the client's credentials"
         elif re.search(r"Connection refused|Failed to resolve|No route", cause):
             remedy = "Check --brokers, and that Kafka runs there (`make kafka` starts one)"
         else:
@@ -244,4 +245,4 @@ def _require_created(name: str, request: Future[None]) -> None:
                 "have it created and drop --create-topics."
             ) from None
         if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:  # else another replica was first
-            raise _failure(error, f"create the topic {name}") from None
+            raise failure(error, f"create the topic {name}") from None

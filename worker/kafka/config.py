@@ -40,16 +40,16 @@ _GUARDED = {
     "isolation.level": (("read_committed",), "aborted records and offsets would count as real"),
     "enable.idempotence": (("true",), "a retry could repeat or reorder labels"),
     "acks": (("all",), "a label could be lost with its broker after its ticket is committed"),
-    "delivery.report.only.error": (("false",), "no label would be confirmed, so none committed"),
     "partitioner": (
         ("murmur2_random", "murmur2", "consistent_random", "consistent", "fnv1a_random", "fnv1a"),
         "the labels of one ticket would scatter over partitions, out of order",
     ),
 }
-_HAS_A_FLAG = {
+_ALWAYS_REFUSED = {
     "auto.offset.reset": "use --start-from",
     "group.id": "use --group",
     "transactional.id": "use --guarantee exactly-once, which gives each process its own",
+    "delivery.report.only.error": "a ticket is committed only once its label is confirmed",
 }
 _CLASSIC_PROTOCOL_ONLY = (
     "session.timeout.ms",
@@ -114,8 +114,8 @@ def _normal(name: str, value: object) -> str:
 
 
 def _refuse_if_unsafe(given: Property) -> None:
-    if given.name in _HAS_A_FLAG:
-        raise UsageError(f"{given.origin} is refused: {_HAS_A_FLAG[given.name]}.")
+    if given.name in _ALWAYS_REFUSED:
+        raise UsageError(f"{given.origin} is refused: {_ALWAYS_REFUSED[given.name]}.")
     if given.name == "bootstrap.servers" and given.only_for:
         raise UsageError(f"{given.origin} is refused: all clients share a cluster. Use --brokers.")
     if given.name in _GUARDED:

@@ -15,6 +15,8 @@ def msk_properties(region: str) -> dict[str, Any]:
             "--msk-iam-region needs AWS's signer. In the project's folder, run "
             'pip install ".[msk]".'
         ) from None
+    # A client that cannot get its first token waits ten seconds, and then hides the reason.
+    _token(generate_auth_token, region, "")
     return {
         "security.protocol": "SASL_SSL",
         "sasl.mechanism": "OAUTHBEARER",

@@ -43,7 +43,7 @@ _PRODUCER_ONLY = re.compile(
 # confluent-kafka takes these as Python objects, and librdkafka's test hooks fake a cluster.
 _NOT_FOR_USERS = re.compile(r"logger|on_\w+|.+_cb|default\.topic\.config|test\..+|ut_.+")
 _SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.config")
-_NAME = re.compile(r"[a-z][\w.]*", re.ASCII | re.IGNORECASE)
+_PAIR = re.compile(r"\s*([A-Za-z][\w.]*)\s*[=:](.*)", re.DOTALL)  # Java's files allow a colon
 _NO_SUCH_PROPERTY = "ticket.worker.no.such.property"
 
 
@@ -104,10 +104,9 @@ def _read_text(path: Path, described: str) -> str:
 
 
 def _split(item: str, place: str) -> tuple[str, str]:
-    key, equals, value = item.partition("=")
-    if not equals or not _NAME.fullmatch(key.strip()):
-        raise UsageError(f"{place} expected KEY=VALUE, such as security.protocol=SASL_SSL.")
-    return key.strip(), value
+    if parts := _PAIR.fullmatch(item):
+        return parts[1], parts[2]
+    raise UsageError(f"{place} expected KEY=VALUE, such as security.protocol=SASL_SSL.")
 
 
 def _checked(key: str, value: str, place: str) -> Property:
@@ -129,6 +128,8 @@ def _complaint(name: str, value: str) -> str | None:
         return "this property is for programs, and cannot be set here."
     if "\0" in value or (not value.isascii() and not _is_unicode(value)):
         return "its value is not text."
+    if name == "delivery.report.only.error":
+        return None  # confluent-kafka wants a bool here, and the property is refused anyway
     try:
         Producer({name: value, _NO_SUCH_PROPERTY: ""})
     except KafkaException as error:

@@ -59,3 +59,14 @@ class KafkaSettings:
         minimum=1,
         maximum=32_767,
     )
+
+
+# What any command that talks to Kafka takes.
+CONNECTION_SETTINGS = (
+    "brokers",
+    "kafka_property",
+    "kafka_config",
+    "kafka_secret",
+    "msk_iam_region",
+    "connect_timeout_s",
+)
