@@ -130,7 +130,7 @@ def test_a_providers_file_works_as_saved(tmp_path, encoding, newline):
         "! older comment",
         "sasl.mechanisms: PLAIN",
         "sasl.username=me",
-        "sasl.password=pä#ss=wo:rd==",
+        'sasl.password="pä#ss=wo:rd=="',
     ]
     path = tmp_path / "client.properties"
     path.write_bytes(newline.join(lines).encode(encoding))

@@ -25,6 +25,9 @@ COMMANDS = {
     "classify": "Label a file of tickets, with no Kafka.",
     "send": "Publish a file of tickets.",
     "tail": "Follow the labels.",
+    "dlq": "List, export and replay dead letters.",
+    "doctor": "Check a deployment's settings, and say how to mend them.",
+    "status": "Show the group's workers, lag and time to drain.",
 }
 _SETTING_PREFIX = "setting:"
 

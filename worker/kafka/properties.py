@@ -87,7 +87,7 @@ def _from_file(path: Path) -> Iterator[Property]:
         if line.strip() and not line.lstrip().startswith(("#", "!")):
             place = f"{path}, line {number}:"
             key, value = _split(line, place)
-            yield _checked(key, value.strip(), place)
+            yield _checked(key, re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()), place)
 
 
 def _read_text(path: Path, described: str) -> str:

@@ -1,0 +1,68 @@
+"""`doctor`: check what `run` would need with the same settings, and say how to mend it."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import chain
+
+import orjson
+from rich.text import Text
+
+from worker.cli.terminal import console, one_line
+from worker.errors import UsageError
+from worker.kafka.checkup import Finding, attempt, check_cluster
+from worker.settings import Settings
+from worker.settings.load import GROUPS
+
+SETTINGS = tuple(GROUPS.values())
+EXAMPLES = """\
+  ticket-worker doctor
+  ticket-worker doctor --config worker.toml --replicas 4 --device cuda
+  ticket-worker doctor --brokers kafka:9093 --kafka-config client.properties --skip-model"""
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--replicas",
+        type=int,
+        metavar="N",
+        help="The workers that you mean to run. Default: those that run now.",
+    )
+    parser.add_argument("--skip-model", action="store_true", help="Check only Kafka.")
+    parser.add_argument("--json", action="store_true", help="Print a JSON object for each check.")
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    if args.replicas is not None and args.replicas < 1:
+        raise UsageError(f"--replicas: expected at least 1, got {args.replicas}.")
+    of_model = () if args.skip_model else attempt("model", lambda: _check_model(settings))
+    failed = False
+    for finding in chain(check_cluster(settings, args.replicas), of_model):
+        failed |= finding.verdict == "fail"
+        if args.json:
+            print(orjson.dumps({"schema": 1, **asdict(finding)}).decode(), flush=True)
+        else:
+            _show(finding)
+    return int(failed)
+
+
+def _check_model(settings: Settings) -> Iterator[Finding]:
+    from worker.models.load import load_classifier
+
+    classifier = load_classifier(settings.model)
+    model, device = classifier.identity, classifier.traits.device
+    detail = f"{model.name}, digest {model.digest}, {len(classifier.labels)} labels."
+    yield Finding("model", "ok", detail)
+    detail = f"{device}, with the {model.engine} engine."
+    if rejected := ", ".join(classifier.rejected_engines):
+        remedy = f"It fell back from {rejected}; name that with --engine to see why."
+        yield Finding("device", "warn", f"{detail} {remedy}")
+    else:
+        yield Finding("device", "ok", detail)
+
+
+def _show(finding: Finding) -> None:
+    verdict = (f"{finding.verdict:<5}", _COLOURS[finding.verdict])
+    line = Text.assemble(verdict, f"{finding.check:<13}", one_line(finding.detail, 1000))
+    console().print(line, soft_wrap=True)
