@@ -91,9 +91,7 @@ class PackedEncoder:
         for layer in self._layers:
             # A head that reads first tokens leaves the last layer's other rows unread.
             first_only = reads_first and layer is self._layers[-1]
-            context = layout.attend(
-                layer.qkv(x).unflatten(1, self._qkv_shape), first_only=first_only
-            )
+            context = layout.attend(layer.qkv(x).view(-1, *self._qkv_shape), first_only=first_only)
             x = layout.first(x) if first_only else x
             x = layer.attention_norm(x.add_(layer.attention_out(context)))
             x = layer.output_norm(x.add_(layer.down(layer.up(x))))

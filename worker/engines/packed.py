@@ -109,7 +109,7 @@ class RunsLayout:
         """A [tickets, length, ...] view for each run."""
         start = 0
         for length, tickets in self._runs:
-            yield x[start : start + length * tickets].unflatten(0, (tickets, length))
+            yield x[start : start + length * tickets].view(tickets, length, *x.shape[1:])
             start += length * tickets
 
 

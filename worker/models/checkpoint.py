@@ -1,6 +1,7 @@
 """A transformers checkpoint, read into memory. transformers is imported only when it is needed."""
 
 import hashlib
+import logging
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -126,7 +127,7 @@ def quiet_transformers() -> ModuleType:
     """The library, without the reports and progress bars that it writes to standard error."""
     import transformers
 
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     return transformers
 

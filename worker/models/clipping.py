@@ -63,7 +63,7 @@ class Clipper:
         limits[_Kind.BLANK], limits[_Kind.FUSES] = 1, (self._longest_word or 1) + 1
         kept = np.minimum(lengths, limits[kinds[starts]])
         places = np.arange(kept.sum()) + np.repeat(starts - (kept.cumsum() - kept), kept)
-        return codes[places].tobytes().decode("utf-32-le")
+        return str(codes[places].tobytes(), "utf-32-le")
 
     def _kinds_of(self, codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
         kinds = self._kinds.take(codes)
