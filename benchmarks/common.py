@@ -1,0 +1,53 @@
+"""What the benchmarks share: the corpus, the machine's description, and summing up repeats."""
+
+import contextlib
+import json
+import os
+import platform
+import statistics
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_INSTRUCTIONS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "i8mm")
+
+
+def read_corpus(path: Path, limit: int | None = None) -> list[str]:
+    """The texts of a JSON Lines file of tickets, in order."""
+    try:
+        lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+        tickets = [json.loads(line) for line in lines[:limit]]
+        return ["\n".join(filter(None, [t.get("subject"), t["text"]])) for t in tickets]
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise SystemExit(f"{path} is not a JSON Lines file with `text`: {error!r}") from None
+
+
+def spread(values: Iterable[float]) -> dict[str, float]:
+    ordered = sorted(values)
+    return {"median": statistics.median(ordered), "min": ordered[0], "max": ordered[-1]}
+
+
+def describe_hardware(packages: Iterable[str] = ("torch", "transformers")) -> dict[str, Any]:
+    facts: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            facts[key.strip()] = value.strip()
+    flags = (facts.get("flags") or facts.get("Features", "")).split()
+    versions = {"python": platform.python_version()}
+    for package in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "cpu": facts.get("model name") or platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "instructions": [name for name in _INSTRUCTIONS if name in flags],
+        "versions": versions,
+    }
+
+
+def write_json(path: Path, results: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
