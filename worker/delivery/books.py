@@ -1,7 +1,7 @@
 """All ledgers together: the results that wait to be sent, and what the next commit holds."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from worker.delivery.checkpoint import Checkpoint
@@ -73,13 +73,16 @@ class Books:
         for job in commit.jobs:
             job.ledger.finish(job)
         for ledger, checkpoint in commit.checkpoints.items():
-            ledger.committed = checkpoint
+            ledger.committed, ledger.committed_offset = checkpoint, checkpoint.offset
 
     def refused(self, commit: Commit) -> None:
-        """The results go first in the next transaction, so that their order holds."""
-        self.outbox.extendleft(job for job in reversed(commit.jobs) if self._holds(job.ledger))
+        self.send_again(commit.jobs)
         for ledger in commit.checkpoints:
             ledger.committed = None  # a commit that timed out may have landed all the same
+
+    def send_again(self, jobs: Sequence[Job]) -> None:
+        """They go ahead of later results, so that the order holds."""
+        self.outbox.extendleft(job for job in reversed(jobs) if self._holds(job.ledger))
 
     def _holds(self, ledger: Ledger) -> bool:
         return self.ledgers.get((ledger.topic, ledger.partition)) is ledger

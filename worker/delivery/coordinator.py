@@ -104,13 +104,12 @@ class Coordinator:
         for job in self._quarantine.after_commit():
             self._admit(job)
 
-    def give_up(self, ledgers: Collection[Ledger]) -> None:
+    def give_up(self, ledgers: Collection[Ledger], hanging: Iterable[Batch[Job]] = ()) -> None:
         """Stop work on partitions. What was sent can still be committed, until they are closed."""
         for ledger in ledgers:
             ledger.owned = False
         self.scheduler.remove(lambda job: not job.ledger.owned)
-        running = {job.ledger for batch in self.running for job in batch.tickets}
-        self._quarantine.hand_over(ledgers, running)
+        self._quarantine.hand_over(ledgers, {job.ledger for b in hanging for job in b.tickets})
 
     def switch(self, model: Classifier) -> None:
         """Later batches use this model. Those that have begun finish on their own."""
@@ -154,7 +153,7 @@ class Coordinator:
                 "the ticket, then replay it.",
             )
         job = self._quarantine.next_trial()
-        return job and Batch([job], job.lane, bucket_of(job.tokens), "quarantine")
+        return Batch([job], job.lane, bucket_of(job.tokens), "quarantine") if job else None
 
     def _returned(self, batch: Batch[Job]) -> None:
         self.running.remove(batch)

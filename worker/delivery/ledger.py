@@ -19,6 +19,7 @@ class Ledger:
         self.owned = True
         self.inherited = start
         self.committed = start if stored else None
+        self.committed_offset = start.offset  # outlasts `committed`, which a refusal clears
         self.next_offset = start.offset
         self.open: OrderedDict[int, Job] = OrderedDict()
         self.sent: dict[int, Job] = {}

@@ -96,14 +96,16 @@ class Quarantine:
             self._note(self._running.ledger, None)
         self._running = None
 
-    def hand_over(self, ledgers: Collection[Ledger], running: Collection[Ledger]) -> None:
-        """An orderly exit is no crash, unless one of the partition's tickets may be hanging."""
+    def hand_over(self, ledgers: Collection[Ledger], hanging: Collection[Ledger]) -> None:
+        """An orderly exit counts against no one, unless one of the partition's tickets hangs."""
+        trial = self._named or self._running
         for ledger in ledgers:
-            if ledger not in running:
+            if ledger not in hanging:
                 ledger.starts = min(ledger.starts, ledger.inherited.starts)
-            if self._named and self._named.ledger is ledger and ledger.suspect:
-                offset, tries = ledger.suspect
-                ledger.suspect = Suspect(offset, tries - 1) if tries > 1 else None
+                if trial and trial.ledger is ledger and ledger.suspect:
+                    offset, tries = ledger.suspect
+                    ledger.suspect = Suspect(offset, tries - 1) if tries > 1 else None
+            if self._named and self._named.ledger is ledger:
                 self._named = None
             self._starting.pop(ledger, None)
             self._careful_left.pop(ledger, None)

@@ -56,6 +56,9 @@ class BatchingSettings:
         minimum=0,
         maximum=60_000,
     )
+    latency_budget_ms: float | None = setting(
+        None, "The time from a ticket to its label that 99% should keep to.", minimum=1
+    )
     urgent_topic: tuple[str, ...] = setting(
         (), "Also read this topic, in a lane that is served first.", metavar="TOPIC"
     )

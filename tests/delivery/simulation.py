@@ -1,0 +1,293 @@
+"""A seeded world around the real scheduler, ledgers and commit logic.
+
+Every step takes one enabled action at random, so any stage can be arbitrarily late.
+"""
+
+import random
+from collections import Counter, deque
+from types import SimpleNamespace
+
+from worker.batching.lanes import Lane
+from worker.batching.scheduler import Limits, Scheduler
+from worker.delivery.books import Books
+from worker.delivery.checkpoint import Checkpoint
+from worker.delivery.coordinator import Coordinator
+from worker.delivery.ledger import Ledger
+from worker.messages.types import Record, Rejection, Ticket, Tombstone
+from worker.models.types import Prediction
+
+TOPIC = "tickets"
+LANES = (Lane("vip", match=("plan", "vip"), max_wait_ms=0), Lane("default", share=0.2))
+KINDS = ["sound"] * 40 + ["malformed", "tombstone", "raises"] * 2
+RIGHT_OUTCOME = {"malformed": "invalid_json", "raises": "inference_failed"}
+RIGHT_OUTCOME |= {"kills": "crashed_worker", "tombstone": "tombstone"}
+MAX_STEPS = 60_000
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.exactly_once = seed % 2 == 1
+        self.gentle = seed % 6 < 2  # rebalances and engine faults, but no crash and no loss
+        self.now = 0.0
+        self.seen = Counter()
+        self.records = {}  # (partition, offset): what it is
+        self.logs = [self._make_log(partition) for partition in range(rng.randint(1, 3))]
+        if not self.gentle and rng.random() < 0.3:
+            rng.choice(list(self.records.values())).kind = "kills"
+        self.commits = {}  # partition: (offset, metadata)
+        self.output = []  # (partition, offset)
+        self.written = Counter()
+        self.struck = Counter()  # kills from outside while a record was the named suspect
+        self.owner = dict.fromkeys(range(len(self.logs)))
+        self.workers = [SimulatedWorker(self) for _ in range(rng.randint(1, 3))]
+
+    def _make_log(self, partition):
+        offsets, offset = [], 0
+        for _ in range(self.rng.randint(5, 30)):
+            offset += self.rng.choices([0, 3, 9000, 40_000], [40, 6, 1, 1])[0]
+            self.records[partition, offset] = SimpleNamespace(
+                kind=self.rng.choice(KINDS),
+                id=f"{partition}-{self.rng.randint(0, 9)}",
+                tokens=self.rng.choice([3, 12, 30, 100, 512]),
+                lane=self.rng.choice(["vip", "default", "default"]),
+            )
+            offsets.append(offset)
+            offset += 1
+        return SimpleNamespace(offsets=offsets, end=offset + self.rng.choice([0, 1]))
+
+    def run(self):
+        faulty_steps = self.rng.randint(100, 700)
+        for step in range(MAX_STEPS):
+            self.now += 0.001
+            self.faulty = step < faulty_steps
+            if self.faulty and self.rng.random() < 0.02:
+                self._fault()
+            self._assign()
+            self.rng.choice(self.workers).step()
+            if not self.faulty and self._caught_up():
+                self._check_order()
+                return self.seen
+        raise AssertionError("no progress after the faults stopped")
+
+    def _caught_up(self):
+        return all(self.commits.get(n, (-1,))[0] == log.end for n, log in enumerate(self.logs))
+
+    def _assign(self):
+        for partition, owner in self.owner.items():
+            worker = self.rng.choice(self.workers) if owner is None else None
+            # A client reports a loss before it takes partitions again.
+            if worker and not worker.dropped and not worker.leaving:
+                self.owner[partition] = worker
+                worker.assign(partition)
+
+    def _fault(self):
+        worker = self.rng.choice(self.workers)
+        fault = "revoke" if self.gentle else self.rng.choice(["revoke", "revoke", "crash", "lose"])
+        self.seen[fault] += 1
+        if fault == "revoke":
+            worker.begin_revoke()
+            return
+        for partition in self._owned_by(worker):
+            if suspect := self.checkpoint(partition).suspect:
+                self.struck[partition, suspect.offset] += 1
+        if fault == "crash":
+            self.crash(worker)
+        else:
+            self._disown(worker)
+            worker.dropped = True
+
+    def _owned_by(self, worker):
+        return [partition for partition, owner in self.owner.items() if owner is worker]
+
+    def _disown(self, worker):
+        worker.generation += 1
+        self.owner |= dict.fromkeys(self._owned_by(worker))
+
+    def crash(self, worker):
+        self._disown(worker)
+        self.workers[self.workers.index(worker)] = SimulatedWorker(self)
+
+    def checkpoint(self, partition):
+        return Checkpoint.from_commit(*self.commits.get(partition, (0, None)))
+
+    def write(self, job):
+        place = job.record.partition, job.record.offset
+        if isinstance(job.content, Rejection):
+            outcome = job.content.reason
+        else:
+            outcome = job.prediction.top[0][0] if isinstance(job.content, Ticket) else "tombstone"
+        excused = outcome == "crashed_worker" and self.struck[place] >= 2
+        right = RIGHT_OUTCOME.get(self.records[place].kind, f"label of {place}")
+        assert outcome == right or excused, f"independent: {place} got {outcome}"
+        self.seen[outcome.partition(" ")[0]] += 1
+        self.written[place] += 1
+        if self.exactly_once or self.gentle:
+            assert self.written[place] == 1, f"repeated: {place}"
+        if not isinstance(job.content, Rejection):
+            self.output.append(place)
+
+    def store(self, partition, checkpoint):
+        metadata = checkpoint.metadata()
+        assert len(metadata) <= 4095, "bounded: metadata"
+        self.commits[partition] = checkpoint.offset, metadata
+        stored = self.checkpoint(partition)
+        self.seen["out of order"] += bool(stored.done)
+        for offset in self.logs[partition].offsets:
+            if offset < stored.offset or offset in stored.done:
+                assert self.written[partition, offset], f"accounted for: {partition}:{offset}"
+
+    def _check_order(self):
+        newest = {}
+        for place in dict.fromkeys(self.output):  # a repeat may come late, a first may not
+            ticket_id = self.records[place].id
+            if self.exactly_once or self.gentle:
+                assert newest.get(ticket_id, place) <= place, f"order: {place}"
+            newest[ticket_id] = place
+        assert set(self.written) == set(self.records)
+
+
+class SimulatedWorker:
+    def __init__(self, world):
+        self.world, self.rng = world, (rng := world.rng)
+        self.model = self._new_model()
+        self.books = Books(window=rng.choice([2, 8, 32]))
+        self.limits = Limits(rng.choice([1, 4, 16]), 600, rng.choice([0, 20]), rng.random() < 0.5)
+        self.coordinator = Coordinator(self.books, Scheduler(self.limits, LANES), self.model)
+        self.preparing = deque()
+        self.running = []
+        self.producing = deque()  # handed to the producer
+        self.acknowledging = deque()  # written, and the worker does not know yet
+        self.commit = None
+        self.leaving = []
+        self.dropped = False  # by the group, and it does not know yet
+        self.generation = 0
+        self.actions = [self.read, self.prepare, self.dispatch, self.infer, self.advance_commit]
+        if not world.exactly_once:
+            self.actions += [self.produce, self.acknowledge]
+
+    def _new_model(self):
+        return SimpleNamespace(traits=SimpleNamespace(concurrency=self.rng.randint(1, 3)))
+
+    def step(self):
+        if self.dropped and self.rng.random() < 0.05:
+            self._notice_loss()
+        if self.leaving and not self.commit and self.books.settled(self.leaving):
+            self._end_revoke()
+        if self.world.faulty and self.rng.random() < 0.003:
+            self.model = self._new_model()
+            self.coordinator.switch(self.model)
+        self.rng.choice(self.actions)()
+        opened = sum(len(ledger.open) for ledger in self.books.ledgers.values())
+        assert opened <= self.books.window, "bounded: window"
+
+    def assign(self, partition):
+        stored = partition in self.world.commits
+        ledger = Ledger(TOPIC, partition, self.world.checkpoint(partition), stored=stored)
+        self.books.ledgers[TOPIC, partition] = ledger
+
+    def begin_revoke(self):
+        if not self.leaving and not self.dropped:
+            self.leaving = [a for a in self.books.ledgers.values() if self.rng.random() < 0.6]
+            self.coordinator.give_up(self.leaving)
+
+    def _end_revoke(self):
+        if not self.dropped:
+            self.books.close(self.leaving)
+            self.world.owner |= dict.fromkeys(ledger.partition for ledger in self.leaving)
+            self.leaving = []
+
+    def _notice_loss(self):
+        ledgers = list(self.books.ledgers.values())
+        self.coordinator.give_up([ledger for ledger in ledgers if ledger.owned])
+        self.books.close(ledgers)
+        self.leaving, self.dropped = [], False
+
+    def read(self):
+        if self.leaving or not self.books.ledgers:
+            return
+        ledger = self.rng.choice(list(self.books.ledgers.values()))
+        log = self.world.logs[ledger.partition]
+        unread = [offset for offset in log.offsets if offset >= ledger.next_offset]
+        if not unread:
+            ledger.skip_to(log.end)
+        for offset in unread[: min(self.books.room(TOPIC), self.rng.randint(1, 12))]:
+            record = Record(TOPIC, ledger.partition, offset, None, None, b"")
+            if job := ledger.enter(record, self.world.now):
+                self.preparing.append((job, self.model))
+
+    def prepare(self):
+        self.preparing += [(job, self.model) for job in self.coordinator.take_stale()]
+        jobs = []
+        for _ in range(min(len(self.preparing), self.rng.randint(1, 12))):
+            job, job.model = self.preparing.popleft()
+            truth = self._truth(job)
+            job.content = {
+                "malformed": Rejection("invalid_json", ""),
+                "tombstone": Tombstone(truth.id),
+            }.get(truth.kind, Ticket(truth.id, ""))
+            job.tokens, job.lane = truth.tokens, truth.lane
+            jobs.append(job)
+        self.coordinator.prepared(jobs, self.world.now)
+
+    def dispatch(self):
+        if batch := self.coordinator.next_batch(self.world.now):
+            size, cost = len(batch.tickets), batch.processed_tokens(self.limits.pads)
+            assert size <= self.limits.max_batch_size, "bounded: batch size"
+            assert size == 1 or cost <= self.limits.max_batch_tokens, "bounded: batch tokens"
+            assert len({id(job.model) for job in batch.tickets}) == 1, "one model a batch"
+            self.running.append(batch)
+
+    def infer(self):
+        if not self.running:
+            return
+        batch = self.running.pop(self.rng.randrange(len(self.running)))
+        kinds = {self._truth(job).kind for job in batch.tickets}
+        if "kills" in kinds:
+            self.world.crash(self)
+        elif "raises" in kinds:
+            self.coordinator.failed(batch, "Error", out_of_memory=False)
+        elif self.world.faulty and len(batch.tickets) > 1 and self.rng.random() < 0.1:
+            self.coordinator.failed(batch, "SlowDownError", out_of_memory=True)
+        else:
+            places = [(job.record.partition, job.record.offset) for job in batch.tickets]
+            results = [Prediction([(f"label of {place}", 1.0)]) for place in places]
+            self.coordinator.completed(batch, results, 0.01)
+
+    def produce(self):
+        for _ in range(min(len(self.books.outbox), self.rng.randint(0, 8))):
+            self.producing.append(self.books.outbox.popleft())
+        for _ in range(min(len(self.producing), self.rng.randint(0, 8))):
+            self.world.write(self.producing[0])
+            self.acknowledging.append(self.producing.popleft())
+
+    def acknowledge(self):
+        for _ in range(min(len(self.acknowledging), self.rng.randint(0, 8))):
+            job = self.acknowledging.popleft()
+            job.ledger.finish(job)
+
+    def advance_commit(self):
+        """Begin, reach the broker, and hear back: each on a step of its own."""
+        world = self.world
+        if self.commit is None:
+            books = self.books
+            made = books.transaction([TOPIC]) if world.exactly_once else books.offsets_commit()
+            if made.checkpoints:
+                # A dropped worker still sends the generation that it last knew.
+                generation = None if self.dropped else self.generation
+                self.commit = SimpleNamespace(made=made, generation=generation, landed=None)
+        elif self.commit.landed is None:
+            unlucky = world.faulty and self.rng.random() < 0.15
+            self.commit.landed = self.commit.generation == self.generation and not unlucky
+            if self.commit.landed:
+                for job in self.commit.made.jobs:
+                    world.write(job)
+                for ledger, checkpoint in self.commit.made.checkpoints.items():
+                    world.store(ledger.partition, checkpoint)
+        else:
+            report = self.coordinator.committed if self.commit.landed else self.books.refused
+            report(self.commit.made)
+            self.commit = None
+
+    def _truth(self, job):
+        return self.world.records[job.record.partition, job.record.offset]

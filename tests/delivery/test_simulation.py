@@ -1,0 +1,54 @@
+import dataclasses
+from collections import Counter
+
+import pytest
+
+from tests.delivery.simulation import World
+from worker.delivery.ledger import Ledger
+
+
+def simulate(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += World(seed).run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+    return seen
+
+
+def test_a_thousand_worlds_keep_the_invariants():
+    seen = simulate(range(1000))
+    exercised = ["crash", "lose", "revoke", "out of order", "crashed_worker", "inference_failed"]
+    assert all(seen[event] >= 100 for event in exercised), seen
+
+
+def test_a_seed_replays_the_same_world():
+    first, second = World(5), World(5)
+    first.run(), second.run()
+    assert first.output == second.output
+
+
+def test_a_commit_before_the_acknowledgement_is_caught(monkeypatch):
+    honest = Ledger.checkpoint
+    monkeypatch.setattr(Ledger, "checkpoint", lambda self, with_sent: honest(self, with_sent=True))
+    with pytest.raises(AssertionError, match="accounted for"):
+        simulate(range(20))
+
+
+def test_forgetting_what_finished_out_of_order_is_caught(monkeypatch):
+    honest = Ledger.checkpoint
+
+    def forgetful(self, with_sent):
+        checkpoint = honest(self, with_sent=with_sent)
+        return dataclasses.replace(checkpoint, done=frozenset())
+
+    monkeypatch.setattr(Ledger, "checkpoint", forgetful)
+    with pytest.raises(AssertionError, match="repeated"):
+        simulate(range(0, 60, 6))
+
+
+def test_ignoring_the_order_of_an_id_is_caught(monkeypatch):
+    monkeypatch.setattr(Ledger, "keep_order", lambda *_: None)
+    with pytest.raises(AssertionError, match="order"):
+        simulate(range(20))

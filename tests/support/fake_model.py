@@ -1,0 +1,77 @@
+"""A model without weights, for tests of delivery. Words in a ticket's text steer it."""
+
+import os
+import threading
+import time
+import zlib
+
+from worker.errors import SlowDownError
+from worker.models.types import Cleaning, Encoded, EngineTraits, ModelIdentity, Prediction
+
+LABELS = ("billing", "technical", "account", "shipping", "returns", "other")
+RAISE, ABORT, HANG, GATE = (zlib.crc32(word) for word in (b"RAISE", b"ABORT", b"HANG", b"GATE"))
+
+
+def tokens_of(text):
+    return [zlib.crc32(word.encode()) for word in text.split(maxsplit=512)[:512]]
+
+
+def label_of(text):
+    return LABELS[sum(tokens_of(text)) % len(LABELS)]
+
+
+class FakeModel:
+    labels = LABELS
+    cleaning = Cleaning()
+    max_tokens = 512
+    rejected_engines = ()
+
+    def __init__(self, digest="0" * 12, concurrency=2, seconds_per_batch=0.0, **traits):
+        self.identity = ModelIdentity("fake", digest, "fake")
+        limits = {"max_batch_size": 16, "max_batch_tokens": 2048, "max_wait_ms": 2} | traits
+        self.traits = EngineTraits("cpu", False, concurrency, **limits)
+        self.seconds_per_batch = seconds_per_batch
+        self.gate = threading.Event()  # a ticket that says GATE waits for this
+        self.at_gate = threading.Event()
+        self.broken = False
+        self.memory_tokens = float("inf")
+        self.batch_sizes = []
+
+    def encode(self, texts):
+        if any("UNTOKENIZABLE" in text for text in texts):
+            raise ValueError(texts)
+        return [Encoded(tokens_of(text), False) for text in texts]
+
+    def predict(self, batch):
+        words = {token for ticket in batch for token in ticket.token_ids}
+        if ABORT in words:
+            os.abort()
+        if HANG in words:
+            time.sleep(3600)
+        if GATE in words:
+            self.at_gate.set()
+            assert self.gate.wait(120)
+        if RAISE in words or self.broken:
+            raise RuntimeError("private words of a ticket")
+        if sum(len(ticket.token_ids) for ticket in batch) > self.memory_tokens:
+            raise SlowDownError
+        time.sleep(self.seconds_per_batch)
+        self.batch_sizes.append(len(batch))
+        return [Prediction([(LABELS[sum(t.token_ids) % len(LABELS)], 0.9)]) for t in batch]
+
+    def probe(self):
+        self.predict(self.encode(["known good"]))
+
+
+if __name__ == "__main__":
+    # `ticket-worker`, with this model in place of a real one.
+    import resource
+    import sys
+    import types
+
+    from worker.cli import main
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    model = FakeModel(seconds_per_batch=float(os.environ.get("FAKE_BATCH_S", "0")))
+    sys.modules["worker.models.load"] = types.SimpleNamespace(load_classifier=lambda _: model)
+    sys.exit(main())

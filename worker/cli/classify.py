@@ -1,0 +1,76 @@
+import argparse
+import itertools
+import sys
+from collections import Counter
+
+import orjson
+
+from worker.cli.terminal import progress
+from worker.delivery.job import Job
+from worker.messages.files import read_records
+from worker.messages.labels import LabelWriter
+from worker.messages.types import Record, Rejection, Skipped, Ticket, Tombstone
+from worker.runtime.local import label_records
+from worker.runtime.reload import load_model
+from worker.settings import Settings
+from worker.settings.messages import MessageSettings
+from worker.settings.model import ModelSettings
+
+SETTINGS = (
+    MessageSettings,
+    ModelSettings,
+    "max_batch_size",
+    "max_batch_tokens",
+    "max_wait_ms",
+    "max_attempts",
+)
+EXAMPLES = """\
+  ticket-worker classify tickets.jsonl > labels.jsonl
+  ticket-worker classify export.csv --id-field "Ticket ID" --text-field Description
+  echo '{"text": "I was charged twice"}' | ticket-worker classify -"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input.")
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    rows = read_records(args.file, settings.messages)
+    # A file that cannot be read says so before the model loads.
+    first = list(itertools.islice(rows, 1))
+    if not first:
+        print("ticket-worker: the input holds no records.", file=sys.stderr)
+        return 0
+    records = (Record("", 0, r.line, None, r.key, r.value) for r in itertools.chain(first, rows))
+    model = load_model(settings.model)
+    writer = LabelWriter(settings.messages)
+    refused: Counter[str] = Counter()
+    with progress() as bar:
+        task = bar.add_task("Labelling", total=None, visible=not sys.stdout.isatty())
+
+        def emit(record: Record, job: Job) -> None:
+            sys.stdout.buffer.write(_line(writer, record.offset, job) + b"\n")
+            sys.stdout.buffer.flush()
+            if isinstance(job.content, Rejection):
+                refused[job.content.reason] += 1
+            bar.advance(task)
+
+        label_records(records, settings, model, emit, offset_as_id=True)
+    if refused:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
+        print(f"ticket-worker: refused {reasons}.", file=sys.stderr)
+    return 1 if refused else 0
+
+
+def _line(writer: LabelWriter, line: int, job: Job) -> bytes:
+    match job.content:
+        case Ticket() as ticket if job.prediction and job.encoded and job.model:
+            identity, truncated = job.model.identity, job.encoded.truncated
+            return writer.value(ticket, job.prediction, truncated, identity, {"line": line})
+        case Rejection(reason, detail):
+            return orjson.dumps({"line": line, "error": reason, "detail": detail})
+        case Skipped(reason):
+            return orjson.dumps({"line": line, "skipped": reason})
+        case Tombstone(ticket_id):
+            return orjson.dumps({"line": line, "tombstone": ticket_id})
+    raise AssertionError("a job was emitted unfinished")

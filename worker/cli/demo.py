@@ -1,0 +1,115 @@
+import argparse
+import itertools
+import logging
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from worker.batching.buckets import BUCKET_NAMES
+from worker.cli.terminal import console, one_line, progress
+from worker.errors import StopError
+from worker.messages.decode import Decoder
+from worker.messages.files import read_records
+from worker.messages.types import Ticket
+from worker.runtime.reload import load_model
+from worker.samples import SAMPLE_TICKETS
+from worker.settings import Settings
+from worker.settings.messages import MessageSettings
+from worker.settings.model import ModelSettings
+
+if TYPE_CHECKING:
+    from worker.demo import Outcome
+
+SETTINGS = (MessageSettings, ModelSettings, "max_batch_size", "max_batch_tokens", "max_wait_ms")
+EXAMPLES = """\
+  ticket-worker demo
+  ticket-worker demo export.csv --text-field Description
+  ticket-worker demo --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"""
+
+_SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", help="Your own tickets. Default: the samples.")
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    from worker.demo import run_demo
+
+    out, path = console(), args.file or str(SAMPLE_TICKETS)
+    rows = read_records(path, settings.messages)
+    first = list(itertools.islice(rows, _PREVIEWED))
+    if not first:
+        raise StopError(f"{path} holds no records.")
+    out.print("Loading the model. The first run downloads it.")
+    model = load_model(settings.model)
+    out.print(f"{model.identity.name} on {model.traits.device}, engine {model.identity.engine}.")
+    logging.getLogger("worker").setLevel(logging.ERROR)  # the tables say it better
+    with progress() as bar:
+        task = bar.add_task("Labelling", total=None)
+        records = itertools.chain(first, rows)
+        outcome = run_demo(records, settings, model, lambda n: bar.update(task, completed=n))
+    decoder = Decoder(settings.messages)
+    decoded = (decoder.decode(row.key, row.value, str(row.line)) for row in first)
+    _show_labels(out, outcome, {t.id: t.text for t in decoded if isinstance(t, Ticket)})
+    _show_dead_letters(out, outcome)
+    _show_batches(out, outcome)
+    _show_totals(out, outcome)
+    if outcome.too_large:
+        lines = ", ".join(map(str, outcome.too_large[:10]))
+        raise StopError(f"Not sent, as over --max-value-bytes: line {lines}.")
+    return 0
+
+
+def _table(out: Console, title: str, *columns: str) -> Table:
+    out.print(f"\n{title}", style="bold")
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def _show_labels(out: Console, outcome: "Outcome", texts: dict[str, str]) -> None:
+    if not outcome.labels:
+        return
+    order = {ticket_id: index for index, ticket_id in enumerate(texts)}
+    labels = sorted(outcome.labels, key=lambda label: order.get(label["id"], len(order)))
+    table = _table(out, "Labels", "ID", "Label", "Confidence", "Ticket")
+    for label in labels[:_SHOWN_LABELS]:
+        text = one_line(texts.get(label["id"], ""), max(20, min(out.width, 120) - 42))
+        confidence = f"{label['confidence']:.2f}"
+        table.add_row(one_line(label["id"], 12), one_line(label["label"], 24), confidence, text)
+    out.print(table)
+    counts = ", ".join(f"{name} {count}" for name, count in outcome.classes.most_common(12))
+    out.print(one_line(f"In all: {counts}", 500))
+
+
+def _show_dead_letters(out: Console, outcome: "Outcome") -> None:
+    if outcome.dead_letters:
+        table = _table(out, "Dead letters", "Reason", "Detail")
+        for headers in outcome.dead_letters[:_SHOWN_LETTERS]:
+            table.add_row(headers["dlq.reason"], one_line(headers["dlq.detail"], 400))
+        out.print(table)
+
+
+def _show_batches(out: Console, outcome: "Outcome") -> None:
+    total = outcome.metrics.total
+    if not (processed := total("processed_tokens_total")):
+        return
+    table = _table(out, "Batches", "Bucket", "Batches", "Mean size", "Mean wait")
+    for bucket in BUCKET_NAMES:
+        if batches := total("batch_size_count", bucket=bucket):
+            waited = total("queue_wait_seconds_count", bucket=bucket)
+            wait_ms = 1000 * total("queue_wait_seconds_sum", bucket=bucket) / max(1, waited)
+            size = total("batch_size_sum", bucket=bucket) / batches
+            table.add_row(bucket, f"{batches:.0f}", f"{size:.1f}", f"{wait_ms:.0f} ms")
+    out.print(table)
+    useful = total("useful_tokens_total")
+    out.print(f"{useful:,.0f} tokens, {1 - useful / processed:.0%} padding")
+
+
+def _show_totals(out: Console, outcome: "Outcome") -> None:
+    parts = [f"{outcome.classes.total():,} labels", f"{outcome.reasons.total():,} dead letters"]
+    parts += [f"{outcome.tombstones:,} tombstones"] * bool(outcome.tombstones)
+    parts += [f"{outcome.skipped:,} skipped"] * bool(outcome.skipped)
+    out.print(
+        f"\nAll {outcome.sent:,} records came out in {outcome.seconds:.1f} s: {', '.join(parts)}."
+    )

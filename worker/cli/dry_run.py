@@ -1,0 +1,63 @@
+"""`run --dry-run`: what would become of some real records."""
+
+from collections import Counter
+
+from worker.cli.terminal import one_line, progress
+from worker.delivery.job import Job
+from worker.kafka.sample import sample_records
+from worker.messages.decode import Decoder
+from worker.messages.types import Decoded, Record, Rejection, Skipped, Ticket
+from worker.models.types import Prediction
+from worker.runtime.local import label_records
+from worker.runtime.reload import load_model
+from worker.settings import Settings
+
+Outcome = tuple[Record, Decoded | None, Prediction | None]
+
+
+def dry_run(settings: Settings, count: int) -> int:
+    sample = sample_records(settings, count)
+    if not sample.records:
+        print(f"There are no records in {', '.join(settings.input_topics)}.")
+        return 0
+    if not sample.pending:
+        print(f"Group {settings.kafka.group} has nothing left to read. These are recent records.")
+    counts: Counter[str] = Counter()
+    for record, content, prediction in _outcomes(sample.records, settings):
+        kind, detail = _describe(content, prediction)
+        counts[kind] += 1
+        print(one_line(f"{record.topic}:{record.partition}:{record.offset} {kind}: {detail}", 600))
+    print(f"\n{len(sample.records)} records; nothing was joined, produced or committed.")
+    for kind, number in counts.most_common():
+        print(f"{number:>8}  {one_line(kind)}")
+    return 0
+
+
+def _outcomes(records: list[Record], settings: Settings) -> list[Outcome]:
+    decoder = Decoder(settings.messages)
+    decoded = [decoder.decode(record.key, record.value) for record in records]
+    if not any(isinstance(content, Ticket) for content in decoded):
+        # With a wrong --text-field, the answer need not wait for a model.
+        return [(record, content, None) for record, content in zip(records, decoded, strict=True)]
+    outcomes: list[Outcome] = []
+    with progress() as bar:
+        task = bar.add_task("Labelling", total=len(records))
+
+        def keep(record: Record, job: Job) -> None:
+            outcomes.append((record, job.content, job.prediction))
+            bar.advance(task)
+
+        label_records(records, settings, load_model(settings.model), keep)
+    return outcomes
+
+
+def _describe(content: Decoded | None, prediction: Prediction | None) -> tuple[str, str]:
+    assert content is not None
+    if isinstance(content, Rejection):
+        return f"dead letter {content.reason}", content.detail
+    if isinstance(content, Skipped):
+        return f"skipped {content.reason}", "only counted"
+    if prediction is None:
+        return "tombstone", f"ID {content.id}"
+    label, confidence = prediction.top[0]
+    return f"label {label}", f"ID {content.id}, confidence {confidence:.2f}"

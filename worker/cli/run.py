@@ -1,0 +1,38 @@
+import argparse
+
+from worker.errors import RetryError, StopError, UsageError
+from worker.settings import Settings
+from worker.settings.load import GROUPS
+
+SETTINGS = tuple(GROUPS.values())
+EXAMPLES = """\
+  ticket-worker run --create-topics
+  ticket-worker run --brokers kafka:9092 --text-field ticket.description --dry-run 20
+  ticket-worker run --guarantee exactly-once --model ./my-model
+  ticket-worker run --group relabel --start-from 30d --until end --max-rate 200"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dry-run",
+        type=int,
+        metavar="N",
+        help="Show what would happen to N real records. Joins, produces and commits nothing.",
+    )
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    if args.dry_run is None:
+        from worker.runtime.process import serve
+        from worker.service import Worker
+
+        return serve(Worker(settings))
+
+    from worker.cli.dry_run import dry_run
+
+    if not 1 <= args.dry_run <= 100_000:
+        raise UsageError(f"--dry-run: expected 1 to 100000 records, got {args.dry_run}")
+    try:
+        return dry_run(settings, args.dry_run)
+    except RetryError as error:
+        raise StopError(str(error)) from None

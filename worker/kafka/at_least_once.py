@@ -1,0 +1,103 @@
+"""Results go out at once, and a commit covers those that the broker has acknowledged."""
+
+from collections.abc import Callable
+from functools import partial
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from worker.delivery.books import Commit
+from worker.delivery.job import Job
+from worker.kafka.committer import Committer, offsets_by_topic
+from worker.kafka.outputs import Outputs
+from worker.messages.types import Output
+from worker.runtime.parts import Parts
+
+
+class AtLeastOnce(Committer):
+    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+        super().__init__(parts, outputs)
+        # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
+        self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
+        self._reports: list[tuple[Job, Output | None, KafkaError | None]] = []
+        self._broken = False
+        kafka = parts.settings.kafka
+        for topic in (kafka.output_topic, kafka.dlq_topic):
+            self._learn_leaders(topic)
+
+    def close(self, wait_s: float) -> bool:
+        self._producer.purge(blocking=False)  # what is left is not committed, and must not go late
+        return super().close(wait_s)
+
+    def _learn_leaders(self, topic: str) -> None:
+        """Otherwise the first record waits up to a second for the topic's metadata."""
+        try:
+            self._producer.list_topics(topic, self._parts.settings.kafka.connect_timeout_s)
+        except KafkaException as error:
+            self.on_client_error(error.args[0])
+
+    def _send(self) -> None:
+        if self._broken:
+            return
+        if self._parts.books.outbox:
+            with self._parts.metrics.stage.labels("produce").time():
+                self._produce()
+        self._producer.poll(0)
+        if self._reports:
+            self._read_reports()
+
+    def _produce(self) -> None:
+        outbox, digest = self._parts.books.outbox, self._parts.coordinator.model.identity.digest
+        while outbox:
+            job = outbox[0]
+            if output := self._outputs.of(job, digest):
+                try:
+                    self._producer.produce(
+                        output.topic,
+                        output.value,
+                        output.key,
+                        headers=output.headers,  # type: ignore[arg-type]
+                        on_delivery=partial(self._report, job, output),
+                    )
+                except BufferError:
+                    return  # the rest wait, in order, for acknowledgements to make room
+                except KafkaException as error:
+                    self._reports.append((outbox.popleft(), output, error.args[0]))
+                    return
+            else:
+                self._reports.append((job, None, None))
+            outbox.popleft()
+
+    def _report(self, job: Job, output: Output, error: KafkaError | None, _: Message) -> None:
+        self._reports.append((job, output, error))
+
+    def _read_reports(self) -> None:
+        reports, self._reports = self._reports, []
+        delivered = []
+        try:
+            for job, output, error in reports:
+                if error and output:
+                    self._outputs.refused(output, error)
+                    self._parts.books.send_again([job])
+                else:
+                    job.ledger.finish(job)
+                    delivered.append(job)
+        except Exception:
+            # Counting a later result of the same ID as done would let this one overwrite it.
+            self._broken = True
+            raise
+        finally:
+            self._parts.observer.finished(delivered)
+
+    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
+        commit = self._parts.books.offsets_commit()
+        return commit, partial(self._commit, commit)
+
+    def _commit(self, commit: Commit) -> KafkaError | None:
+        errors = []
+        for topic, offsets in offsets_by_topic(commit).items():
+            try:
+                results = self.consumers[topic].commit(offsets=offsets, asynchronous=False)
+                errors += [result.error for result in results if result.error]
+            except KafkaException as error:
+                errors.append(error.args[0])
+        return errors[0] if errors else None

@@ -1,0 +1,117 @@
+"""What the two guarantees share: when to commit, and settling up before a partition leaves."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, TopicPartition
+
+from worker.delivery.books import Commit
+from worker.delivery.ledger import Ledger
+from worker.errors import StopError
+from worker.kafka.cluster import explain
+from worker.kafka.config import client_config
+from worker.kafka.outputs import Outputs
+from worker.runtime.parts import Parts
+from worker.runtime.threads import Threads
+
+_RETRY_AFTER_S = 0.05
+
+
+class Committer(ABC):
+    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+        self.consumers: dict[str, Consumer] = {}
+        self._parts = parts
+        self._outputs = outputs
+        # Commits have no timeout, so they get a thread, and the loop goes on meanwhile.
+        self._thread = Threads("commit", parts.mailbox)
+        self._committing = False
+        self._due_s = self._not_before_s = 0.0
+
+    def tick(self, *, hurry: bool = False) -> None:
+        self._send()
+        now = time.monotonic()
+        due = hurry or self._parts.books.commit_wanted or now >= self._due_s
+        if due and not self._committing and now >= self._not_before_s:
+            self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
+            commit, carry_out = self._next_commit()
+            if commit.checkpoints:
+                self._committing = True
+                self._thread.submit(carry_out, partial(self._ended, commit, now))
+
+    def settle(self, ledgers: Collection[Ledger], wait_s: float) -> bool:
+        """Commit all that was sent for these partitions. Whether that worked in time."""
+        deadline = time.monotonic() + wait_s
+        while (ledgers and self._committing) or not self._parts.books.settled(ledgers):
+            if time.monotonic() >= deadline:
+                self._parts.metrics.handover_failures.inc()
+                return False
+            self.tick(hurry=True)
+            self._parts.mailbox.handle(0.002)
+        return True
+
+    def close(self, wait_s: float) -> bool:
+        """Leave the group. Whether that ended in time."""
+        for consumer in self.consumers.values():
+            self._thread.submit(consumer.close, lambda _: None)
+        return self._thread.close(wait_s)
+
+    def on_client_error(self, error: KafkaError) -> None:
+        """librdkafka retries what it can. Say why the worker waits, or stop if that is in vain."""
+        if stop := explain(error) or self._fatal(error):
+            self._parts.mailbox.fail(stop)
+        else:
+            self._parts.observer.warn("kafka", "Waiting for Kafka", error=error.str())
+
+    @abstractmethod
+    def _send(self) -> None:
+        """Hand released results to the producer, if that happens between commits."""
+
+    @abstractmethod
+    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
+        """The commit, and the call that makes it and returns why it was refused, if it was."""
+
+    def _fatal(self, error: KafkaError) -> StopError | None:
+        if not error.fatal() and error.code() != KafkaError._FATAL:
+            return None
+        return StopError(
+            f"The Kafka client cannot go on ({error.str()}). Unfinished tickets stay in their "
+            "topic. If it was fenced, check that no two workers share a group.instance.id."
+        )
+
+    def _producer_config(self, defaults: dict[str, Any], required: dict[str, Any]) -> Any:
+        shared = {
+            "error_cb": self.on_client_error,
+            "linger.ms": 2,
+            "reconnect.backoff.max.ms": 2000,
+        }
+        shared |= self._outputs.producer_sizes
+        return client_config("producer", self._parts.settings.kafka, shared | defaults, required)
+
+    def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
+        parts, now = self._parts, time.monotonic()
+        self._committing = False
+        parts.metrics.stage.labels("commit").observe(now - started_s)
+        parts.metrics.commits.labels("refused" if refusal else "ok").inc()
+        if refusal is None:
+            parts.coordinator.committed(commit)
+            parts.observer.finished(commit.jobs)
+            return
+        parts.books.refused(commit)
+        self._not_before_s = now + _RETRY_AFTER_S
+        if stop := explain(refusal):
+            raise stop
+        if refusal.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
+            raise StopError("Kafka refused a commit's size. Set offset.metadata.max.bytes to 4096.")
+        parts.observer.warn("commit", "A commit was refused; trying again", error=refusal.str())
+
+
+def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
+    offsets: dict[str, list[TopicPartition]] = {}
+    for ledger, checkpoint in commit.checkpoints.items():
+        offsets.setdefault(ledger.topic, []).append(
+            TopicPartition(ledger.topic, ledger.partition, checkpoint.offset, checkpoint.metadata())
+        )
+    return offsets

@@ -1,0 +1,157 @@
+"""Results wait in memory, then go out with their offsets in one short transaction.
+
+A `read_committed` reader could not see them sooner anyway. This way an aborted transaction is
+simply written again, and a killed worker seldom leaves one open to block readers.
+"""
+
+import struct
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from worker.delivery.books import Commit
+from worker.errors import StopError
+from worker.kafka.cluster import explain
+from worker.kafka.committer import Committer, offsets_by_topic
+from worker.kafka.outputs import Outputs
+from worker.messages.types import Output
+from worker.runtime.parts import Parts
+
+# The broker's default of 60 s is how long a killed worker's transaction would block readers.
+_DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
+_CALL_TIMEOUT_S = 5
+_FIRST_CONTACT_S = 60
+_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+_MEMBERSHIP_MAGIC = b"CGMDv2:"
+
+
+def is_member(membership: bytes) -> bool:
+    """Whether librdkafka's group metadata names a generation and a member.
+
+    It clears them when the group drops the consumer, before `on_lost` can run, and a broker
+    accepts offsets without them from anyone. Sending that would repeat the new owner's labels.
+    """
+    if not membership.startswith(_MEMBERSHIP_MAGIC):
+        raise StopError("This librdkafka is too new for exactly-once. Install the pinned version.")
+    (generation,) = struct.unpack_from("=i", membership, len(_MEMBERSHIP_MAGIC))
+    _group, member = membership[len(_MEMBERSHIP_MAGIC) + 4 :].split(b"\0")[:2]
+    return bool(generation > 0 and member)
+
+
+class ExactlyOnce(Committer):
+    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+        super().__init__(parts, outputs)
+        # One ID a process needs no setting, since the offsets do the fencing.
+        self._identity = {"transactional.id": f"{parts.settings.kafka.group}-{uuid.uuid4()}"}
+        self._undelivered: list[tuple[Output, KafkaError]] = []
+        self._closed = False
+        try:
+            self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
+        except KafkaException as failure:
+            raise explain(failure.args[0]) or StopError(
+                f"Kafka cannot start transactions ({failure.args[0].str()}). With fewer than three "
+                "brokers, lower transaction.state.log.replication.factor and .min.isr."
+            ) from None
+
+    def close(self, wait_s: float) -> bool:
+        self._closed = True
+        return super().close(wait_s)
+
+    def _start_producer(self, deadline: float = float("inf")) -> None:
+        self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
+        self._insist(self._producer.init_transactions, deadline)
+
+    def _send(self) -> None:
+        if not self._committing:
+            self._producer.poll(0)  # serves logs and errors
+
+    def _fatal(self, error: KafkaError) -> StopError | None:
+        return None if error.code() in _FENCED else super()._fatal(error)
+
+    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
+        # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
+        latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
+        memberships = {topic: found for topic, found in latest.items() if is_member(found)}
+        commit = self._parts.books.transaction(memberships)
+        digest = self._parts.coordinator.model.identity.digest
+        return commit, partial(self._transact, commit, memberships, digest)
+
+    def _transact(
+        self, commit: Commit, memberships: dict[str, bytes], digest: str
+    ) -> KafkaError | None:
+        self._undelivered.clear()
+        try:
+            self._producer.begin_transaction()
+            with self._parts.metrics.stage.labels("produce").time():
+                for job in commit.jobs:
+                    if output := self._outputs.of(job, digest):
+                        self._produce(output)
+            for topic, offsets in offsets_by_topic(commit).items():
+                send = self._producer.send_offsets_to_transaction
+                self._insist(partial(send, offsets, memberships[topic]))
+            self._insist(self._producer.commit_transaction)
+        except KafkaException as failure:
+            error: KafkaError = failure.args[0]
+            self._roll_back(error)
+            return error
+        return None
+
+    def _produce(self, output: Output) -> None:
+        while True:
+            try:
+                self._producer.produce(
+                    output.topic,
+                    output.value,
+                    output.key,
+                    headers=output.headers,  # type: ignore[arg-type]
+                    on_delivery=partial(self._report, output),
+                )
+                return
+            except BufferError:
+                self._producer.poll(0.01)
+            except KafkaException as failure:
+                self._report(output, failure.args[0])
+                raise
+
+    def _report(self, output: Output, error: KafkaError | None, _: Message | None = None) -> None:
+        if error and self._outputs.is_about_the_record(error):
+            self._undelivered.append((output, error))
+
+    def _roll_back(self, error: KafkaError) -> None:
+        """Return only when the transaction is certain not to have committed."""
+        try:
+            if error.fatal():
+                raise KafkaException(error)
+            self._insist(self._producer.abort_transaction)
+        except KafkaException as failure:
+            if failure.args[0].code() not in _FENCED:
+                raise (
+                    explain(error)
+                    or explain(failure.args[0])
+                    or StopError(
+                        f"A transaction ended in doubt ({failure.args[0].str()}). Start the worker "
+                        "again: it resumes from whatever Kafka committed."
+                    )
+                ) from None
+            # No one shares the ID, so the broker fenced it when it aborted an overdue transaction.
+            self._start_producer()
+        for output, refusal in self._undelivered:
+            self._outputs.refused(output, refusal)
+
+    def _insist(self, call: Callable[[float], object], deadline: float = float("inf")) -> None:
+        """A call that timed out has an unknown outcome, which only repeating it can settle."""
+        while True:
+            try:
+                call(_CALL_TIMEOUT_S)
+                return
+            except KafkaException as failure:
+                error = failure.args[0]
+                if not error.retriable() or time.monotonic() > deadline:
+                    raise
+                if self._closed:
+                    raise StopError("The worker stopped with a transaction in doubt.") from None
+                self._producer.poll(0.05)
+                self.on_client_error(error)

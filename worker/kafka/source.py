@@ -1,0 +1,189 @@
+"""One input topic. Each has its own consumer, since a consumer has one queue for all it reads."""
+
+import contextlib
+import logging
+import math
+import time
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from worker.delivery.job import Job
+from worker.delivery.ledger import Ledger
+from worker.errors import UsageError
+from worker.kafka.backfill import Backfill
+from worker.kafka.cluster import Cluster
+from worker.kafka.committer import Committer
+from worker.kafka.config import client_config
+from worker.kafka.membership import Membership
+from worker.kafka.records import to_record
+from worker.runtime.parts import Parts
+
+_log = logging.getLogger(__name__)
+
+# Pausing throws away what was fetched, so a short stall only reads nothing. A longer one must
+# pause and go on polling, or the group would drop the worker.
+_PAUSE_AFTER_S = 1.0
+_LAG_EVERY_S = 1.0
+_DEFAULTS = {
+    "partition.assignment.strategy": "cooperative-sticky",
+    "session.timeout.ms": 20_000,
+    "heartbeat.interval.ms": 1000,
+    "queued.max.messages.kbytes": 8192,
+    "queued.min.messages": 10_000,
+    "fetch.max.bytes": 16 << 20,
+    "fetch.queue.backoff.ms": 20,
+    "fetch.wait.max.ms": 200,
+    "reconnect.backoff.max.ms": 2000,
+}
+_REQUIRED = {
+    # Starts are always explicit, so this only applies when an offset is out of range.
+    "auto.offset.reset": "earliest",
+    # The end of a partition comes in order with its records, and shows where gaps end.
+    "enable.partition.eof": True,
+}
+
+
+class KafkaSource:
+    def __init__(self, topic: str, parts: Parts, committer: Committer, cluster: Cluster) -> None:
+        self.topic = topic
+        self._parts = parts
+        self._committer = committer
+        self._consumer = committer.consumers[topic] = Consumer(self._config())
+        self._membership = member = Membership(topic, parts, committer)
+        self._paused: set[int] = set()
+        self._polled_s = time.monotonic()
+        self._stalled = False
+        self._lag_at_s = 0.0
+        until = parts.settings.run.until
+        self._backfill = None
+        if until is not None:
+            self._backfill = Backfill(self._consumer, topic, cluster.partitions(topic), until)
+            self._backfill.may_read()
+        self._consumer.subscribe(
+            [topic], on_assign=member.on_assign, on_revoke=member.on_revoke, on_lost=member.on_lost
+        )
+
+    def read(self, limit: int, wait_s: float) -> list[Job]:
+        now = time.monotonic()
+        if self._backfill and not self._backfill.may_read():
+            limit = 0
+        self._report_lag(now)
+        if not limit and not self._stalled and now - self._polled_s < _PAUSE_AFTER_S:
+            time.sleep(wait_s)
+            return []
+        self._polled_s, self._stalled = now, not limit
+        self._apply_pauses()
+        try:
+            messages = self._fetch(limit, wait_s)
+        except KafkaException as failure:
+            self._committer.on_client_error(failure.args[0])
+            return []
+        jobs = self._enter(self._without_stale(messages))
+        if jobs:
+            self._parts.metrics.consumed.labels(self.topic).inc(len(jobs))
+        return jobs
+
+    def exhausted(self) -> bool:
+        ledgers = self._membership.ledgers.values()
+        if not self._backfill or not all(self._at_end(a) and not a.open for a in ledgers):
+            return False
+        return self._backfill.finished()
+
+    def leave(self) -> None:
+        self._membership.left = True
+
+    def _config(self) -> Any:
+        settings = self._parts.settings
+        defaults = _DEFAULTS | {"error_cb": self._committer.on_client_error}
+        required = _REQUIRED | {"group.id": settings.kafka.group}
+        config = client_config("consumer", settings.kafka, defaults, required)
+        if config.get("partition.assignment.strategy") not in (None, "cooperative-sticky"):
+            raise UsageError(
+                "partition.assignment.strategy is refused: the worker rebalances cooperatively. "
+                "Drop it, or set group.protocol=consumer."
+            )
+        if "group.instance.id" in config and len(settings.input_topics) > 1:
+            config["group.instance.id"] += f"-{self.topic}"
+        return config
+
+    def _fetch(self, limit: int, wait_s: float) -> list[Message]:
+        if not wait_s:
+            return self._consumer.consume(max(1, limit), 0)
+        # `consume` would sit out the whole wait unless all `limit` records came.
+        message = self._consumer.poll(wait_s)
+        return [] if message is None else [message]
+
+    def _at_end(self, ledger: Ledger) -> bool:
+        return ledger.next_offset >= self._end_of(ledger.partition)
+
+    def _end_of(self, partition: int) -> float:
+        return self._backfill.end_of(partition) if self._backfill else math.inf
+
+    def _apply_pauses(self) -> None:
+        """librdkafka keeps a pause through a revoke, so `_paused` outlives ownership too."""
+        ledgers = self._membership.ledgers
+        wanted = {n for n, ledger in ledgers.items() if self._stalled or self._at_end(ledger)}
+        if pause := wanted - self._paused:
+            self._consumer.pause([TopicPartition(self.topic, number) for number in pause])
+        if resume := (self._paused & ledgers.keys()) - wanted:
+            self._consumer.resume([TopicPartition(self.topic, number) for number in resume])
+        self._paused = (self._paused | pause) - resume
+
+    def _without_stale(self, messages: list[Message]) -> list[Message]:
+        """One call can fetch a record, lose its partition and get it back. Read such again."""
+        assigned, self._membership.just_assigned = self._membership.just_assigned, set()
+        if not assigned:
+            return messages
+        for number in assigned & {message.partition() for message in messages}:
+            if ledger := self._membership.ledgers.get(number):
+                # It fails only where fetching has not begun, and then begins at that offset.
+                with contextlib.suppress(KafkaException):
+                    self._consumer.seek(TopicPartition(self.topic, number, ledger.next_offset))
+        return [message for message in messages if message.partition() not in assigned]
+
+    def _enter(self, messages: list[Message]) -> list[Job]:
+        now, jobs = time.monotonic(), []
+        for message in messages:
+            error = message.error()
+            if error and error.code() != KafkaError._PARTITION_EOF:
+                self._committer.on_client_error(error)
+                continue
+            ledger = self._membership.ledgers.get(message.partition())  # type: ignore[arg-type]
+            offset = message.offset()
+            if ledger is None or offset is None:
+                continue
+            if offset != ledger.next_offset:
+                ledger = self._jump(ledger, offset)
+            end = self._end_of(ledger.partition)
+            if error or offset >= end:
+                ledger.skip_to(int(min(offset, end)))
+            elif job := ledger.enter(to_record(message), now):
+                jobs.append(job)
+        return jobs
+
+    def _jump(self, ledger: Ledger, offset: int) -> Ledger:
+        """Most gaps are compaction or transaction markers. Two other kinds are worth a warning."""
+        place = {"topic": self.topic, "partition": ledger.partition, "offset": ledger.next_offset}
+        if offset < ledger.next_offset:
+            _log.warning("The partition's log went back; reading it again", extra=place)
+            return self._membership.restart(ledger, offset)
+        if not self._at_end(ledger):
+            deleted = min(offset, self._watermarks(ledger)[0]) - ledger.next_offset
+            if deleted > 0:
+                self._parts.metrics.overtaken.labels(self.topic).inc(deleted)
+                _log.warning("Retention deleted unread records", extra=place | {"count": deleted})
+        return ledger
+
+    def _watermarks(self, ledger: Ledger) -> tuple[int, int]:
+        """As of the last fetch; negative before the first."""
+        place = TopicPartition(self.topic, ledger.partition)
+        return self._consumer.get_watermark_offsets(place, cached=True)
+
+    def _report_lag(self, now: float) -> None:
+        if now < self._lag_at_s:
+            return
+        self._lag_at_s = now + _LAG_EVERY_S
+        for number, ledger in self._membership.ledgers.items():
+            lag = self._watermarks(ledger)[1] - ledger.committed_offset
+            self._parts.metrics.lag.labels(self.topic, str(number)).set(max(0, lag))

@@ -1,0 +1,136 @@
+"""The loop: read, prepare, batch, infer, send. The coordinator decides; this carries it out."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from worker.delivery.job import Job
+from worker.errors import StopError
+from worker.messages.types import Record
+from worker.models.types import Classifier
+from worker.runtime.inference import Failure, Run, run_batch
+from worker.runtime.parts import Parts, batch_limits
+from worker.runtime.ports import Sink, Source
+from worker.runtime.prepare import Preparer
+from worker.runtime.threads import Threads
+from worker.runtime.throttle import Throttle
+
+# A consumer cannot be waited on together with the mailbox, so a busy loop looks at it this often.
+_BUSY_TURN_S = 0.004
+_IDLE_TURN_S = 0.05
+_REPORT_EVERY_S = 0.5
+
+
+class Pipeline:
+    def __init__(
+        self,
+        parts: Parts,
+        sources: Sequence[Source],
+        sink: Sink,
+        fallback_id: Callable[[Record], str] | None = None,
+    ) -> None:
+        self._parts = parts
+        self._coordinator = parts.coordinator
+        self._sources = sources
+        self._sink = sink
+        self._fallback_id = fallback_id
+        self._closing = threading.Event()
+        self._throttle = Throttle(parts.settings.run.max_rate, time.monotonic())
+        # One thread a topic keeps its records in order, and a backlog out of another's way.
+        self._preparing = {source.topic: Threads("prepare", parts.mailbox) for source in sources}
+        self._device = Threads("inference", parts.mailbox)
+        self._report_at_s = 0.0
+        self.use_model(self._coordinator.model)
+
+    def run(self) -> None:
+        """Until the sources end, or a stop has drained what was read or run out of time."""
+        while not self._done():
+            self._read()
+            self._parts.mailbox.handle(self._patience_s())
+            self._dispatch()
+            self._sink.tick()
+            self._watch()
+
+    def use_model(self, model: Classifier) -> None:
+        parts = self._parts
+        self._preparer = Preparer(
+            parts.settings, model, parts.metrics, self._closing, self._fallback_id
+        )
+        self._device.grow(model.traits.concurrency)
+        self._coordinator.scheduler.limits = batch_limits(parts.settings.batching, model.traits)
+        self._coordinator.switch(model)
+        parts.observer.model_in_use(model)
+
+    def close(self, wait_s: float) -> bool:
+        """Whether every thread has ended."""
+        self._closing.set()
+        deadline = time.monotonic() + wait_s
+        pools = [self._device, *self._preparing.values()]
+        ended = [threads.close(deadline - time.monotonic()) for threads in pools]
+        return all(ended)
+
+    def _done(self) -> bool:
+        if time.monotonic() >= self._parts.stop_by_s:
+            return True
+        ending = self._parts.stopping or all(source.exhausted() for source in self._sources)
+        self._coordinator.scheduler.draining = ending
+        return ending and not self._parts.books.unfinished()
+
+    def _read(self) -> None:
+        books = self._parts.books
+        for source in self._sources:
+            room = 0 if self._parts.stopping else books.room(source.topic)
+            # Under a backlog, larger reads cost less per record.
+            limit = self._throttle.allow(room * (room >= books.window // 4), time.monotonic())
+            wait_s = _IDLE_TURN_S if self._idle() else 0
+            if jobs := source.read(limit, wait_s):
+                self._throttle.spend(len(jobs))
+                self._prepare(source.topic, jobs)
+
+    def _idle(self) -> bool:
+        return len(self._sources) == 1 and not self._parts.books.unfinished()
+
+    def _patience_s(self) -> float:
+        if self._idle():
+            return 0  # the source did the waiting
+        return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
+
+    def _prepare(self, topic: str, jobs: list[Job]) -> None:
+        self._preparing[topic].submit(partial(self._preparer.prepare, jobs), self._prepared)
+
+    def _prepared(self, jobs: list[Job]) -> None:
+        self._coordinator.prepared(jobs, time.monotonic())
+
+    def _dispatch(self) -> None:
+        if stale := self._coordinator.take_stale():
+            self._prepare(self._sources[0].topic, stale)
+        now = time.monotonic()
+        while batch := self._coordinator.next_batch(now):
+            self._parts.health.batch_started_s[batch] = now
+            self._device.submit(partial(run_batch, batch), self._ran)
+            self._parts.observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
+
+    def _ran(self, run: Run) -> None:
+        del self._parts.health.batch_started_s[run.batch]
+        self._parts.observer.ran(run.seconds, self._coordinator.model.traits.concurrency)
+        batch, outcome = run.batch, run.outcome
+        if isinstance(outcome, Failure):
+            cause, out_of_memory = outcome.cause, outcome.out_of_memory
+            self._parts.observer.batch_failed(len(batch.tickets), cause, out_of_memory)
+            self._coordinator.failed(batch, cause, out_of_memory=out_of_memory)
+        else:
+            self._coordinator.completed(batch, outcome, run.seconds)
+
+    def _watch(self) -> None:
+        now = time.monotonic()
+        if now < self._report_at_s:
+            return
+        self._report_at_s = now + _REPORT_EVERY_S
+        self._parts.health.beat()
+        self._parts.observer.state(self._coordinator, now)
+        if self._parts.health.device_hung():
+            raise StopError(
+                "A batch has run for longer than --inference-timeout-s, so the device or a ticket "
+                "hangs. Restart the worker: a ticket that does it again is found and set aside."
+            )

@@ -1,0 +1,78 @@
+"""What the loop, its sources and its sink share."""
+
+import math
+from dataclasses import dataclass
+
+from worker.batching.scheduler import Limits, Scheduler
+from worker.delivery.books import Books
+from worker.delivery.coordinator import Coordinator
+from worker.delivery.job import Job
+from worker.models.types import Classifier, EngineTraits
+from worker.runtime.threads import Mailbox
+from worker.settings import Settings
+from worker.settings.batching import BatchingSettings
+from worker.telemetry.health import Health
+from worker.telemetry.metrics import Metrics
+from worker.telemetry.observer import Observer
+
+_MIN_WINDOW = 256
+_WINDOW_BATCHES = 4
+
+
+@dataclass
+class Parts:
+    settings: Settings
+    coordinator: Coordinator
+    mailbox: Mailbox
+    observer: Observer
+    health: Health
+    stop_by_s: float = math.inf  # set once a stop is asked for
+
+    @classmethod
+    def assemble(
+        cls,
+        settings: Settings,
+        model: Classifier,
+        metrics: Metrics | None = None,
+        health: Health | None = None,
+    ) -> "Parts":
+        limits = batch_limits(settings.batching, model.traits)
+        window = settings.run.max_in_flight or default_window(limits, model.traits.concurrency)
+        coordinator = Coordinator(
+            Books(window),
+            Scheduler[Job](limits, settings.batching.lanes()),
+            model,
+            settings.run.max_attempts,
+            settings.run.max_dead_letter_share,
+        )
+        observer = Observer(metrics or Metrics(), settings)
+        health = health or Health(settings.run.inference_timeout_s)
+        return cls(settings, coordinator, Mailbox(), observer, health)
+
+    @property
+    def books(self) -> Books:
+        return self.coordinator.books
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.observer.metrics
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop_by_s < math.inf
+
+
+def batch_limits(batching: BatchingSettings, traits: EngineTraits) -> Limits:
+    """The settings, with the device's defaults where they are silent."""
+    if traits.batches_itself:
+        return Limits(1, traits.max_batch_tokens, 0)
+    return Limits(
+        batching.max_batch_size or traits.max_batch_size,
+        batching.max_batch_tokens or traits.max_batch_tokens,
+        traits.max_wait_ms if batching.max_wait_ms is None else batching.max_wait_ms,
+        traits.pads,
+    )
+
+
+def default_window(limits: Limits, concurrency: int) -> int:
+    return max(_MIN_WINDOW, _WINDOW_BATCHES * limits.max_batch_size * concurrency)

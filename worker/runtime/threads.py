@@ -1,0 +1,74 @@
+"""Work runs on other threads; what follows from it runs on the loop's, so state needs no locks."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+
+    def post(self, event: Callable[[], object] = lambda: None) -> None:
+        """From any thread, or a signal handler. With no event it only wakes the loop."""
+        self._events.put(event)
+
+    def fail(self, error: BaseException) -> None:
+        self.post(partial(_raise, error))
+
+    def handle(self, wait_s: float) -> None:
+        """Wait up to `wait_s` for an event, then run all that have come."""
+        with contextlib.suppress(queue.Empty):
+            self._events.get(timeout=max(0.0, wait_s))()
+        for _ in range(self._events.qsize()):
+            self._events.get()()
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+class Threads:
+    """Daemon threads, unlike an executor's, so that a hung one cannot keep the process alive.
+
+    The queue has no limit of its own: callers bound what they submit.
+    """
+
+    def __init__(self, name: str, mailbox: Mailbox, count: int = 1) -> None:
+        self._name = name
+        self._mailbox = mailbox
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self.grow(count)
+
+    def grow(self, count: int) -> None:
+        while len(self._threads) < count:
+            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+            self._threads[-1].start()
+
+    def submit(self, work: Callable[[], T], then: Callable[[T], object]) -> None:
+        """An exception from `work` is raised on the loop's thread, in place of `then`."""
+        self._tasks.put(lambda: self._mailbox.post(partial(then, work())))
+
+    def close(self, wait_s: float) -> bool:
+        """Whether every thread ended in time."""
+        for _ in self._threads:
+            self._tasks.put(None)
+        deadline = time.monotonic() + wait_s
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            try:
+                task()
+            except BaseException as error:
+                self._mailbox.fail(error)
+            del task  # or an idle thread would keep a replaced model in memory

@@ -1,0 +1,157 @@
+"""The worker: checks the cluster, loads the model, runs the pipeline, and stops in good order."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from worker.errors import StopError, UsageError
+from worker.kafka.at_least_once import AtLeastOnce
+from worker.kafka.cluster import Cluster
+from worker.kafka.committer import Committer
+from worker.kafka.exactly_once import ExactlyOnce
+from worker.kafka.outputs import Outputs
+from worker.kafka.source import KafkaSource
+from worker.models.types import Classifier
+from worker.pipeline import Pipeline
+from worker.runtime.parts import Parts
+from worker.runtime.reload import Reloader, load_model
+from worker.settings import Settings
+from worker.settings.model import ModelSettings
+from worker.telemetry.health import Health
+from worker.telemetry.http import TelemetryServer
+from worker.telemetry.metrics import Metrics
+
+_log = logging.getLogger("worker")
+
+# Shares of --drain-timeout-s: labelling what was read, the last commit, and leaving the group.
+_DRAIN_SHARE, _COMMIT_SHARE, _LEAVE_SHARE = 0.6, 0.25, 0.1
+
+
+class Worker:
+    """`run` blocks. `stop` and `reload` may be called from any thread or a signal handler."""
+
+    def __init__(
+        self, settings: Settings, load: Callable[[ModelSettings], Classifier] = load_model
+    ) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        self.health = Health(settings.run.inference_timeout_s)
+        self.metrics.healthy.set_function(lambda: self.health.problem() is None)
+        self.threads_ended = True  # false if one hung, and only ending the process can stop it
+        self._load = partial(load, settings.model)
+        self._reloader = Reloader(self._load, self.metrics)
+        self._parts: Parts | None = None
+        self._stop_by_s = math.inf
+
+    @property
+    def started(self) -> bool:
+        """Whether it may hold partitions, so that ending the process is no longer harmless."""
+        return self._parts is not None
+
+    def run(self) -> None:
+        """Label tickets until `stop` or --until. Raises StopError for anything else."""
+        with contextlib.ExitStack() as stack:
+            telemetry = self.settings.telemetry
+            if telemetry.http_port:
+                probes = self.health.problem, self.health.not_ready
+                server = TelemetryServer(
+                    telemetry.http_host, telemetry.http_port, self.metrics.registry, *probes
+                )
+                stack.callback(server.close)
+            cluster = self._checked_cluster()
+            parts = self._parts = Parts.assemble(
+                self.settings, self._load(), self.metrics, self.health
+            )
+            parts.stop_by_s = min(parts.stop_by_s, self._stop_by_s)
+            if not parts.stopping:
+                self._serve(parts, cluster)
+
+    def stop(self) -> None:
+        """Finish what was read, commit, and make `run` return."""
+        drain_s = self.settings.run.drain_timeout_s * _DRAIN_SHARE
+        self._stop_by_s = min(self._stop_by_s, time.monotonic() + drain_s)
+        self.health.ready = False
+        if self._parts:
+            self._parts.stop_by_s = self._stop_by_s
+
+    def reload(self) -> None:
+        """Load the model again beside the running one, and switch to it if it is sound."""
+        self._reloader.request()
+
+    def _checked_cluster(self) -> Cluster:
+        """Before the model loads, so that a wrong address or topic is found at once."""
+        kafka, inputs = self.settings.kafka, self.settings.input_topics
+        outputs = [kafka.output_topic, kafka.dlq_topic]
+        if len({*inputs, *outputs}) < len(inputs) + len(outputs):
+            raise UsageError(
+                "The input, output and dead-letter topics must all differ, or the worker would "
+                "read or mix its own results. Check --input-topic, --output-topic and --dlq-topic."
+            )
+        for topic, partition, offset in self.settings.run.skip:
+            if topic not in inputs:
+                raise UsageError(f"--skip {topic}:{partition}:{offset} names no input topic.")
+        cluster = Cluster(kafka)
+        if self.settings.run.create_topics:
+            cluster.create_topics(inputs, self.settings.messages.max_value_bytes)
+        cluster.require_topics([*inputs, *outputs])
+        return cluster
+
+    def _serve(self, parts: Parts, cluster: Cluster) -> None:
+        exactly_once = self.settings.run.guarantee == "exactly-once"
+        outputs = Outputs(self.settings, cluster)
+        committer = (ExactlyOnce if exactly_once else AtLeastOnce)(parts, outputs)
+        leave_s = self.settings.run.drain_timeout_s * _LEAVE_SHARE / 2
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close, committer.close, leave_s)
+            sources = []
+            for topic in self.settings.input_topics:
+                sources.append(KafkaSource(topic, parts, committer, cluster))
+                stack.callback(sources[-1].leave)
+            pipeline = Pipeline(parts, sources, committer)
+            stack.callback(self._close, pipeline.close, leave_s)
+            stack.enter_context(self._reloader.serving(parts.mailbox, pipeline.use_model))
+            self._announce(parts)
+            try:
+                pipeline.run()
+            except Exception:
+                # What was acknowledged can still be committed, which saves repeating it.
+                with contextlib.suppress(Exception):
+                    self._last_commit(parts, committer, min(2.0, leave_s))
+                raise
+            self._last_commit(parts, committer, self.settings.run.drain_timeout_s * _COMMIT_SHARE)
+        self.threads_ended &= not self._reloader.loading
+        _log.info("Stopped")
+
+    def _announce(self, parts: Parts) -> None:
+        model, limits = parts.coordinator.model, parts.coordinator.scheduler.limits
+        self.health.ready = not parts.stopping
+        _log.info(
+            "Ready",
+            extra={
+                "topics": list(self.settings.input_topics),
+                "guarantee": self.settings.run.guarantee,
+                "model": model.identity.name,
+                "digest": model.identity.digest,
+                "engine": model.identity.engine,
+                "device": model.traits.device,
+                "max_batch_size": limits.max_batch_size,
+                "max_batch_tokens": limits.max_batch_tokens,
+                "max_wait_ms": limits.max_wait_ms,
+            },
+        )
+
+    def _last_commit(self, parts: Parts, committer: Committer, wait_s: float) -> None:
+        self.health.ready = False
+        ledgers = list(parts.books.ledgers.values())
+        parts.coordinator.give_up(ledgers, self.health.maybe_hanging())
+        if not committer.settle(ledgers, wait_s):
+            raise StopError(
+                "Kafka did not take the last commit in time. No ticket is lost: the next worker "
+                "starts from the commit before. Check the brokers."
+            )
+
+    def _close(self, close: Callable[[float], bool], wait_s: float) -> None:
+        self.threads_ended &= close(wait_s)

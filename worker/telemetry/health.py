@@ -1,0 +1,42 @@
+"""Whether the loop and the device are moving. A broker that is away is not ill health."""
+
+import time
+
+from worker.batching.scheduler import Batch
+from worker.delivery.job import Job
+
+# Longer than any wait inside a rebalance.
+LOOP_STUCK_AFTER_S = 60.0
+_MAY_BE_HANGING_AFTER_S = 0.5
+
+
+class Health:
+    def __init__(self, inference_timeout_s: float) -> None:
+        self.ready = False
+        self.batch_started_s: dict[Batch[Job], float] = {}
+        self._inference_timeout_s = inference_timeout_s
+        self._beat_s: float | None = None
+
+    def beat(self) -> None:
+        self._beat_s = time.monotonic()
+
+    def longest_batch_s(self) -> float:
+        now = time.monotonic()
+        return now - min(self.batch_started_s.copy().values(), default=now)
+
+    def maybe_hanging(self) -> list[Batch[Job]]:
+        before_s = time.monotonic() - _MAY_BE_HANGING_AFTER_S
+        return [batch for batch, started_s in self.batch_started_s.items() if started_s < before_s]
+
+    def device_hung(self) -> bool:
+        return self.longest_batch_s() > self._inference_timeout_s
+
+    def problem(self) -> str | None:
+        if (running_s := self.longest_batch_s()) > self._inference_timeout_s / 2:
+            return f"a batch has been running for {running_s:.0f} s"
+        if self._beat_s and (silent_s := time.monotonic() - self._beat_s) > LOOP_STUCK_AFTER_S:
+            return f"the loop has not turned for {silent_s:.0f} s"
+        return None
+
+    def not_ready(self) -> str | None:
+        return self.problem() if self.ready else "the worker is starting or stopping"
