@@ -1,0 +1,36 @@
+"""Builds the int8 engine's kernels where it can. pyproject.toml holds everything else."""
+
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("worker/engines/int8/native")
+
+kernels = Extension(
+    "worker.engines.int8._native",
+    sources=sorted(map(str, NATIVE.glob("*.c"))),
+    depends=sorted(map(str, NATIVE.glob("*.h"))),
+    # No -march: each file names its own instructions, and the choice is made at run time.
+    extra_compile_args=[
+        "-std=gnu11",
+        "-O3",
+        "-g0",
+        "-fno-fast-math",  # this and the next keep every kernel's floats the same
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fno-wrapv",  # Python's own flags turn it on, and it slows indexing
+        "-fvisibility=hidden",
+    ],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    optional=True,  # without a compiler the install goes on, and the float engine serves
+)
+
+has_kernels = platform.machine() == "x86_64" and sys.maxsize > 2**32
+setup(
+    ext_modules=[kernels] if has_kernels else [],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,134 @@
+"""The int8 engine: near-ties, the choice of kernel, falling back, and real weights."""
+
+import dataclasses
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.int8 import logits_in_fp32, made_up_tickets, made_up_weights
+from worker.engines import int8
+from worker.engines.int8.encoder import NativeEncoder
+from worker.engines.int8.engine import Int8Engine
+from worker.engines.int8.kernels import usable_kernels
+from worker.engines.int8.ties import leads
+from worker.engines.protocol import EngineUnavailableError
+
+native = pytest.importorskip("worker.engines.int8._native")
+pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2")
+
+SAMPLES = made_up_tickets([4] * 100, seed=2)
+TICKETS = made_up_tickets([4] * 6000)
+ALL_KERNELS = ("avx2", "avx_vnni", "avx512_vnni", "amx")
+
+
+@pytest.fixture(autouse=True)
+def no_caps(monkeypatch):
+    for variable in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY"):
+        monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("classes", "multi_label"), [(10, False), (2, False), (10, True), (1, True)]
+)
+def test_rescoring_mends_the_labels_that_8_bits_change(classes, multi_label):
+    def labels(logits):
+        return np.column_stack([logits.argmax(axis=1), (logits > 0) & multi_label])
+
+    weights = made_up_weights(classes=classes)
+    expected = logits_in_fp32(weights, TICKETS)
+    engine = Int8Engine(weights, SAMPLES, 1, multi_label=multi_label)
+    rough, logits = engine.run_in(engine.narrow, TICKETS), engine.run(TICKETS)
+    wrong_in_8_bits = (labels(rough) != labels(expected)).any(axis=1)
+    wrong = (labels(logits) != labels(expected)).any(axis=1)
+    rescored = (logits != rough).any(axis=1)
+    assert wrong.sum() < wrong_in_8_bits.sum() * 0.6
+    assert np.abs(logits - expected)[rescored].max() < 0.02
+    assert np.array_equal(rescored, leads(rough, multi_label) < engine.near_tie)
+    assert rescored.mean() < 0.5
+
+
+def test_a_ticket_gets_the_same_bits_alone_whether_rescored_or_not():
+    engine = Int8Engine(made_up_weights(pooling="mean"), SAMPLES, 1)
+    tickets = TICKETS[:200]
+    together = engine.run(tickets)
+    assert 0 < (together != engine.run_in(engine.narrow, tickets)).any(axis=1).sum() < len(tickets)
+    assert np.array_equal(together, np.concatenate([engine.run([x]) for x in tickets]))
+
+
+def test_a_lead_is_the_nearest_way_to_other_labels():
+    logits = np.array([[5, 1, 4.5], [3, -0.25, -2]], np.float32)
+    assert leads(logits, multi_label=False).tolist() == [0.5, 3.25]
+    assert leads(logits, multi_label=True).tolist() == [0.5, 0.25]
+    assert leads(logits[:, 1:2], multi_label=True).tolist() == [1, 0.25]
+
+
+def test_the_fastest_kernel_that_the_cpu_has_is_used():
+    assert Int8Engine(made_up_weights(), SAMPLES, 1).kernel == native.kernels()[-1]
+
+
+def test_a_kernel_that_is_one_bit_wrong_is_passed_over(monkeypatch, caplog):
+    pooled = NativeEncoder.pooled
+
+    def with_a_wrong_amx(self, batch, kernel, moments=None):
+        rows = pooled(self, batch, "avx2", moments)
+        rows.view(np.int32)[-1, -1] ^= kernel == "amx"
+        return rows
+
+    monkeypatch.setattr(native, "kernels", lambda: ALL_KERNELS)
+    monkeypatch.setattr(NativeEncoder, "pooled", with_a_wrong_amx)
+    assert Int8Engine(made_up_weights(), SAMPLES, 1).kernel == "avx512_vnni"
+    assert "amx kernel failed its check" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "fastest"),
+    [
+        ("ONEDNN_MAX_CPU_ISA", "AVX2", "avx2"),
+        ("DNNL_MAX_CPU_ISA", "avx2", "avx2"),
+        ("ONEDNN_MAX_CPU_ISA", "AVX2_VNNI", "avx_vnni"),
+        ("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI", "avx512_vnni"),
+        ("ONEDNN_MAX_CPU_ISA", "ALL", "amx"),
+        ("ATEN_CPU_CAPABILITY", "avx2", "avx2"),
+        ("ATEN_CPU_CAPABILITY", "avx512", "amx"),
+    ],
+)
+def test_torch_s_caps_on_instructions_are_kept(monkeypatch, variable, value, fastest):
+    monkeypatch.setattr(native, "kernels", lambda: ALL_KERNELS)
+    monkeypatch.setenv(variable, value)
+    assert usable_kernels()[-1] == fastest
+
+
+def test_it_is_unavailable_without_avx2(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
+    with pytest.raises(EngineUnavailableError, match="ONEDNN_MAX_CPU_ISA rules out"):
+        usable_kernels()
+    monkeypatch.setattr(native, "kernels", tuple)
+    with pytest.raises(EngineUnavailableError, match="needs a CPU with AVX2"):
+        usable_kernels()
+
+
+def remove_extension(monkeypatch):
+    monkeypatch.delattr(int8, "_native")
+    monkeypatch.setitem(sys.modules, "worker.engines.int8._native", None)
+
+
+def test_it_is_unavailable_without_its_extension(monkeypatch):
+    remove_extension(monkeypatch)
+    with pytest.raises(EngineUnavailableError, match="C compiler"):
+        Int8Engine(made_up_weights(), SAMPLES, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "message"),
+    [
+        ({"hidden": 96, "heads": 3}, "gelu", "widths of 96"),
+        ({"heads": 8}, "gelu", "8 heads"),
+        ({}, "relu", "activation relu"),
+    ],
+)
+def test_it_is_unavailable_for_a_model_that_it_has_no_kernels_for(shape, activation, message):
+    weights = made_up_weights(**shape)
+    encoder = dataclasses.replace(weights.encoder, activation=activation)
+    with pytest.raises(EngineUnavailableError, match=message):
+        Int8Engine(dataclasses.replace(weights, encoder=encoder), SAMPLES, 1)

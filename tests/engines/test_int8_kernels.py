@@ -1,0 +1,205 @@
+"""The native kernels: every one that this CPU runs, on small made-up encoders."""
+
+import dataclasses
+import hashlib
+import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.int8 import made_up_tickets, made_up_weights, pooled_in_fp32
+from worker.engines.int8.encoder import NativeEncoder, Smoothing, linears_of
+from worker.engines.int8.smoothing import smoothing_for
+from worker.engines.weights import Linear, Norm
+
+if platform.machine() != "x86_64":
+    pytest.skip("the kernels are for x86-64", allow_module_level=True)
+
+# A failed build must fail here, since the install itself goes on without the kernels.
+from worker.engines.int8 import _native
+
+KERNELS = _native.kernels()
+pytestmark = pytest.mark.skipif(not KERNELS, reason="needs AVX2")
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+# Around each tile's height and width, a block of rows and the window.
+LENGTHS = (1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 191, 193, 200, 200, 3, 200)
+
+
+def both_encoders(weights):
+    wide = NativeEncoder(weights)
+    moments = wide.new_moments()
+    wide.pooled(made_up_tickets([40] * 8, seed=9), "avx2", moments)
+    return wide, NativeEncoder(weights, smoothing_for(weights.encoder, moments))
+
+
+def relative_error(rows, expected):
+    return (np.linalg.norm(rows - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_the_kernels_are_those_that_the_system_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert ("avx512_vnni" in KERNELS) == ("avx512_vnni" in flags)
+    # These two also depend on the compiler, and AMX on the system's permission.
+    assert "avx_vnni" not in KERNELS or "avx_vnni" in flags
+    assert "amx" not in KERNELS or "amx_int8" in flags
+
+
+@every_kernel
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+@pytest.mark.parametrize(("hidden", "heads"), [(128, 4), (128, 2), (384, 4)])
+def test_both_precisions_follow_fp32(kernel, pooling, hidden, heads):
+    weights = made_up_weights(hidden=hidden, heads=heads, pooling=pooling)
+    tickets = made_up_tickets(LENGTHS)
+    expected = pooled_in_fp32(weights, tickets)
+    wide, narrow = both_encoders(weights)
+    assert relative_error(wide.pooled(tickets, kernel), expected) < 0.002
+    assert relative_error(narrow.pooled(tickets, kernel), expected) < 0.06
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("pooling", "expected"), [("first", "c66e34f8811677c8"), ("mean", "0a3790f3081e4e71")]
+)
+def test_every_machine_and_kernel_gives_the_same_bits(kernel, pooling, expected):
+    """A change of arithmetic changes these on purpose. A change of CPU or compiler must not."""
+    tickets = made_up_tickets(LENGTHS)
+    rows = [x.pooled(tickets, kernel) for x in both_encoders(made_up_weights(pooling=pooling))]
+    assert hashlib.sha256(np.stack(rows).tobytes()).hexdigest()[:16] == expected
+
+
+@every_kernel
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+def test_batch_mates_and_other_threads_change_no_bit(kernel, pooling):
+    tickets = made_up_tickets([*LENGTHS, *[1] * 250])
+    orders = [np.random.default_rng(seed).permutation(len(tickets)) for seed in range(6)]
+    for encoder in both_encoders(made_up_weights(pooling=pooling)):
+        alone = np.concatenate([encoder.pooled([ticket], kernel) for ticket in tickets])
+        with ThreadPoolExecutor(3) as pool:
+            calls = [pool.submit(encoder.pooled, [tickets[i] for i in x], kernel) for x in orders]
+        for order, call in zip(orders, calls, strict=True):
+            assert np.array_equal(call.result(), alone[order])
+
+
+@every_kernel
+def test_a_ticket_that_is_not_finite_stays_so_and_spoils_no_other(kernel):
+    weights = made_up_weights(pooling="mean")
+    encoders = both_encoders(weights)
+    weights.encoder.word_embeddings[0] = np.nan
+    good = [[5, 6, 7], [8] * 20]
+    for encoder in encoders:
+        expected = encoder.pooled(good, kernel)
+        rows = encoder.pooled([good[0], [0] * 150, good[1]], kernel)
+        assert np.isnan(rows[1]).all()
+        assert np.array_equal(rows[[0, 2]], expected)
+
+
+def worst_rows(hidden):
+    """Rows of zero mean and unit variance that are flat, peaked or in between once mixed."""
+    random = np.random.default_rng(3)
+    rows = random.choice([-1.0, 1.0], (hidden, hidden))
+    rows[:32] = np.eye(hidden)[:32]
+    rows[32:48] = np.arange(hidden) % 16 == np.arange(16)[:, None]
+    rows[48:64] = np.arange(hidden) % 16 // 4 == np.arange(16)[:, None] % 4
+    rows[64:96] *= random.random((32, hidden)) < 0.1
+    rows[1::2] *= -1
+    rows -= rows.mean(axis=1, keepdims=True)
+    return torch.from_numpy(rows / rows.std(axis=1, keepdims=True)).float()
+
+
+@every_kernel
+def test_no_sum_overflows_when_inputs_and_weights_point_the_same_way(kernel):
+    """Each token is a row of the value weights, which makes that sum as large as it can be."""
+    weights = made_up_weights(depth=1)
+    hidden, layer = 128, weights.encoder.layers[0]
+    rows, plain = worst_rows(hidden), Norm(torch.ones(hidden), torch.zeros(hidden), 1e-12)
+    layer = dataclasses.replace(
+        layer,
+        qkv=Linear(torch.cat([rows] * 3), torch.zeros(3 * hidden)),
+        attention_out=Linear(torch.eye(hidden), torch.zeros(hidden)),
+    )
+    encoder = dataclasses.replace(
+        weights.encoder,
+        word_embeddings=torch.cat([rows, -rows]),
+        position_embeddings=torch.zeros(200, hidden),
+        embedding_norm=plain,
+        layers=(layer,),
+    )
+    weights = dataclasses.replace(weights, encoder=encoder)
+    widths = [linear.weight.shape[1] for linear in linears_of(layer)]
+    unsmoothed = [[Smoothing(np.ones(n, "f4"), np.zeros(n, "f4")) for n in widths]]
+    tickets = [[token] * length for token in range(2 * hidden) for length in (1, 9)]
+    expected = pooled_in_fp32(weights, tickets)
+    assert relative_error(NativeEncoder(weights).pooled(tickets, kernel), expected) < 0.002
+    assert (
+        relative_error(NativeEncoder(weights, unsmoothed).pooled(tickets, kernel), expected) < 0.06
+    )
+
+
+def native_call(tickets=2, length=3):
+    encoder = NativeEncoder(made_up_weights())._packed
+    return {
+        "encoder": encoder,
+        "kernel": KERNELS[-1],
+        "token_ids": np.ones(tickets * length, np.int32),
+        "lengths": np.full(tickets, length, np.int32),
+        "pooled": np.zeros((tickets, 128), np.float32),
+        "scratch": np.zeros(_native.scratch_bytes(encoder), np.uint8),
+        "moments": None,
+    }
+
+
+def test_python_runs_while_a_call_does():
+    call = native_call(tickets=600, length=200)
+    thread = threading.Thread(target=_native.encode, args=call.values())
+    thread.start()
+    seen_half_done = False
+    while thread.is_alive() and not seen_half_done:
+        seen_half_done = call["pooled"][0].any() and not call["pooled"][-1].any()
+    thread.join()
+    assert seen_half_done
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("token_ids", np.array([1, 1, 1, 1, 1, 300], np.int32), "outside the vocabulary"),
+        ("token_ids", np.array([-1, 1, 1, 1, 1, 1], np.int32), "outside the vocabulary"),
+        ("token_ids", np.ones(5, np.int32), "don't add up"),
+        ("token_ids", np.ones(6, np.int64), "wrong type"),
+        ("token_ids", np.ones(12, np.int32)[::2], "contiguous"),
+        ("lengths", np.array([6, 0], np.int32), "empty"),
+        ("lengths", np.array([201, -195], np.int32), "longer than"),
+        ("pooled", np.zeros((1, 128), np.float32), "wrong size"),
+        ("pooled", np.frombuffer(bytes(1024), np.float32), "read-only"),
+        ("scratch", np.zeros(64, np.uint8), "wrong size"),
+        ("moments", np.zeros(64, np.float32), "wrong size"),
+        ("kernel", "sse2", "not a kernel that this CPU runs"),
+        ("encoder", None, "PyCapsule"),
+    ],
+)
+def test_a_wrong_call_is_refused(name, value, message):
+    with pytest.raises(ValueError, match=message):
+        _native.encode(*(native_call() | {name: value}).values())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"down": Linear(torch.zeros(128, 128), torch.zeros(128))}, "weight has the wrong size"),
+        ({"down": Linear(torch.zeros(128, 256), torch.zeros(64))}, "bias has the wrong size"),
+        ({"down": Linear(torch.full((128, 256), np.inf), torch.zeros(128))}, "not finite"),
+        ({"up": Linear(torch.zeros(200, 128), torch.zeros(200))}, "multiples of 128"),
+        ({"output_norm": Norm(torch.ones(64), torch.ones(64), 0.1)}, "wrong size"),
+    ],
+)
+def test_wrong_weights_are_refused(change, message):
+    weights = made_up_weights(depth=1)
+    layers = (dataclasses.replace(weights.encoder.layers[0], **change),)
+    encoder = dataclasses.replace(weights.encoder, layers=layers)
+    with pytest.raises(ValueError, match=message):
+        NativeEncoder(dataclasses.replace(weights, encoder=encoder))

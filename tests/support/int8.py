@@ -1,0 +1,58 @@
+"""Small encoders for the int8 engine's tests, with the same bits on every machine."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from worker.engines.packed import PackedEngine
+from worker.engines.weights import Encoder, Head, HeadLayer, Layer, Linear, Norm, Weights
+
+VOCABULARY, WINDOW = 300, 200
+
+
+def made_up_weights(hidden=128, heads=4, depth=2, pooling="first", classes=10):
+    random = np.random.RandomState(0)  # the one generator whose stream numpy keeps fixed
+
+    def values(*shape, size=1.0):
+        return torch.from_numpy((random.randint(-1000, 1001, shape) * (size / 577)).astype("f4"))
+
+    def linear(outputs, inputs):
+        return Linear(values(outputs, inputs, size=1 / np.sqrt(inputs)), values(outputs, size=0.1))
+
+    def norm():
+        weight = 1 + values(hidden, size=0.1)
+        weight[7] = 4  # real encoders have a few loud features
+        return Norm(weight, values(hidden, size=0.1), 1e-12)
+
+    def layer():
+        inner = 2 * hidden
+        return Layer(
+            qkv=linear(3 * hidden, hidden),
+            attention_out=linear(hidden, hidden),
+            attention_norm=norm(),
+            up=linear(inner, hidden),
+            down=linear(hidden, inner),
+            output_norm=norm(),
+        )
+
+    layers = tuple(layer() for _ in range(depth))
+    tables = values(VOCABULARY, hidden), values(WINDOW, hidden, size=0.3)
+    head = linear(classes, hidden)
+    return Weights(
+        Encoder(*tables, norm(), layers, heads, "gelu"),
+        Head(pooling, layers=(HeadLayer(head.weight, head.bias),)),
+    )
+
+
+def made_up_tickets(lengths, seed=1):
+    random = np.random.RandomState(seed)
+    return [random.randint(1, VOCABULARY, length).tolist() for length in lengths]
+
+
+def logits_in_fp32(weights, tickets):
+    return PackedEngine(weights, torch.float32, 1).run(tickets)
+
+
+def pooled_in_fp32(weights, tickets):
+    return logits_in_fp32(dataclasses.replace(weights, head=Head(weights.head.pooling)), tickets)

@@ -1,0 +1,105 @@
+"""An encoder's weights, packed for the native kernels in 8 or in 16 bits."""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from worker.engines.protocol import Batch, EngineUnavailableError
+from worker.engines.weights import Layer, Linear, Norm, Weights
+
+Floats: TypeAlias = NDArray[np.float32]
+_Parts: TypeAlias = tuple[Floats, ...] | tuple[Floats, Floats, float]
+
+
+class Smoothing(NamedTuple):
+    """A linear layer's input is rounded to 8 bits as `(x - means) * gains`."""
+
+    gains: Floats
+    means: Floats
+
+
+def linears_of(layer: Layer) -> tuple[Linear, ...]:
+    """In the order that the kernels number them."""
+    return layer.qkv, layer.attention_out, layer.up, layer.down
+
+
+def floats(tensor: Tensor) -> Floats:
+    return tensor.detach().contiguous().numpy()
+
+
+def require_supported(weights: Weights) -> None:
+    encoder = weights.encoder
+    if encoder.activation != "gelu":
+        raise EngineUnavailableError(f"it has no kernel for the activation {encoder.activation}")
+    hidden, inner = encoder.hidden_size, len(encoder.layers[0].up.bias)
+    if hidden % 128 or inner % 128 or inner < hidden or hidden % (32 * encoder.attention_heads):
+        raise EngineUnavailableError(
+            f"it needs widths in multiples of 128 and heads in multiples of 32, and this model "
+            f"has widths of {hidden} and {inner} with {encoder.attention_heads} heads"
+        )
+
+
+class NativeEncoder:
+    """16-bit, or 8-bit if it is given smoothing for each linear layer of each layer."""
+
+    def __init__(
+        self, weights: Weights, smoothing: Sequence[Sequence[Smoothing]] | None = None
+    ) -> None:
+        # Imported late, because an install may lack it.
+        from worker.engines.int8 import _native
+
+        encoder = weights.encoder
+        hidden, inner = encoder.hidden_size, len(encoder.layers[0].up.bias)
+        words = floats(encoder.word_embeddings)
+        layers = tuple(
+            _layer(layer, smoothing[index] if smoothing else [(), (), (), ()])
+            for index, layer in enumerate(encoder.layers)
+        )
+        self._packed = _native.build(
+            (hidden, inner, encoder.attention_heads, len(words), encoder.max_tokens),
+            weights.head.pooling == "first",
+            words,
+            floats(encoder.position_embeddings),
+            _norm(encoder.embedding_norm),
+            layers,
+        )
+        self._encode = _native.encode
+        self._hidden = hidden
+        self._moments_shape = (len(layers), 4, 3, inner)
+        self._scratch_bytes = _native.scratch_bytes(self._packed)
+        # As many as there have been calls at once, whichever threads made them.
+        self._idle_scratch: deque[NDArray[np.uint8]] = deque()
+
+    def pooled(self, batch: Batch, kernel: str, moments: Floats | None = None) -> Floats:
+        """[tickets, hidden]"""
+        lengths = np.fromiter(map(len, batch), np.int32, len(batch))
+        token_ids = np.fromiter(itertools.chain.from_iterable(batch), np.int32)
+        pooled = np.empty((len(batch), self._hidden), np.float32)
+        try:
+            scratch = self._idle_scratch.pop()
+        except IndexError:
+            scratch = np.zeros(self._scratch_bytes, np.uint8)
+        self._encode(self._packed, kernel, token_ids, lengths, pooled, scratch, moments)
+        self._idle_scratch.append(scratch)
+        return pooled
+
+    def new_moments(self) -> Floats:
+        """For `pooled` to add to: [layers, linear layers, sums of (1, x, x * x), inputs]."""
+        return np.zeros(self._moments_shape, np.float32)
+
+
+def _layer(layer: Layer, smoothing: Sequence[tuple[Floats, ...]]) -> tuple[_Parts, ...]:
+    linears = (
+        (floats(linear.weight), floats(linear.bias), *extra)
+        for linear, extra in zip(linears_of(layer), smoothing, strict=True)
+    )
+    return *linears, _norm(layer.attention_norm), _norm(layer.output_norm)
+
+
+def _norm(norm: Norm) -> tuple[Floats, Floats, float]:
+    return floats(norm.weight), floats(norm.bias), norm.epsilon

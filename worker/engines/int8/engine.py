@@ -1,0 +1,87 @@
+"""Every ticket in 8 bits, and again in 16 if its label is a near-tie."""
+
+import dataclasses
+import logging
+
+import numpy as np
+import torch
+
+from worker.engines.hardware import use_torch_threads
+from worker.engines.int8.encoder import Floats, NativeEncoder, require_supported
+from worker.engines.int8.kernels import usable_kernels
+from worker.engines.int8.smoothing import smoothing_for
+from worker.engines.int8.ties import leads, near_tie_lead
+from worker.engines.protocol import Batch, Logits
+from worker.engines.weights import Head, Weights
+from worker.models.types import EngineTraits
+
+_BASELINE_KERNEL = "avx2"
+
+log = logging.getLogger(__name__)
+
+
+class Int8Engine:
+    name = "packed-int8"
+    tolerance = 0.1
+
+    def __init__(
+        self, weights: Weights, samples: Batch, threads: int, *, multi_label: bool = False
+    ) -> None:
+        """`samples` are this model's tokens for `SAMPLE_TEXTS`."""
+        kernels = usable_kernels()
+        require_supported(weights)
+        # A stream is one long call that holds no GIL, so every core gets its own.
+        self.traits = EngineTraits(
+            "cpu",
+            pads=False,
+            concurrency=threads,
+            max_batch_size=32,
+            max_batch_tokens=512,
+            max_wait_ms=5,
+        )
+        self._head, self._multi_label = _in_double(weights.head), multi_label
+        # Calibration runs on the one kernel that every CPU has, which also checks the others.
+        self.wide = NativeEncoder(weights)
+        moments = self.wide.new_moments()
+        precise = self.wide.pooled(samples, _BASELINE_KERNEL, moments)
+        self.narrow = NativeEncoder(weights, smoothing_for(weights.encoder, moments))
+        rough = self.narrow.pooled(samples, _BASELINE_KERNEL)
+        self.near_tie = near_tie_lead(self._logits(rough), self._logits(precise), multi_label)
+        self.kernel = next(
+            kernel for kernel in reversed(kernels) if self._agrees(kernel, samples, rough, precise)
+        )
+        log.debug("Using the %s kernel; a lead under %.3g is rescored.", self.kernel, self.near_tie)
+
+    def run(self, batch: Batch) -> Logits:
+        logits = self.run_in(self.narrow, batch)
+        close = np.flatnonzero(leads(logits, self._multi_label) < self.near_tie)
+        if close.size:
+            logits[close] = self.run_in(self.wide, [batch[index] for index in close.tolist()])
+        return logits
+
+    def run_in(self, encoder: NativeEncoder, batch: Batch) -> Logits:
+        """One precision alone: `narrow` or `wide`."""
+        return self._logits(encoder.pooled(batch, self.kernel))
+
+    def _logits(self, pooled: Floats) -> Logits:
+        use_torch_threads(1)
+        with torch.inference_mode():
+            return self._head(torch.from_numpy(pooled).double()).float().numpy()
+
+    def _agrees(self, kernel: str, samples: Batch, rough: Floats, precise: Floats) -> bool:
+        if kernel == _BASELINE_KERNEL or (
+            np.array_equal(self.narrow.pooled(samples, kernel), rough)
+            and np.array_equal(self.wide.pooled(samples, kernel), precise)
+        ):
+            return True
+        log.warning("The int8 engine's %s kernel failed its check. Using a slower one.", kernel)
+        return False
+
+
+def _in_double(head: Head) -> Head:
+    """torch's order of adding varies with the batch and the CPU. In fp64 fp32 doesn't show it."""
+    layers = (
+        dataclasses.replace(layer, weight=layer.weight.double(), bias=layer.bias.double())
+        for layer in head.layers
+    )
+    return dataclasses.replace(head, layers=tuple(layers))

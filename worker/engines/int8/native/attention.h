@@ -1,0 +1,146 @@
+/* Attention within one ticket, a head at a time, with 16-bit products. */
+#pragma once
+
+/* A row of shares adds up to SHARE_TOTAL at most (plus rounding), so its product with values
+ * of VALUE_LIMIT fits 32 bits. */
+#define SHARE_TOTAL 0x1p18f
+#define VALUE_LIMIT 7900.0f
+#define LOG2_E 1.44269504f
+
+/* One scale for a head's rows, which brings their largest value to `limit`. */
+INLINE float head_scale(Rows rows, int width, float limit) {
+    Lanes even = splat(0), odd = splat(0);
+    for (int row = 0; row < rows.count; row++) {
+        for (int i = 0; i < width; i += 2 * LANES) {
+            even = maximum(even, magnitude(load(row_of(rows, row) + i)));
+            odd = maximum(odd, magnitude(load(row_of(rows, row) + i + LANES)));
+        }
+    }
+    return larger_float(1e-12f, largest_of(maximum(even, odd)) / limit);
+}
+
+INLINE float pack_rows(Rows rows, int width, int16_t *to) {
+    float scale = head_scale(rows, width, 46000 / __builtin_sqrtf(width));
+    Lanes inverse = splat(1 / scale);
+    for (int row = 0; row < rows.count; row++) {
+        for (int i = 0; i < width; i += LANES) {
+            store_words(to + row * width + i, multiply(load(row_of(rows, row) + i), inverse));
+        }
+    }
+    return scale;
+}
+
+/* Keys become panels in which a column is a token. `spare` is room for them as rows. */
+INLINE float pack_keys(Rows keys, int width, int16_t *spare, int16_t *panels) {
+    float scale = pack_rows(keys, width, spare);
+    for (int token = 0; token < keys.count; token++) {
+        int16_t *column = panels + token / LANES * LANES * width + token % LANES * 2;
+        PRAGMA(GCC unroll 8)
+        for (int i = 0; i < width; i += 2) {
+            __builtin_memcpy(column + i * LANES, spare + token * width + i, STEP_BYTES);
+        }
+    }
+    return scale;
+}
+
+/* Values become panels in which a step is two tokens. */
+INLINE float pack_values(Rows values, int width, int16_t *panels) {
+    float scale = head_scale(values, width, VALUE_LIMIT);
+    Lanes inverse = splat(1 / scale);
+    for (int token = 0; token < values.count; token += 2) {
+        const float *first = row_of(values, token);
+        const float *second = token + 1 < values.count ? row_of(values, token + 1) : first;
+        for (int i = 0; i < width; i += LANES) {
+            store_word_pairs(panels + i * round_up(values.count, 2) + token * LANES,
+                             multiply(load(first + i), inverse),
+                             multiply(load(second + i), inverse));
+        }
+    }
+    return scale;
+}
+
+/* Softmax of a row of scores, as 16-bit shares. Returns the worth of one share. */
+INLINE float share_out(const int32_t *scores, int tokens, float to_exponent, float *exponentials,
+                       int16_t *shares) {
+    static const float edge[2 * LANES] = {[LANES... 2 * LANES - 1] = -0x1p100f};
+    int last = (tokens - 1) / LANES * LANES;
+    /* The scores past the last token are left over from other tickets. */
+    Lanes tail = add(load_sums(scores + last), load(edge + LANES - (tokens - last)));
+    Lanes peak = tail;
+    for (int i = 0; i < last; i += LANES) peak = maximum(peak, load_sums(scores + i));
+    peak = splat(largest_of(peak));
+
+    Lanes total = power_of_two(multiply(subtract(tail, peak), splat(to_exponent)));
+    store(exponentials + last, total);
+    for (int i = 0; i < last; i += LANES) {
+        Lanes x = power_of_two(multiply(subtract(load_sums(scores + i), peak), splat(to_exponent)));
+        store(exponentials + i, x);
+        total = add(total, x);
+    }
+    float sum = sum_of(total);
+    float gain = -larger_float(-32767, -SHARE_TOTAL / sum);
+    for (int i = 0; i <= last; i += LANES) {
+        store_words(shares + i, multiply(load(exponentials + i), splat(gain)));
+    }
+    return 1 / (gain * sum);
+}
+
+/* As many rows of `out` as there are queries. */
+static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows out,
+                        const Scratch *scratch) {
+    enum { COLUMNS = TILE_PANELS * LANES };
+    _Alignas(LINE_BYTES) int32_t sums[TILE_ROWS * COLUMNS];
+    int tokens = keys.count, padded = round_up(tokens, HEAD_STEP);
+    float key_scale = pack_keys(keys, width, scratch->queries, scratch->keys);
+    float value_scale = pack_values(values, width, scratch->values);
+    float query_scale = pack_rows(queries, width, scratch->queries);
+    float to_exponent = query_scale * key_scale * LOG2_E / __builtin_sqrtf(width);
+
+    Tile scoring = {.input_stride = 2 * width,
+                    .panel_stride = 2 * width * LANES,
+                    .sum_stride = padded,
+                    .steps = width / 2};
+    Tile blending = {.inputs = (uint8_t *)scratch->shares,
+                     .sums = sums,
+                     .input_stride = 2 * padded,
+                     .panel_stride = 2 * round_up(tokens, 2) * LANES,
+                     .sum_stride = COLUMNS,
+                     .steps = round_up(tokens, 2) / 2};
+    for (int first = 0; first < queries.count; first += TILE_ROWS) {
+        int height = smaller(TILE_ROWS, queries.count - first);
+        scoring.inputs = (uint8_t *)(scratch->queries + first * width);
+        for (int token = 0; token < tokens; token += COLUMNS) {
+            scoring.panels = (uint8_t *)(scratch->keys + token * width);
+            scoring.sums = scratch->scores + token;
+            wide_tile(&scoring);
+        }
+        float worths[TILE_ROWS];
+        for (int row = 0; row < height; row++) {
+            worths[row] =
+                value_scale * share_out(scratch->scores + row * padded, tokens, to_exponent,
+                                        scratch->exponentials, scratch->shares + row * padded);
+        }
+        for (int column = 0; column < width; column += COLUMNS) {
+            blending.panels = (uint8_t *)scratch->values + column / LANES * blending.panel_stride;
+            wide_tile(&blending);
+            for (int row = 0; row < height; row++) {
+                UNROLL for (int i = 0; i < COLUMNS; i += LANES) {
+                    store(row_of(out, first + row) + column + i,
+                          multiply(load_sums(sums + row * COLUMNS + i), splat(worths[row])));
+                }
+            }
+        }
+    }
+}
+
+/* `qkv` is a ticket's rows, of which only the first `out.count` queries are read. */
+static void attend(const Encoder *encoder, Rows qkv, Rows out, const Scratch *scratch) {
+    int hidden = encoder->hidden, width = hidden / encoder->heads;
+    for (int i = 0; i < hidden; i += width) {
+        Rows queries = {qkv.values + i, qkv.stride, out.count};
+        Rows keys = {qkv.values + hidden + i, qkv.stride, qkv.count};
+        Rows values = {qkv.values + 2 * hidden + i, qkv.stride, qkv.count};
+        attend_head(queries, keys, values, width, (Rows){out.values + i, out.stride, out.count},
+                    scratch);
+    }
+}

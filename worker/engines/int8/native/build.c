@@ -1,0 +1,146 @@
+/* From Python's arrays to a packed encoder. */
+#include "boundary.h"
+
+/* Under these, no index within a row, a panel or a head passes 31 bits, and no sum overflows. */
+enum { MAX_WIDTH = 16384, MAX_WINDOW = 16384, MAX_DEPTH = 1024 };
+
+static bool out_of_memory(void) {
+    PyErr_NoMemory();
+    return false;
+}
+
+static bool copy_floats(PyObject *array, const char *name, int count, float *to) {
+    Py_buffer view = {0};
+    bool ok = borrow(array, name, "f", count, 0, &view);
+    if (ok) memcpy(to, view.buf, view.len);
+    PyBuffer_Release(&view);
+    return ok;
+}
+
+static bool is_tuple(PyObject *object, const char *name) {
+    return PyTuple_Check(object) || refuse(name, "must be a tuple");
+}
+
+static bool read_norm(PyObject *parts, int width, Norm *norm) {
+    PyObject *weight, *bias;
+    if (!is_tuple(parts, "a norm")) return false;
+    if (!PyArg_ParseTuple(parts, "OOf", &weight, &bias, &norm->epsilon)) return false;
+    norm->weight = allocate(width * sizeof(float));
+    norm->bias = allocate(width * sizeof(float));
+    if (!norm->weight || !norm->bias) return out_of_memory();
+    return copy_floats(weight, "a norm's weight", width, norm->weight) &&
+           copy_floats(bias, "a norm's bias", width, norm->bias);
+}
+
+static bool pack(Linear *linear, const float *weight, const float *means) {
+    float *row = allocate(linear->inputs * sizeof(float));
+    if (!row) return out_of_memory();
+    PyThreadState *thread = PyEval_SaveThread();
+    bool finite = means ? pack_narrow(linear, weight, means, row) : pack_wide(linear, weight, row);
+    PyEval_RestoreThread(thread);
+    free(row);
+    return finite || refuse("a weight", "is not finite");
+}
+
+/* (weight, bias) makes a 16-bit layer, and (weight, bias, gains, means) an 8-bit one. */
+static bool read_linear(PyObject *parts, int inputs, int outputs, Linear *linear) {
+    PyObject *weight, *bias, *gains = NULL, *means = Py_None;
+    if (!is_tuple(parts, "a linear layer")) return false;
+    if (!PyArg_ParseTuple(parts, "OO|OO", &weight, &bias, &gains, &means)) return false;
+    *linear = (Linear){.inputs = inputs, .outputs = outputs, .narrow = gains != NULL};
+    if (!allocate_linear(linear)) return out_of_memory();
+
+    Py_buffer weights = {0}, centres = {0};
+    bool ok = borrow(weight, "a weight", "f", (Py_ssize_t)inputs * outputs, 0, &weights) &&
+              copy_floats(bias, "a bias", outputs, linear->bias) &&
+              (!gains || (copy_floats(gains, "gains", inputs, linear->gains) &&
+                          borrow(means, "means", "f", inputs, 0, &centres))) &&
+              pack(linear, weights.buf, centres.buf);
+    PyBuffer_Release(&weights);
+    PyBuffer_Release(&centres);
+    return ok;
+}
+
+static bool read_layer(PyObject *parts, int hidden, int inner, Layer *layer) {
+    PyObject *qkv, *out, *up, *down, *attention_norm, *output_norm;
+    return is_tuple(parts, "a layer") &&
+           PyArg_ParseTuple(parts, "OOOOOO", &qkv, &out, &up, &down, &attention_norm,
+                            &output_norm) &&
+           read_linear(qkv, hidden, 3 * hidden, &layer->linears[QKV]) &&
+           read_linear(out, hidden, hidden, &layer->linears[ATTENTION_OUT]) &&
+           read_linear(up, hidden, inner, &layer->linears[UP]) &&
+           read_linear(down, inner, hidden, &layer->linears[DOWN]) &&
+           read_norm(attention_norm, hidden, &layer->attention_norm) &&
+           read_norm(output_norm, hidden, &layer->output_norm);
+}
+
+static bool read_layers(PyObject *layers, Encoder *encoder) {
+    Py_ssize_t depth = PyTuple_Size(layers);
+    if (depth < 1 || depth > MAX_DEPTH) return refuse("the layers", "must number 1 to 1024");
+    encoder->depth = (int)depth;
+    encoder->layers = calloc(depth, sizeof(Layer));
+    if (!encoder->layers) return out_of_memory();
+    for (int i = 0; i < depth; i++) {
+        PyObject *parts = PyTuple_GetItem(layers, i);
+        if (!read_layer(parts, encoder->hidden, encoder->inner, &encoder->layers[i])) return false;
+    }
+    return true;
+}
+
+static bool check_shape(const Encoder *encoder) {
+    int hidden = encoder->hidden, inner = encoder->inner, heads = encoder->heads;
+    if (hidden < 1 || inner < hidden || inner > MAX_WIDTH || hidden % MIX_WIDTH ||
+        inner % MIX_WIDTH) {
+        return refuse("the hidden and inner widths",
+                      "must be rising multiples of 128, up to 16384");
+    }
+    if (heads < 1 || hidden % heads || hidden / heads % HEAD_STEP) {
+        return refuse("a head's width", "must be a multiple of 32");
+    }
+    if (encoder->window < 1 || encoder->window > MAX_WINDOW) {
+        return refuse("the window", "must be 1 to 16384 tokens");
+    }
+    return encoder->vocabulary > 0 || refuse("the vocabulary", "is empty");
+}
+
+static void free_packed(Packed *packed) {
+    free_layers(&packed->encoder);
+    PyBuffer_Release(&packed->words);
+    PyBuffer_Release(&packed->positions);
+    free(packed);
+}
+
+static void free_capsule(PyObject *capsule) {
+    free_packed(PyCapsule_GetPointer(capsule, CAPSULE_NAME));
+}
+
+static bool read_encoder(PyObject *arguments, Packed *packed) {
+    Encoder *encoder = &packed->encoder;
+    PyObject *words, *positions, *norm, *layers;
+    int pools_first;
+    if (!PyArg_ParseTuple(arguments, "(iiiii)pOOOO!", &encoder->hidden, &encoder->inner,
+                          &encoder->heads, &encoder->vocabulary, &encoder->window, &pools_first,
+                          &words, &positions, &norm, &PyTuple_Type, &layers)) {
+        return false;
+    }
+    Py_ssize_t hidden = encoder->hidden;
+    bool ok =
+        check_shape(encoder) &&
+        borrow(words, "the word table", "f", encoder->vocabulary * hidden, 0, &packed->words) &&
+        borrow(positions, "the position table", "f", encoder->window * hidden, 0,
+               &packed->positions) &&
+        read_norm(norm, encoder->hidden, &encoder->embedding_norm) && read_layers(layers, encoder);
+    encoder->pools_first = pools_first;
+    encoder->words = packed->words.buf;
+    encoder->positions = packed->positions.buf;
+    return ok;
+}
+
+PyObject *build_encoder(PyObject *arguments) {
+    Packed *packed = calloc(1, sizeof(Packed));
+    if (!packed) return PyErr_NoMemory();
+    PyObject *capsule =
+        read_encoder(arguments, packed) ? PyCapsule_New(packed, CAPSULE_NAME, free_capsule) : NULL;
+    if (!capsule) free_packed(packed);
+    return capsule;
+}

@@ -1,0 +1,67 @@
+/* AVX2 has no instruction that sums 8-bit products into 32 bits. Widening every step takes as
+ * many multiplications again, so this kernel widens once a group. model.h says why that is safe. */
+#include <immintrin.h>
+
+#include "model.h"
+
+BEGIN_TARGET("avx2,fma")
+#include "ints_256.h"
+#include "lanes_256.h"
+
+/* In assembly, because a tile takes all 16 registers, and a compiler that regroups its sums
+ * spills them. */
+/* clang-format off */
+#define ADD_PRODUCTS(multiply, add)                                               \
+    Ints product;                                                                 \
+    __asm__ volatile(multiply " %4, %3, %2\n"                                     \
+                     multiply " %5, %3, %3\n"                                     \
+                     add " %2, %0, %0\n"                                          \
+                     add " %3, %1, %1"                                            \
+                     : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+x"(inputs) \
+                     : "x"(weights[0]), "x"(weights[1]))
+/* clang-format on */
+
+INLINE void add_word_products(Ints sums[2], Ints inputs, const Ints weights[2]) {
+    ADD_PRODUCTS("vpmaddwd", "vpaddd");
+}
+
+/* The multiplication would saturate on a large pair of weights, so pack.c makes none. The sum
+ * may wrap on the way, which does no harm when its final value fits. */
+INLINE void add_byte_products(Ints sums[2], Ints inputs, const Ints weights[2]) {
+    ADD_PRODUCTS("vpmaddubsw", "vpaddw");
+}
+
+#include "tile.h"
+
+enum { NARROW_ROWS = TILE_ROWS, NARROW_PANELS = TILE_PANELS };
+
+static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linear *linear,
+                                                  int column) {
+    Tile tile = *whole;
+    int groups = tile.steps / GROUP_STEPS;
+    const uint16_t *starts = linear->group_starts + (ptrdiff_t)column * groups * 2;
+    volatile Ints *totals = (Ints *)tile.sums; /* in memory: there is no register left */
+    EACH_SUM (row, v) totals[row * TILE_VECTORS + v] = splat_ints(0);
+    for (int group = 0; group < groups; group++) {
+        Ints sums[TILE_ROWS][TILE_VECTORS];
+        EACH_SUM (row, v) sums[row][v] = load_ints(starts + v * LANES);
+        UNROLL for (int step = 0; step < GROUP_STEPS; step++) {
+            add_step(&tile, step, add_byte_products, sums);
+        }
+        EACH_SUM (row, v) {
+            volatile Ints *total = totals + row * TILE_VECTORS + v;
+            *total =
+                _mm256_add_epi32(*total, _mm256_madd_epi16(sums[row][v], _mm256_set1_epi16(1)));
+        }
+        starts += 2 * LANES;
+        tile.inputs += GROUP_WIDTH;
+        tile.panels += GROUP_STEPS * LINE_BYTES;
+    }
+}
+
+#include "encoder.h"
+
+void encode_avx2(const Encoder *encoder, const Job *job, const Scratch *scratch) {
+    encode(encoder, job, scratch);
+}
+END_TARGET

@@ -1,0 +1,75 @@
+/* A linear layer on a block of rows: quantise, multiply, and finish each tile while it is hot. */
+#pragma once
+
+typedef enum { PLAIN, WITH_GELU, ADD_TO_OUTPUT } Finish;
+
+typedef struct {
+    float *values;
+    ptrdiff_t stride;
+    int count;
+} Rows;
+
+INLINE float *row_of(Rows rows, int index) { return rows.values + index * rows.stride; }
+
+INLINE Rows rows_from(Rows rows, int first, int count) {
+    return (Rows){row_of(rows, first), rows.stride, count};
+}
+
+static void quantize_rows(const Linear *linear, Rows rows, const Scratch *scratch) {
+    for (int i = 0; i < rows.count; i++) {
+        uint8_t *to = scratch->inputs + (ptrdiff_t)i * (row_bytes(linear) + LINE_BYTES);
+        scratch->input_scales[i] =
+            linear->narrow ? quantize_narrow(row_of(rows, i), linear, scratch->mixed, to)
+                           : quantize_wide(row_of(rows, i), linear->inputs, (int16_t *)to);
+    }
+}
+
+INLINE void finish_tile(const Tile *tile, const float *input_scales, const Linear *linear,
+                        int column, Rows out, Finish finish) {
+    for (int i = 0; i < tile->sum_stride; i += LANES) {
+        Lanes scales = load(linear->scales + column + i), bias = load(linear->bias + column + i);
+        for (int row = 0; row < out.count; row++) {
+            float *to = row_of(out, row) + column + i;
+            Lanes sums = load_sums(tile->sums + row * tile->sum_stride + i);
+            Lanes y = multiply_add(sums, multiply(scales, splat(input_scales[row])), bias);
+            if (finish == WITH_GELU) y = gelu(y);
+            if (finish == ADD_TO_OUTPUT) y = add(y, load(to));
+            store(to, y);
+        }
+    }
+}
+
+/* Weights are too many to stay in cache. So each tile asks for its share of the next panels. */
+INLINE void prefetch_share(const void *memory, int bytes, int share, int shares) {
+    int lines = bytes / LINE_BYTES, each = (lines + shares - 1) / shares;
+    for (int line = share * each; line < smaller(lines, (share + 1) * each); line++) {
+        __builtin_prefetch((const uint8_t *)memory + line * LINE_BYTES, 0, 2);
+    }
+}
+
+/* Columns `first` to `last` of the product of the rows that were quantised last. */
+static void multiply_rows(const Linear *linear, int first, int last, Rows out, Finish finish,
+                          const Scratch *scratch) {
+    _Alignas(LINE_BYTES) int32_t sums[SPARE_ROWS * 2 * LANES];
+    int height = linear->narrow ? NARROW_ROWS : TILE_ROWS;
+    int width = (linear->narrow ? NARROW_PANELS : TILE_PANELS) * LANES;
+    int bytes = row_bytes(linear), tiles = (out.count + height - 1) / height;
+    Tile tile = {.sums = sums,
+                 .input_stride = bytes + LINE_BYTES,
+                 .panel_stride = bytes * LANES,
+                 .sum_stride = width,
+                 .steps = bytes / STEP_BYTES};
+    for (int column = first; column < last; column += width) {
+        tile.panels = linear->panels + (ptrdiff_t)column * bytes;
+        for (int i = 0, row = 0; i < tiles; i++, row += height) {
+            tile.inputs = scratch->inputs + row * tile.input_stride;
+            if (column + width < last && tiles > 2) {
+                prefetch_share(tile.panels + width * bytes, width * bytes, i, tiles);
+            }
+            if (linear->narrow) narrow_tile(&tile, linear, column);
+            else wide_tile(&tile);
+            finish_tile(&tile, scratch->input_scales + row, linear, column,
+                        rows_from(out, row, smaller(height, out.count - row)), finish);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+/* Where the weights and a call's working memory lie. */
+#include <stdlib.h>
+
+#include "model.h"
+
+void *allocate(size_t bytes) {
+    void *memory;
+    return posix_memalign(&memory, LINE_BYTES, bytes) == 0 ? memory : NULL;
+}
+
+/* Takes the next whole cache lines from a block of memory. */
+static void *take(uintptr_t *next, size_t count, size_t item_bytes) {
+    uintptr_t start = (*next + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES;
+    *next = start + count * item_bytes;
+    return (void *)start;
+}
+
+/* Returns the bytes that `memory` must hold, wherever it begins. It may be NULL, to ask that. */
+size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch) {
+    size_t chunk = chunk_tokens(encoder), hidden = encoder->hidden, inner = encoder->inner;
+    size_t window = round_up(encoder->window, HEAD_STEP) + SPARE_ROWS;
+    size_t head = hidden / encoder->heads;
+    uintptr_t next = (uintptr_t)memory;
+    scratch->x = take(&next, chunk * (hidden + LANES), sizeof(float));
+    scratch->context = take(&next, chunk * (hidden + LANES), sizeof(float));
+    scratch->qkv = take(&next, chunk * (3 * hidden + LANES), sizeof(float));
+    scratch->inner = take(&next, BLOCK_ROWS * (inner + LANES), sizeof(float));
+    scratch->inputs = take(&next, BLOCK_ROWS + SPARE_ROWS, inner * sizeof(int16_t) + LINE_BYTES);
+    scratch->input_scales = take(&next, BLOCK_ROWS, sizeof(float));
+    scratch->mixed = take(&next, inner, sizeof(float));
+    scratch->queries = take(&next, window * head, sizeof(int16_t));
+    scratch->keys = take(&next, window * head, sizeof(int16_t));
+    scratch->values = take(&next, window * head, sizeof(int16_t));
+    scratch->shares = take(&next, SPARE_ROWS * window, sizeof(int16_t));
+    scratch->scores = take(&next, SPARE_ROWS * window, sizeof(int32_t));
+    scratch->exponentials = take(&next, window, sizeof(float));
+    return next - (uintptr_t)memory + LINE_BYTES;
+}
+
+/* One block, which begins with the panels. */
+static size_t lay_out_linear(Linear *linear, void *memory) {
+    size_t inputs = linear->inputs, outputs = linear->outputs;
+    uintptr_t next = (uintptr_t)memory;
+    linear->panels = take(&next, outputs, row_bytes(linear));
+    linear->scales = take(&next, outputs, sizeof(float));
+    linear->bias = take(&next, outputs, sizeof(float));
+    if (linear->narrow) {
+        linear->gains = take(&next, inputs, sizeof(float));
+        linear->shifts = take(&next, inputs, sizeof(float));
+        linear->starts = take(&next, outputs, sizeof(int32_t));
+        linear->group_starts = take(&next, outputs * inputs / GROUP_WIDTH * 2, sizeof(uint16_t));
+    }
+    return next - (uintptr_t)memory;
+}
+
+bool allocate_linear(Linear *linear) {
+    lay_out_linear(linear, allocate(lay_out_linear(linear, NULL)));
+    return linear->panels != NULL;
+}
+
+static void free_norm(Norm *norm) {
+    free(norm->weight);
+    free(norm->bias);
+}
+
+/* Also frees an encoder that was only partly built. */
+void free_layers(Encoder *encoder) {
+    free_norm(&encoder->embedding_norm);
+    for (int i = 0; encoder->layers && i < encoder->depth; i++) {
+        Layer *layer = &encoder->layers[i];
+        for (int which = 0; which < LINEARS; which++) free(layer->linears[which].panels);
+        free_norm(&layer->attention_norm);
+        free_norm(&layer->output_norm);
+    }
+    free(encoder->layers);
+}

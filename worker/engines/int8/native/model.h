@@ -1,0 +1,131 @@
+/* The packed encoder, and what the files of this extension call in one another.
+ *
+ * Every kernel reads the same weights and does the same arithmetic in the same order, so all
+ * give the same bits. Integer sums are exact, and the compiler may not fuse or reorder floats.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(GCC unroll 16)
+
+enum {
+    LANES = 16,        /* floats in a `Lanes`, and output columns in a panel of weights */
+    STEP_BYTES = 4,    /* a step multiplies this much of an input row: 4 int8 or 2 int16 */
+    LINE_BYTES = 64,   /* one step of a panel, which is also a cache line */
+    MIX_WIDTH = 128,   /* inputs are mixed in spans of this many, which must divide every width */
+    HEAD_STEP = 32,    /* must divide the width of an attention head */
+    BLOCK_ROWS = 192,  /* tokens that pass through a layer's products together */
+    SPARE_ROWS = 32,   /* the tallest tile, which may run past the last token */
+    CHUNK_TOKENS = 576 /* tickets run together up to this many tokens, or one window if more */
+};
+
+/* AVX2 adds GROUP_STEPS steps of 8-bit products in 16-bit lanes before it widens them. By
+ * Cauchy-Schwarz a lane cannot overflow if the lengths of the inputs and of the weights that
+ * meet in it multiply to 32767 at most, so quantising keeps each within its limit. */
+#define GROUP_STEPS 16
+#define INPUT_GROUP_LIMIT 190
+#define WEIGHT_GROUP_LIMIT (32767 / INPUT_GROUP_LIMIT)
+#define GROUP_WIDTH (GROUP_STEPS * STEP_BYTES)
+#define INPUT_ZERO 128 /* 8-bit inputs are unsigned, as the instructions want them */
+
+typedef struct {
+    int inputs, outputs;
+    bool narrow;          /* 8-bit; otherwise 16-bit */
+    uint8_t *panels;      /* [outputs / LANES][steps][LANES][STEP_BYTES] */
+    float *scales, *bias; /* [outputs] */
+    /* The rest serve 8-bit layers only. */
+    float *gains, *shifts;  /* [inputs]: x * gain + shift is centred and smoothed */
+    int32_t *starts;        /* [outputs]: what cancels INPUT_ZERO over a whole row */
+    uint16_t *group_starts; /* [outputs / LANES][groups][LANES][2]: the same for each group */
+} Linear;
+
+typedef struct {
+    float *weight, *bias;
+    float epsilon;
+} Norm;
+
+enum { QKV, ATTENTION_OUT, UP, DOWN, LINEARS };
+
+typedef struct {
+    Linear linears[LINEARS];
+    Norm attention_norm, output_norm;
+} Layer;
+
+typedef struct {
+    int hidden, inner, heads, depth, vocabulary, window;
+    bool pools_first;               /* the head reads the first token; otherwise the mean */
+    const float *words, *positions; /* [vocabulary][hidden], [window][hidden] */
+    Norm embedding_norm;
+    Layer *layers;
+} Encoder;
+
+/* One call's working memory. Rows are a line longer than they need be, which keeps a tile's
+ * rows from landing in the same cache set. */
+typedef struct {
+    float *x, *context; /* [chunk][hidden + LANES] */
+    float *qkv;         /* [chunk][3 * hidden + LANES] */
+    float *inner;       /* [BLOCK_ROWS][inner + LANES] */
+    uint8_t *inputs;    /* a block's quantised rows */
+    float *input_scales, *mixed;
+    int16_t *queries, *keys, *values, *shares; /* one head of one ticket */
+    int32_t *scores;
+    float *exponentials;
+} Scratch;
+
+typedef struct {
+    const int32_t *token_ids, *lengths;
+    int tickets;
+    float *pooled;  /* [tickets][hidden] */
+    float *moments; /* NULL, or [depth][LINEARS][3][inner]: adds each input's 1, x and x * x */
+} Job;
+
+typedef void Encode(const Encoder *encoder, const Job *job, const Scratch *scratch);
+
+typedef struct {
+    const char *name;
+    Encode *encode;
+} Kernel;
+
+enum { MAX_KERNELS = 4 };
+
+/* Older compilers lack the intrinsics of the last two. */
+#if defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_RECENT_KERNELS 1
+#endif
+Encode encode_avx2, encode_avx512_vnni, encode_avx_vnni, encode_amx;
+
+/* cpu.c: the kernels that this CPU and system can run, slowest first. Returns how many. */
+int find_kernels(Kernel kernels[MAX_KERNELS]);
+
+/* memory.c */
+void *allocate(size_t bytes);
+size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch);
+bool allocate_linear(Linear *linear);
+void free_layers(Encoder *encoder);
+
+/* pack.c, which needs AVX2. `row` is room for one row. False if a weight is not finite. */
+bool pack_wide(Linear *linear, const float *weight, float *row);
+bool pack_narrow(Linear *linear, const float *weight, const float *means, float *row);
+
+INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE int larger(int a, int b) { return a > b ? a : b; }
+INLINE int round_up(int count, int step) { return (count + step - 1) / step * step; }
+INLINE int row_bytes(const Linear *linear) { return linear->inputs * (linear->narrow ? 1 : 2); }
+INLINE int chunk_tokens(const Encoder *encoder) { return larger(CHUNK_TOKENS, encoder->window); }
+
+/* Code between these may use the named instructions. All other code runs on any x86-64. */
+#ifdef __clang__
+#define BEGIN_TARGET(names) \
+    PRAGMA(clang attribute push(__attribute__((target(names))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(names)  \
+    PRAGMA(GCC push_options) \
+    PRAGMA(GCC target(names))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
