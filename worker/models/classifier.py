@@ -27,7 +27,7 @@ class EngineClassifier:
         self.rejected_engines = rejected_engines
         self.engine = engine
         self._tokenizer = model.tokenizer
-        self._scoring = model.scoring
+        self.scoring = model.scoring
         self._top_k = top_k
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)
@@ -38,12 +38,12 @@ class EngineClassifier:
     def scores(self, batch: Sequence[Encoded]) -> Scores:
         """Every class's score: [tickets, classes]."""
         logits = run_strictly(self.engine, [ticket.token_ids for ticket in batch], len(self.labels))
-        return self._scoring(logits)
+        return self.scoring(logits)
 
     def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
         scores = self.scores(batch)
         ranks = np.argsort(-scores, axis=1, kind="stable")
-        if not self._scoring.multi_label:
+        if not self.scoring.multi_label:
             ranks = ranks[:, : self._top_k]
         ranked = np.take_along_axis(scores, ranks, axis=1)
         return list(map(self._prediction, ranks.tolist(), ranked.tolist()))
@@ -55,7 +55,7 @@ class EngineClassifier:
 
     def _prediction(self, classes: list[int], scores: list[float]) -> Prediction:
         ranked = [(self.labels[index], score) for index, score in zip(classes, scores, strict=True)]
-        if not self._scoring.multi_label:
+        if not self.scoring.multi_label:
             return Prediction(ranked)
         chosen = [label for label, score in ranked if score >= MULTI_LABEL_THRESHOLD]
         return Prediction(ranked[: self._top_k], chosen)
