@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from ops.broker.broker import LocalBroker
-from tests.support.kafka import local_broker, make_topics, unique
+from tests.support.kafka import local_broker, make_topic, make_topics, unique
 
 PASSWORD = "c0rrect h=rse#battery"
 _SECURITY = "org.apache.kafka.common.security"
@@ -122,7 +122,7 @@ class SecureCluster:
 
     def _await_metadata(self):
         # The broker applies changes in order, so once it knows a later topic it knows these.
-        make_topics(self.broker.bootstrap)
+        make_topic(self.broker.bootstrap)
 
 
 def _write_certificates(folder):

@@ -12,6 +12,7 @@ from aws_msk_iam_sasl_signer import MSKAuthTokenProvider
 from confluent_kafka import Consumer, KafkaError, Producer
 from confluent_kafka.admin import ScramMechanism
 
+from tests.support.rig import wait_until
 from worker.errors import StopError, UsageError
 from worker.kafka.cluster import Cluster, explain
 from worker.kafka.config import client_config
@@ -99,6 +100,14 @@ def test_a_wrong_oidc_secret_stops_and_is_shown_nowhere(secure, caplog, capfd):
     message = refusal(oidc(secure, "wr0ng-secret"))
     assert message.startswith("Signing in to Kafka failed")
     assert "wr0ng-secret" not in message + caplog.text + str(capfd.readouterr())
+
+
+def test_a_callers_error_callback_gets_no_secret(secure):
+    errors = []
+    config = client_config("producer", oidc(secure, "wr0ng-secret"), {"error_cb": errors.append})
+    producer = Producer(config)
+    wait_until(lambda: producer.poll(0) and errors)
+    assert "no worker:[secret]" in errors[0].str()
 
 
 def test_an_unknown_authority_is_named_as_the_cause(secure):

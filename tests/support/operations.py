@@ -1,8 +1,14 @@
 """Helpers for tests that use the product as an operator does."""
 
+import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
+import yaml
+
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def flags(kafka):
@@ -31,3 +37,21 @@ def least_acls(kafka, guarantee):
 
 def tool(name):
     return shutil.which(name) or pytest.skip(f"needs {name} on PATH")
+
+
+def run_tool(name, *arguments):
+    done = subprocess.run([tool(name), *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def read_yaml(path):
+    return yaml.safe_load((ROOT / path).read_text())
+
+
+def alert_rules():
+    return read_yaml("ops/prometheus/alerts.yml")["groups"][0]["rules"]
+
+
+def dashboard_panels():
+    return json.loads((ROOT / "ops/grafana/dashboards/ticket-worker.json").read_text())["panels"]

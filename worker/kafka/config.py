@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaException, Producer
@@ -12,7 +13,7 @@ from confluent_kafka import Consumer, KafkaException, Producer
 from worker.errors import UsageError
 from worker.kafka.msk import msk_properties
 from worker.kafka.properties import Kind, Property, canonical, kinds_taking, user_properties
-from worker.kafka.redaction import redact, redact_record
+from worker.kafka.redaction import redact, redact_record, with_redacted_error
 from worker.settings.kafka import KafkaSettings
 
 # Unique to the process, so that `status` can tell which members are one worker.
@@ -75,7 +76,11 @@ def client_config(
     for given in properties:
         _refuse_if_unsafe(given)
     chosen = _chosen_for(kind, properties)
-    config = {"client.id": CLIENT_ID, "logger": _log, "socket.keepalive.enable": True}
+    config: dict[str, Any] = {
+        "client.id": CLIENT_ID,
+        "logger": _log,
+        "socket.keepalive.enable": True,
+    }
     config |= _BASE[kind] | _with_canonical_names(defaults)
     fixed = _with_canonical_names(required)
     if kafka.msk_iam_region:
@@ -87,6 +92,8 @@ def client_config(
             raise UsageError(f"{given.origin} is refused: this command needs {name}={fixed[name]}.")
         config[name] = given.value
     config |= {"bootstrap.servers": _brokers(kafka, chosen), **fixed}
+    if "error_cb" in config:
+        config["error_cb"] = partial(with_redacted_error, config["error_cb"])
     if "debug" in chosen:
         _log.setLevel(logging.DEBUG)
     if chosen:
