@@ -1,5 +1,6 @@
 """The client's messages as plain records."""
 
+import operator
 from typing import cast
 
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
@@ -10,11 +11,12 @@ from worker.messages.types import Headers, Record
 def to_record(message: Message) -> Record:
     """Call this once for a message, and never its `headers()`.
 
-    A header key that is not UTF-8 makes the first `headers()` raise. A second call returns a
-    half-built list, and using that crashes the process.
+    On a header key that is not UTF-8, `headers()` sets an error but still returns a half-built
+    list, and using that list crashes the process. Python turns this into a SystemError, except
+    on a second call, and at a call site that it has specialised. `operator.call` always checks.
     """
     try:
-        headers, dropped = cast("Headers | None", message.headers()), False
+        headers, dropped = cast("Headers | None", operator.call(message.headers)), False
     except (SystemError, UnicodeDecodeError):
         headers, dropped = None, True
     kind, timestamp_ms = message.timestamp()

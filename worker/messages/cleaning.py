@@ -1,6 +1,7 @@
 """Markup and quoted replies, taken out so that they don't use up the model's window."""
 
 import re
+import threading
 from typing import Any
 
 from lxml import etree
@@ -19,6 +20,8 @@ _LOOKS_LIKE_HTML = re.compile(
     rf"<(?:/(?:{_ELEMENTS}) ?>|br ?/?>|!doctype html|img [^<>]{{0,200}}src=)", re.IGNORECASE
 )
 _OPENS_AS_HTML = re.compile(r"\s*<(?:html|body|div|p)(?:>|\s+[\w-]+=)", re.IGNORECASE)
+_CHUNK_BYTES = 1024
+_MAX_OPEN_ELEMENTS = 256
 _SPACES = re.compile(r"[\s\u200b\u200c\u034f\ufeff]+")
 
 _HISTORY_STARTS = re.compile(
@@ -45,11 +48,17 @@ def looks_like_html(text: str) -> bool:
 
 def html_to_text(markup: str, *, mark_quotes: bool = False) -> str:
     """What a reader would see, a line for each block. `mark_quotes` puts `> ` before quotes."""
-    collector = _TextCollector(mark_quotes)
-    # A parser target builds no tree, so time and memory stay linear however deep the nesting.
-    parser = etree.HTMLParser(target=collector, encoding="utf-8", huge_tree=True)  # type: ignore[arg-type]
-    parser.feed(markup.encode())
-    parser.close()
+    parser, collector = _PER_THREAD.parser, _PER_THREAD.collector
+    collector.begin(mark_quotes)
+    data, start = markup.encode(), 0
+    while start < len(data):
+        end = data.find(b"<", start + _CHUNK_BYTES)
+        end = len(data) if end < 0 else end
+        parser.feed(data[start:end])
+        # libxml2 searches all open elements for each stray closing tag: 15 s for one megabyte.
+        if end == len(data) or collector.depth > _MAX_OPEN_ELEMENTS:
+            parser.close()
+        start = end
     return "\n".join(collector.lines)
 
 
@@ -88,11 +97,15 @@ def atlassian_to_text(document: dict[str, Any], *, mark_quotes: bool = False) ->
 class _TextCollector:
     """An lxml parser target."""
 
-    def __init__(self, mark_quotes: bool) -> None:
+    def begin(self, mark_quotes: bool) -> None:
         self.lines: list[str] = []
         self._mark_quotes = mark_quotes
         self._pieces: list[str] = []
         self._open: list[tuple[bool, bool]] = [(False, False)]  # unseen, quoted
+
+    @property
+    def depth(self) -> int:
+        return len(self._open)
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         if tag in _BLOCKS:
@@ -114,8 +127,21 @@ class _TextCollector:
 
     def close(self) -> None:
         self._end_line()
+        del self._open[1:]
 
     def _end_line(self) -> None:
         if self._pieces and (line := _SPACES.sub(" ", "".join(self._pieces)).strip()):
             self.lines.append(f"> {line}" if self._open[-1][1] else line)
         self._pieces.clear()
+
+
+class _PerThread(threading.local):
+    """Making a parser costs more than parsing a ticket. With a target it builds no tree."""
+
+    def __init__(self) -> None:
+        self.collector = _TextCollector()
+        target: Any = self.collector
+        self.parser = etree.HTMLParser(target=target, encoding="utf-8", huge_tree=True)
+
+
+_PER_THREAD = _PerThread()

@@ -46,6 +46,24 @@ class FieldPath:
         return None
 
 
+class EnvelopePath(FieldPath):
+    """Choices that are different envelopes. Once one is recognised, nothing outside it counts.
+
+    A Zendesk event has its own `id` and `subject`, which must not stand in for its ticket's.
+    """
+
+    def _find(self, document: dict[str, Any]) -> Any:
+        envelope = None
+        for choice, steps in self._steps:
+            if envelope is None and len(steps) > 1 and isinstance(document.get(steps[0]), dict):
+                envelope = steps[0]
+            if envelope in (None, steps[0]):
+                found = document[choice] if choice in document else _follow(document, steps)
+                if found is not None:
+                    return found
+        return None
+
+
 def fields_found(document: dict[str, Any]) -> str:
     """The paths in a document, outermost first. A key that could be prose is left out."""
     names: list[str] = []

@@ -1,8 +1,8 @@
-"""Where each help desk keeps a ticket's ID and text. Of `a|b`, the first that is present serves."""
+"""Where each help desk keeps a ticket's ID and text."""
 
 from typing import NamedTuple
 
-from worker.messages.paths import FieldPath
+from worker.messages.paths import EnvelopePath, FieldPath
 from worker.settings.messages import MessageSettings
 
 
@@ -15,9 +15,9 @@ class Preset(NamedTuple):
     text_fields: tuple[str, ...]
 
 
-# The bare names come last: in a webhook, the top-level `id` is the event's.
+# The envelopes of each system's API and webhooks, and last none: a bare object or a table's row.
 _ZENDESK = ("ticket.", "detail.", "")
-_FRESHDESK = ("ticket.", "freshdesk_webhook.ticket_", "")
+_FRESHDESK = ("ticket.", "freshdesk_webhook.ticket_", "freshdesk_webhook.", "")
 _INTERCOM = ("data.item.", "")
 _PLAIN = Preset("id", ("subject", "text"))
 PRESETS = {
@@ -44,9 +44,12 @@ PRESETS = {
 
 
 def id_path(settings: MessageSettings) -> FieldPath:
-    return FieldPath(settings.id_field or PRESETS.get(settings.preset or "", _PLAIN).id_field)
+    if settings.id_field:
+        return FieldPath(settings.id_field)
+    return EnvelopePath(PRESETS.get(settings.preset or "", _PLAIN).id_field)
 
 
 def text_paths(settings: MessageSettings) -> list[FieldPath]:
-    written = settings.text_field or PRESETS.get(settings.preset or "", _PLAIN).text_fields
-    return [FieldPath(path) for path in written]
+    if settings.text_field:
+        return [FieldPath(path) for path in settings.text_field]
+    return [EnvelopePath(path) for path in PRESETS.get(settings.preset or "", _PLAIN).text_fields]

@@ -61,6 +61,7 @@ class Registry:
         except SchemaRegistryError as error:
             raise _response_to(error, schema_id) from None
         except Exception as error:
+            self._client.clear_caches()  # it keeps even an answer that holds no schema
             raise _away(type(error).__name__) from None
         if kind not in ("AVRO", "JSON"):
             detail = f"Schema {schema_id} is {kind}; produce Avro or JSON."

@@ -1,0 +1,60 @@
+"""What reading a ticket and writing its label cost, against parsing its JSON alone.
+
+python -m benchmarks.decoding TICKETS.jsonl
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import orjson
+
+from worker.messages.decode import Decoder
+from worker.messages.files import read_records
+from worker.messages.labels import LabelWriter
+from worker.messages.types import Record, Ticket
+from worker.models.types import ModelIdentity, Prediction
+from worker.settings.messages import MessageSettings
+
+_MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")
+_PREDICTION = Prediction([("billing", 0.97), ("account", 0.02), ("returns", 0.01)])
+
+
+def best_us(work: Callable[[Any], object], items: Sequence[Any], repeats: int = 15) -> float:
+    """CPU microseconds an item, on one thread."""
+    passes_s = []
+    for _ in range(repeats):
+        start_s = time.thread_time()
+        for item in items:
+            work(item)
+        passes_s.append(time.thread_time() - start_s)
+    return min(passes_s) / len(items) * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tickets")
+    settings = MessageSettings()
+    values = [found.value for found in read_records(parser.parse_args().tickets, settings)]
+    decode = partial(Decoder(settings).decode, None)
+    values = [value for value in values if isinstance(decode(value), Ticket)]
+    tickets: list[Any] = [decode(value) for value in values]
+    as_html = [orjson.dumps({"id": t.id, "text": f"<div><p>{t.text}</p></div>"}) for t in tickets]
+    writer, record = LabelWriter(settings), Record("tickets", 0, 0, 0, None, None)
+    timings_us = {
+        "orjson.loads alone": best_us(orjson.loads, values),
+        "decode": best_us(decode, values),
+        "decode HTML": best_us(decode, as_html),
+        "write a label": best_us(
+            lambda ticket: writer.label("labels", record, ticket, _PREDICTION, False, _MODEL),
+            tickets,
+        ),
+    }
+    for name, us in timings_us.items():
+        print(f"{name:<20}{us:7.2f} us{us / timings_us['orjson.loads alone']:7.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+import json
+
+from worker.messages.decode import Decoder
+from worker.messages.types import Record
+from worker.models.types import ModelIdentity, Prediction
+from worker.settings.messages import MessageSettings
+
+MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")
+PREDICTION = Prediction([("billing", 0.97), ("account", 0.02), ("other", 0.0099999998)])
+
+
+def decode(value, key=None, **settings):
+    """Decode bytes, or anything else as JSON."""
+    data = value if value is None or isinstance(value, bytes) else json.dumps(value).encode()
+    return Decoder(MessageSettings(**settings)).decode(key, data)
+
+
+def record(value=b"{}", key=None, headers=None, offset=7, **others):
+    return Record("tickets", 3, offset, 1_700_000_000_000, key, value, headers, **others)

@@ -1,0 +1,126 @@
+"""Any key, value and headers give a ticket or a rejection, and then a record that can be sent."""
+
+import json
+import os
+import random
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.messages.helpers import MODEL, PREDICTION, record
+from tests.support.schemas import check_dead_letter, check_label, documented_reasons
+from worker.batching.lanes import Lane
+from worker.messages.dead_letters import DeadLetterWriter, record_bytes
+from worker.messages.decode import Decoder
+from worker.messages.labels import LabelWriter
+from worker.messages.presets import PRESETS
+from worker.messages.types import Rejection, Skipped, Ticket, Tombstone
+from worker.settings.messages import MessageSettings
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "15000"))
+EVERYTHING = {
+    "text_field": ("subject", "text", "after.*.text"),
+    "copy_field": ("text", "after", "due"),
+    "key_id_field": "id",
+    "deadline_field": "due",
+    "drop_quotes": True,
+}
+DECODERS = [
+    Decoder(MessageSettings()),
+    Decoder(MessageSettings(**EVERYTHING), lanes=[Lane("vip", match=("op", "c"))]),
+    Decoder(MessageSettings(only=(("op", "c"),))),
+    *(Decoder(MessageSettings(preset=name, drop_quotes=True)) for name in PRESETS),
+]
+LABELS = LabelWriter(MessageSettings())
+LETTERS = DeadLetterWriter(MessageSettings(), "dlq", "workers")
+SEEDS = [
+    b'{"id":"a","subject":"Late","text":"Where is it?\\n> quote","due":1800000000,"op":"c"}',
+    b'{"id":7,"text":"<div class=gmail_quote><p>Hi &amp; <b>bye</b><br><svg>x</svg></div>"}',
+    b'{"payload":{"op":"d","before":{"id":1},"after":"{\\"id\\":2,\\"text\\":\\"x\\"}"}}',
+    b'{"id":1,"text":{"type":"doc","content":[{"type":"text","text":"Hi","attrs":{}}]}}',
+    b'\0\0\0\0\1{"id":"e","detail":{"id":3,"description":"Hi"},"after":[{"text":"x"}]}',
+]
+PIECES = [
+    *b'{ } [ ] " \\ : , null NaN -1e999 \\ud83d \\u0000 \xff \xed\xa0\x80 \xef\xbb\xbf'.split(),
+    *b'"id": "op":[], "due":"0001-01-01T00:00+23:59",'.split(),
+    *b"<!-- <![CDATA[ &#xd800; &#0; <?x </p>".split(),
+    b"9" * 30,
+    b"[" * 300,
+]
+
+texts = st.text(st.characters() | st.sampled_from("\ud83d\udc00<>"), max_size=8)
+texts |= st.builds("<p>{}</p>".format, texts) | st.sampled_from(["doc", "c", "d"])
+names = st.sampled_from(["id", "text", "subject", "due", "op", "after", "type", "content", "attrs"])
+documents = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names | texts, inner, max_size=4),
+    max_leaves=8,
+)
+tickets = st.builds(
+    lambda base, changes: json.dumps(base | changes).encode(),
+    st.fixed_dictionaries({"id": st.integers() | texts, "text": texts}),
+    st.dictionaries(names, documents, max_size=2),
+)
+payloads = st.none() | st.binary() | tickets
+headers = st.lists(
+    st.tuples(st.text() | st.sampled_from(["traceparent", "dlq.reason"]), st.none() | st.binary()),
+    max_size=3,
+)
+
+
+def outcome(decoder, original):
+    """What was decoded, and the record that the worker would write for it."""
+    match decoded := decoder.decode(original.key, original.value):
+        case Ticket():
+            assert decoded.text.strip().encode()
+            assert 0 < len(decoded.id.encode()) <= 256
+            return decoded, LABELS.label("labels", original, decoded, PREDICTION, False, MODEL)
+        case Rejection():
+            assert decoded.reason in documented_reasons()
+            return decoded, LETTERS.letter(original, decoded, max_bytes=2000, digest=None)
+        case Tombstone():
+            return decoded, LABELS.tombstone("labels", original, decoded)
+    assert isinstance(decoded, Skipped)
+    return decoded, None
+
+
+@settings(max_examples=150)
+@given(payloads, payloads, headers)
+def test_any_record_gives_output_that_meets_the_schemas(key, value, headers):
+    for decoder in (*DECODERS[:2], DECODERS[-1]):
+        decoded, output = outcome(decoder, record(value, key, headers))
+        if isinstance(decoded, Ticket):
+            assert check_label(output.value)["id"] == output.key.decode()
+        elif isinstance(decoded, Rejection):
+            facts = check_dead_letter(output.headers)
+            assert record_bytes(*output[1:]) <= 2000
+            assert "dlq.truncated" in facts or (output.key, output.value) == (key, value)
+
+
+@settings(max_examples=100)
+@given(documents)
+def test_an_unrelated_field_never_changes_the_ticket(extra):
+    value = json.dumps({"extra": extra, "id": 2**70, "text": "Hi"}).encode()
+    assert DECODERS[0].decode(None, value) == Ticket(str(2**70), "Hi")
+
+
+def mutated(generator):
+    data = bytearray(generator.choice(SEEDS))
+    for _ in range(generator.randint(0, 3)):
+        start = generator.randrange(len(data) + 1)
+        other = generator.choice(SEEDS)[generator.randrange(60) :][: generator.randrange(20)]
+        piece = generator.choice([b"", generator.randbytes(1), generator.choice(PIECES), other])
+        data[start : start + generator.choice([0, 0, 1, 8])] = piece
+    return bytes(data)
+
+
+def test_mutated_payloads():
+    generator, seen = random.Random(1), Counter()
+    for _ in range(ROUNDS):
+        key = mutated(generator) if generator.random() < 0.3 else None
+        decoded, _ = outcome(generator.choice(DECODERS), record(mutated(generator), key))
+        seen[getattr(decoded, "reason", type(decoded).__name__)] += 1
+    # The run reaches every stage of decoding, and not just the JSON parser.
+    assert seen.keys() >= {"Ticket", "Tombstone", "filtered", "too_deep", "invalid_deadline"}
+    assert seen.keys() >= {"invalid_encoding", "invalid_id", "invalid_text", "missing_text"}

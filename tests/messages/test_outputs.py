@@ -1,0 +1,130 @@
+import json
+
+import pytest
+from jsonschema import ValidationError
+
+from tests.messages.helpers import MODEL, PREDICTION, decode, record
+from tests.support.schemas import check_dead_letter, check_label, check_ticket
+from worker.messages.dead_letters import DeadLetterWriter, record_bytes
+from worker.messages.labels import LabelWriter
+from worker.messages.types import Rejection, Ticket, Tombstone
+from worker.models.types import Prediction
+from worker.samples import SAMPLE_TICKETS
+from worker.settings.messages import MessageSettings
+
+TICKET = Ticket("T-é", "Charged twice")
+TRACE = [("traceparent", b"00-ab-cd-01"), ("tracestate", b"a=b")]
+REJECTION = Rejection("missing_text", "There is no text; send some.", "T-1")
+
+
+def label(ticket=TICKET, prediction=PREDICTION, headers=None, **settings):
+    writer = LabelWriter(MessageSettings(**settings))
+    return writer.label("labels", record(headers=headers), ticket, prediction, False, MODEL)
+
+
+def letter(original, max_bytes=1 << 20, **settings):
+    writer = DeadLetterWriter(MessageSettings(**settings), "dlq", "workers")
+    return writer.letter(original, REJECTION, max_bytes=max_bytes, digest=MODEL.digest, attempts=2)
+
+
+def test_a_label():
+    output = label(headers=[("traceparent", b"old"), ("other", b"x"), *TRACE])
+    assert (output.topic, output.key, output.headers) == ("labels", "T-é".encode(), TRACE)
+    assert check_label(output.value) == {
+        "schema": 1,
+        "id": "T-é",
+        "label": "billing",
+        "confidence": 0.97,
+        "top": [
+            {"label": "billing", "score": 0.97},
+            {"label": "account", "score": 0.02},
+            {"label": "other", "score": 0.01},
+        ],
+        "needs_review": False,
+        "truncated": False,
+        "model": {"name": "support-tickets", "digest": "0123456789ab", "engine": "reference"},
+        "source": {"topic": "tickets", "partition": 3, "offset": 7, "timestamp_ms": 1700000000000},
+    }
+
+
+def test_needs_review_is_strictly_under_the_threshold():
+    assert not check_label(label(min_confidence=0.97).value)["needs_review"]
+    assert check_label(label(min_confidence=0.971).value)["needs_review"]
+
+
+def test_a_multi_label_model_adds_labels_even_if_none_applies():
+    assert check_label(label(prediction=Prediction([("a", 0.2)], [])).value)["labels"] == []
+
+
+def test_copied_fields_keep_their_digits_and_survive_odd_values():
+    value = b'{"id":1,"text":"Hi","a":{"n":123456789012345678901234},"b":["\\ud83d",NaN]}'
+    output = label(decode(value, copy_field=("a.n", "b", "absent")))
+    fields = check_label(output.value)["fields"]
+    assert fields == {"a.n": 123456789012345678901234, "b": ["\ufffd", None]}
+
+
+def test_nothing_in_a_ticket_makes_its_label_large():
+    deep = json.loads("[" * 300 + "]" * 300)
+    value = {"id": 1, "text": "Hi", "big": "x" * 900_000, "deep": deep, "team": "eu"}
+    ticket = decode(value, copy_field=("big", "deep", "team"), max_depth=400)
+    output = label(ticket, headers=[*TRACE * 5000, ("tracestate", b"x" * 900_000)])
+    written = check_label(output.value)
+    assert (written["fields"], written["fields_dropped"]) == ({"team": "eu"}, ["big", "deep"])
+    assert output.headers == TRACE[:1]
+
+
+def test_a_tombstone():
+    output = LabelWriter(MessageSettings()).tombstone("l", record(headers=TRACE), Tombstone("a"))
+    assert output == ("l", b"a", None, TRACE)
+
+
+def test_a_dead_letter_keeps_the_original_and_replaces_an_earlier_failure():
+    theirs = [("a", None), ("a", b"\xff"), ("replay.count", b"1")]
+    earlier = [("dlq.reason", b"old"), ("dlq.truncated", b"true")]
+    output = letter(record(b"\xff\0", b"\0", earlier + theirs))
+    assert output[:3] == ("dlq", b"\0", b"\xff\0")
+    assert output.headers[:3] == theirs
+    assert check_dead_letter(output.headers) == {
+        "dlq.schema": "1",
+        "dlq.stage": "rejected",
+        "dlq.reason": "missing_text",
+        "dlq.detail": REJECTION.detail,
+        "dlq.topic": "tickets",
+        "dlq.partition": "3",
+        "dlq.offset": "7",
+        "dlq.timestamp_ms": "1700000000000",
+        "dlq.group": "workers",
+        "dlq.id": "T-1",
+        "dlq.model": "0123456789ab",
+        "dlq.attempts": "2",
+    }
+
+
+@pytest.mark.parametrize("large", ["value", "key", "headers"])
+def test_a_copy_that_does_not_fit_is_cut_and_says_so(large):
+    parts = {"value": b"v", "key": b"k", "headers": [("h", b"h")]}
+    parts[large] = [("h", b"h")] * 9000 if large == "headers" else b"x" * 9000
+    output = letter(record(**parts), max_bytes=2000)
+    facts = check_dead_letter(output.headers)
+    assert record_bytes(*output[1:]) <= 2000
+    assert facts["dlq.truncated"] == "true"
+    assert ("dlq.headers_dropped" in facts) == (large != "value")
+    assert parts["value"].startswith(output.value)
+
+
+def test_a_dead_letter_without_its_payload():
+    output = letter(record(b"secret", b"secret", [("h", b"secret")]), dlq_payload="none")
+    assert "secret" not in repr(output)
+    assert check_dead_letter(output.headers)["dlq.payload"] == "none"
+
+
+def test_the_ticket_schema_and_the_decoder_agree_on_the_samples():
+    refused = []
+    for line in SAMPLE_TICKETS.read_bytes().splitlines():
+        if isinstance(decoded := decode(line), Ticket):
+            check_ticket(line)
+        else:
+            refused.append(decoded.reason)
+            with pytest.raises((ValidationError, json.JSONDecodeError)):
+                check_ticket(line)
+    assert refused == ["invalid_json", "missing_text", "invalid_text", "invalid_id"]

@@ -1,0 +1,199 @@
+"""Confluent's client against a small registry of our own, on loopback."""
+
+import base64
+import io
+import json
+import threading
+from datetime import UTC, datetime
+from decimal import Decimal
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from uuid import UUID
+
+import fastavro
+import pytest
+
+from tests.messages.helpers import MODEL, PREDICTION
+from tests.support.schemas import check_label
+from worker.errors import RetryError, StopError, UsageError
+from worker.messages.decode import Decoder
+from worker.messages.labels import LabelWriter
+from worker.messages.types import Ticket, Tombstone
+from worker.settings.messages import MessageSettings
+
+
+def avro_record(name, **fields):
+    listed = [{"name": field, "type": kind} for field, kind in fields.items()]
+    return {"type": "record", "name": name, "fields": listed}
+
+
+TICKET = avro_record("Ticket", id="long", text=["null", "string"])
+MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 2}
+SCHEMAS = {
+    1: TICKET,
+    2: avro_record("Key", id="long"),
+    3: avro_record("Envelope", op="string", before=["null", "Ticket"], after=["null", "Ticket"]),
+    4: avro_record("Chain", id="long", text="string", next=["null", "Chain"]),
+    5: avro_record("Hollow", id="long", nothing={"type": "array", "items": "null"}),
+    6: avro_record(
+        "Rich",
+        id={"type": "string", "logicalType": "uuid"},
+        text="string",
+        due={"type": "long", "logicalType": "timestamp-millis"},
+        amount=MONEY,
+    ),
+    7: "string",
+}
+ANSWERS = {f"/schemas/ids/{n}": {"schema": json.dumps(schema)} for n, schema in SCHEMAS.items()}
+ANSWERS["/schemas/ids/3"]["references"] = [{"name": "Ticket", "subject": "ticket", "version": 1}]
+ANSWERS["/subjects/ticket/versions/1"] = {"id": 1, "subject": "ticket", "version": 1}
+ANSWERS["/subjects/ticket/versions/1"] |= ANSWERS["/schemas/ids/1"]
+ANSWERS["/schemas/ids/10"] = {"schemaType": "JSON", "schema": "{}"}
+ANSWERS["/schemas/ids/11"] = {"schemaType": "PROTOBUF", "schema": 'syntax = "proto3";'}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        answer = ANSWERS.get(self.path.partition("?")[0])
+        status, body = (200, answer) if answer else (404, {"error_code": 40403, "message": "no"})
+        if self.headers["Authorization"] != self.server.authorization:
+            status, body = 401, {"error_code": 401, "message": "Unauthorized"}
+        status, body = self.server.fault or (status, body)
+        if status:
+            content = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def registry():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.fault, server.authorization = 0, None, None
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def decoder(registry, **settings):
+    url = f"http://127.0.0.1:{registry.server_port}"
+    return Decoder(MessageSettings(schema_registry_url=url, **settings))
+
+
+def frame(schema_id):
+    return b"\0" + schema_id.to_bytes(4)
+
+
+def avro(schema_id, value):
+    named, body = {}, io.BytesIO()
+    if schema_id == 3:
+        fastavro.parse_schema(TICKET, named)
+    fastavro.schemaless_writer(body, fastavro.parse_schema(SCHEMAS[schema_id], named), value)
+    return frame(schema_id) + body.getvalue()
+
+
+HELLO = avro(1, {"id": 2**62, "text": "Héllo"})
+
+
+def test_avro_json_schema_and_plain_json_share_a_topic(registry):
+    reader, plain = decoder(registry), b'{"id":1,"text":"Hi"}'
+    for _ in range(3):
+        assert reader.decode(None, HELLO) == Ticket(str(2**62), "Héllo")
+        assert reader.decode(None, frame(10) + plain) == Ticket("1", "Hi")
+        assert reader.decode(None, plain) == Ticket("1", "Hi")
+    assert registry.requests == 2
+
+
+def test_debezium_in_avro_with_references_and_keys(registry):
+    reader, row = decoder(registry, preset="debezium"), {"id": 5, "text": "Hi"}
+    assert reader.decode(None, avro(3, {"op": "c", "after": row})) == Ticket("5", "Hi")
+    assert reader.decode(None, avro(3, {"op": "d", "before": row})) == Tombstone("5")
+    assert reader.decode(avro(2, {"id": 5}), None) == Tombstone("5")
+    assert reader.decode(avro(7, "T-5"), None) == Tombstone("T-5")
+
+
+def test_logical_types(registry):
+    due = datetime.fromtimestamp(1.8e9, UTC)
+    value = avro(6, {"id": UUID(int=1), "text": "Hi", "due": due, "amount": Decimal("49.99")})
+    ticket = decoder(registry, deadline_field="due", copy_field=("due", "amount")).decode(
+        None, value
+    )
+    assert (ticket.id, ticket.deadline_s) == (str(UUID(int=1)), 1.8e9)
+    label = LabelWriter(MessageSettings()).value(ticket, PREDICTION, False, MODEL, {"line": 1})
+    assert check_label(label)["fields"] == {"due": "2027-01-15T08:00:00+00:00", "amount": 49.99}
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (frame(99) + b"\2", "unknown_schema"),
+        (frame(2**32 - 1) + b"\2", "unknown_schema"),
+        (frame(11) + b"\0\x08\1", "unsupported_schema"),
+        (frame(5) + b"\2" + b"\xfe" * 8 + b"\1", "unsupported_schema"),
+        (HELLO[:-2], "invalid_avro"),
+        (HELLO + b"\0", "invalid_avro"),
+        (frame(1) + b"\2\2" + b"\xfe" * 8 + b"\1", "invalid_avro"),
+        (frame(4) + b"\2\2x\2" * 201 + b"\2\2x\0", "too_deep"),
+        (frame(4) + b"\2\2x\2" * 200_000, "too_deep"),
+    ],
+    ids=lambda value: repr(value[:12]),
+)
+def test_what_can_never_be_read_is_a_dead_letter(registry, value, reason):
+    reader = decoder(registry)
+    assert [reader.decode(None, value).reason for _ in range(3)] == [reason] * 3
+    assert registry.requests <= 1
+
+
+def test_a_recursive_schema_within_the_limit(registry):
+    value = frame(4) + b"\2\2x\2" * 50 + b"\2\2x\0"
+    assert decoder(registry).decode(None, value) == Ticket("1", "x")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (500, {"error_code": 50001, "message": "store error"}),
+        (429, {"error_code": 429, "message": "slow down"}),
+        (502, b"<html>Bad gateway</html>"),
+        (404, b"default backend"),
+        (404, {"error_code": 404, "message": "HTTP 404 Not Found"}),
+        (200, b"<html>Maintenance</html>"),
+        (200, {}),
+        (None, b""),  # hangs up
+    ],
+    ids=repr,
+)
+def test_an_outage_is_waited_for(registry, fault):
+    reader = decoder(registry)
+    registry.fault = fault
+    with pytest.raises(RetryError):
+        reader.decode(None, HELLO)
+    with pytest.raises(RetryError):
+        reader.decode(avro(7, "T-5"), None)
+    registry.fault = None
+    assert reader.decode(None, HELLO).text == "Héllo"
+    registry.fault = fault
+    assert reader.decode(None, HELLO).text == "Héllo"
+
+
+def test_credentials(registry):
+    registry.authorization = "Basic " + base64.b64encode(b"me:right").decode()
+    right = decoder(registry, schema_registry_property=("basic.auth.user.info=me:right",))
+    assert right.decode(None, HELLO).text == "Héllo"
+    wrong = decoder(registry, schema_registry_property=("basic.auth.user.info=me:hunter2",))
+    with pytest.raises(StopError, match="refused access") as stop:
+        wrong.decode(None, HELLO)
+    assert "hunter2" not in str(stop.value)
+
+
+def test_wrong_settings_are_refused_at_start(registry):
+    with pytest.raises(UsageError, match=r"no\.such"):
+        decoder(registry, schema_registry_property=("no.such=1",))
+    with pytest.raises(UsageError, match="expected http"):
+        Decoder(MessageSettings(schema_registry_url="127.0.0.1"))
+    with pytest.raises(UsageError, match="needs --schema-registry-url"):
+        MessageSettings(schema_registry_property=("timeout=1",))

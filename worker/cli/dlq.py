@@ -1,0 +1,232 @@
+"""`dlq`: list, export and replay dead letters."""
+
+import argparse
+import contextlib
+import heapq
+import os
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from worker.cli import add_settings
+from worker.cli.terminal import one_line, progress
+from worker.errors import StopError, UsageError
+from worker.kafka.cluster import Cluster
+from worker.kafka.reader import read_topic
+from worker.kafka.replay import Outcome, Replay
+from worker.messages.files import exported
+from worker.messages.letters import DeadLetter, Selection
+from worker.settings import Settings
+from worker.settings.kafka import CONNECTION_SETTINGS, KafkaSettings, topic_name
+from worker.settings.times import parse_time_ms
+
+SETTINGS = ()  # they follow the action's name, so each action takes them
+EXAMPLES = """\
+  ticket-worker dlq list --since 2h
+  ticket-worker dlq replay --reason inference_failed --to tickets --dry-run
+  ticket-worker dlq export mend.jsonl --reason invalid_json && ticket-worker send mend.jsonl"""
+
+_ROWS_SHOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    listing = _add_action(actions, "list", "Count dead letters by reason, and show the newest.")
+    listing.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help=f"Show the newest N. Default: {_ROWS_SHOWN}, or all with --json.",
+    )
+    listing.add_argument("--json", action="store_true", help="Print a line of JSON for each.")
+    export = _add_action(actions, "export", "Save dead letters, to be mended and sent again.")
+    export.add_argument("file", metavar="FILE", help="A new file. - is standard output.")
+    replay = _add_action(actions, "replay", "Publish the original records again, once each.")
+    replay.add_argument(
+        "--to", required=True, type=topic_name, metavar="TOPIC", help="Where to publish them."
+    )
+    replay.add_argument("--dry-run", action="store_true", help="Count, and write nothing.")
+    replay.add_argument(
+        "--max-replays",
+        type=int,
+        default=3,
+        metavar="N",
+        help="Refuse a ticket that has come back this often. Default: 3.",
+    )
+    replay.add_argument("--again", action="store_true", help="Also send what was replayed before.")
+
+
+def _add_action(actions: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = actions.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    filters = parser.add_argument_group("Which dead letters")
+    filters.add_argument("--reason", action="append", help="With this reason. Repeatable.")
+    filters.add_argument("--stage", choices=["rejected", "failed"], help="From this stage.")
+    filters.add_argument("--id", action="append", help="For this ticket. Repeatable.")
+    filters.add_argument("--since", metavar="TIME", help="Written from this time or age (2h) on.")
+    filters.add_argument("--until", metavar="TIME", help="Written before this time or age.")
+    add_settings(parser, (*CONNECTION_SETTINGS, "dlq_topic", "group"))
+    return parser
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    since_ms, until_ms = _time(args.since, "--since"), _time(args.until, "--until")
+    selection = Selection(args.reason or (), set(args.id or ()), args.stage, since_ms, until_ms)
+    cluster = Cluster(settings.kafka)
+    with contextlib.closing(_selected(settings.kafka, cluster, selection)) as letters:
+        if args.action == "list":
+            return _list(letters, args.limit, args.json)
+        if args.action == "export":
+            return _export(letters, args.file)
+        return _replay(letters, args, settings.kafka, cluster)
+
+
+def _time(raw: str | None, flag: str) -> int | None:
+    try:
+        return None if raw is None else max(0, parse_time_ms(raw))
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _selected(
+    kafka: KafkaSettings, cluster: Cluster, selection: Selection
+) -> Generator[DeadLetter, None, None]:
+    others: Counter[str] = Counter()
+    found = False
+    records = read_topic(kafka, cluster, kafka.dlq_topic, selection.since_ms or "earliest")
+    with progress() as bar:
+        for letter in map(DeadLetter, bar.track(records, description="Reading dead letters")):
+            if selection.holds(letter):
+                found = True
+                yield letter
+            else:
+                others[letter.reason] += 1
+    if others and not found:
+        _tell(f"The filters match none of these dead letters: {_counted(others)}.")
+
+
+def _list(letters: Iterator[DeadLetter], limit: int | None, as_json: bool) -> int:
+    if limit is not None and limit < 0:
+        raise UsageError(f"--limit: expected at least 0, got {limit}")
+    counts: Counter[str] = Counter()
+    rows = _summaries(letters, counts)
+    if as_json:
+        for row in rows if limit is None else _newest(rows, limit):
+            sys.stdout.buffer.write(orjson.dumps(row) + b"\n")
+        return 0
+    shown = _newest(rows, _ROWS_SHOWN if limit is None else limit)
+    for row in shown:
+        print(_described(row))
+    for reason, count in counts.most_common():
+        print(f"{count:>9,}  {one_line(reason, 40)}")
+    more = f", of which the newest {len(shown)} are shown" if len(shown) < counts.total() else ""
+    print(f"{counts.total():>9,}  in all{more}")
+    return 0
+
+
+def _summaries(letters: Iterator[DeadLetter], counts: Counter[str]) -> Iterator[dict[str, Any]]:
+    for letter in letters:
+        counts[letter.reason] += 1
+        yield letter.summary()
+
+
+def _newest(rows: Iterator[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    # One more than needed, because asking for none would read, and so count, none.
+    kept = heapq.nlargest(
+        limit + 1, enumerate(rows), key=lambda item: (item[1]["timestamp_ms"] or 0, item[0])
+    )
+    return [row for _, row in reversed(kept[:limit])]
+
+
+def _described(row: dict[str, Any]) -> str:
+    written = datetime.fromtimestamp((row["timestamp_ms"] or 0) / 1000, UTC)
+    source = "{topic}:{partition}:{offset}".format_map(row["source"])
+    facts = [
+        f"{written:%Y-%m-%d %H:%M:%S}Z",
+        row["reason"],
+        row["id"] and f"ID {row['id']}",
+        row["source"]["topic"] and f"from {source}",
+        row["replays"] and f"replay {row['replays']}",
+        not row["whole"] and "(no whole copy)",
+    ]
+    title = "  ".join(one_line(fact, 80) for fact in facts if fact)
+    return f"{title}\n    {one_line(row['detail'] or '', 600)}\n"
+
+
+def _export(letters: Iterator[DeadLetter], path: str) -> int:
+    count, refused = 0, Counter[str]()
+    with _new_file(path) as file:
+        for letter in letters:
+            if letter.defect:
+                refused[letter.defect] += 1
+                continue
+            about = {name: letter.facts.get(name) for name in ("id", "reason", "detail")}
+            record = letter.record
+            file.write(exported.line(about, record.key, record.value, letter.replay_headers()))
+            count += 1
+    _tell(f"Exported {count:,}. Mend each `value`, then publish the file with `send`.")
+    return _report_refused(refused)
+
+
+@contextlib.contextmanager
+def _new_file(path: str) -> Iterator[BinaryIO]:
+    """Private, as it holds ticket text, and never over a file that someone may have mended."""
+    if path == "-":
+        yield sys.stdout.buffer
+        return
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise UsageError(f"Cannot create {path}: {error.strerror}. Name a new file.") from None
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+    except BaseException as error:
+        Path(path).unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise StopError(f"Cannot write {path}: {error.strerror}.") from None
+        raise
+
+
+def _replay(
+    letters: Iterator[DeadLetter], args: argparse.Namespace, kafka: KafkaSettings, cluster: Cluster
+) -> int:
+    if args.max_replays < 1:
+        raise UsageError(f"--max-replays: expected at least 1, got {args.max_replays}")
+    replay = Replay(kafka, cluster, args.to, args.max_replays, args.again)
+    _tell(
+        "Warning: a replayed ticket's label supersedes that of any newer ticket with its ID, "
+        f"and every reader of {args.to} sees the ticket."
+    )
+    try:
+        (replay.rehearse if args.dry_run else replay.run)(letters)
+    finally:
+        _report(replay.outcome, "Would replay" if args.dry_run else "Replayed", args.to)
+    return _report_refused(replay.outcome.refused)
+
+
+def _report(outcome: Outcome, verb: str, target: str) -> None:
+    reasons = f" ({_counted(outcome.sent)})" if outcome.sent else ""
+    print(f"{verb} {outcome.sent.total():,} to {target}{reasons}.")
+    if outcome.sent_before:
+        print(f"Passed over {outcome.sent_before:,} already replayed there.")
+
+
+def _report_refused(refused: Counter[str]) -> int:
+    if refused:
+        _tell(f"Refused: {_counted(refused)}. `dlq list` shows where each came from.")
+    return 1 if refused else 0
+
+
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {one_line(name, 300)}" for name, count in counts.most_common(20))
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,97 @@
+"""`tail`: follow the labels."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from worker.cli.terminal import one_line
+from worker.errors import StopError, UsageError
+from worker.kafka.cluster import Cluster
+from worker.kafka.reader import read_topic
+from worker.messages.labels import LABEL_SCHEMA
+from worker.messages.types import Record
+from worker.settings import Settings
+from worker.settings.kafka import CONNECTION_SETTINGS
+from worker.settings.load import SETTINGS as DECLARED
+
+SETTINGS = (*CONNECTION_SETTINGS, "output_topic", "group")
+EXAMPLES = """\
+  ticket-worker tail
+  ticket-worker tail --start-from 10m
+  ticket-worker tail --until end --json > labels.jsonl"""
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--start-from",
+        default="earliest",
+        metavar="earliest|latest|TIME",
+        help="Where to start. A time may be an age, such as 10m. Default: earliest.",
+    )
+    parser.add_argument("--until", choices=["end"], help="Stop at the labels that exist now.")
+    parser.add_argument("--limit", type=int, metavar="N", help="Stop after this many.")
+    parser.add_argument(
+        "--json",
+        action=argparse.BooleanOptionalAction,
+        help="Print each label as a line of JSON. Default: unless the output is a terminal.",
+    )
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    if args.limit is not None and not 0 < args.limit <= sys.maxsize:
+        raise UsageError(f"--limit: expected at least 1, got {args.limit}")
+    start = DECLARED["start_from"].convert(args.start_from, "--start-from")
+    as_json = not sys.stdout.isatty() if args.json is None else args.json
+    kafka = settings.kafka
+    records = read_topic(kafka, Cluster(kafka), kafka.output_topic, start, follow=not args.until)
+    earlier_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        for record, label in islice(_labels(records), args.limit):
+            line = _json_line(record, label) if as_json else _readable_line(record, label).encode()
+            sys.stdout.buffer.write(line + b"\n")
+            sys.stdout.buffer.flush()
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    return 0
+
+
+def _labels(records: Iterator[Record]) -> Iterator[tuple[Record, dict[str, Any]]]:
+    for record in records:
+        if record.value is None:
+            yield record, {"id": (record.key or b"").decode(errors="replace"), "deleted": True}
+            continue
+        place = f"{record.topic}:{record.partition}:{record.offset}"
+        try:
+            label = orjson.loads(record.value)
+            if label["schema"] > LABEL_SCHEMA:
+                raise StopError(f"The label at {place} is from a newer release. Upgrade.")
+            _readable_line(record, label)
+        except (KeyError, TypeError, ValueError):
+            _log.warning("Passed over a record that is not a label", extra={"place": place})
+        else:
+            yield record, label
+
+
+def _json_line(record: Record, label: dict[str, Any]) -> bytes:
+    # The record's own bytes, since parsing rounds a long integer among the copied fields.
+    return b" ".join(record.value.splitlines()) if record.value else orjson.dumps(label)
+
+
+def _readable_line(record: Record, label: dict[str, Any]) -> str:
+    clock = datetime.fromtimestamp((record.timestamp_ms or 0) / 1000, UTC)
+    start = f"{clock:%Y-%m-%d %H:%M:%S}Z  {one_line(str(label['id']), 40):<12}"
+    if record.value is None:
+        return f"{start}  (deleted)"
+    names = ", ".join(label.get("labels") or [label["label"]])
+    notes = [note.replace("_", " ") for note in ("needs_review", "truncated") if label.get(note)]
+    result = f"{one_line(names, 60):<14} {label['confidence']:4.0%}"
+    return "  ".join([start, result, *notes])
