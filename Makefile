@@ -21,9 +21,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # The peers get their own environment, so that they cannot move what the tests run on.
+# Our pins override theirs, so that all use one Kafka client.
 bench-install: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
-	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --constraint constraints.txt \
+	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --override constraints.txt \
 		--editable . --group bench
 
 kafka:

@@ -81,8 +81,7 @@ class Pipeline:
         books = self._parts.books
         for source in self._sources:
             room = 0 if self._parts.stopping else books.room(source.topic)
-            # Under a backlog, larger reads cost less per record.
-            limit = self._throttle.allow(room * (room >= books.window // 4), time.monotonic())
+            limit = self._throttle.allow(room, time.monotonic())
             wait_s = _IDLE_TURN_S if self._idle() else 0
             if jobs := source.read(limit, wait_s):
                 self._throttle.spend(len(jobs))

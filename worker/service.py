@@ -145,6 +145,7 @@ class Worker:
 
     def _last_commit(self, parts: Parts, committer: Committer, wait_s: float) -> None:
         self.health.ready = False
+        committer.polling = False
         ledgers = list(parts.books.ledgers.values())
         parts.coordinator.give_up(ledgers, self.health.maybe_hanging())
         if not committer.settle(ledgers, wait_s):

@@ -271,7 +271,7 @@ class SimulatedWorker:
         world = self.world
         if self.commit is None:
             books = self.books
-            made = books.transaction([TOPIC]) if world.exactly_once else books.offsets_commit()
+            made = (books.transaction if world.exactly_once else books.offsets_commit)([TOPIC])
             if made.checkpoints:
                 # A dropped worker still sends the generation that it last knew.
                 generation = None if self.dropped else self.generation

@@ -54,9 +54,9 @@ class Books:
             for ledger in ledgers
         )
 
-    def offsets_commit(self) -> Commit:
+    def offsets_commit(self, topics: Collection[str]) -> Commit:
         """At-least-once: the checkpoints that changed, counting acknowledged results only."""
-        return Commit(self._changed(self.ledgers.values(), with_sent=False))
+        return Commit(self._changed(topics, with_sent=False))
 
     def transaction(self, topics: Collection[str]) -> Commit:
         """Exactly-once: the waiting results of `topics`, and checkpoints that count them.
@@ -66,8 +66,7 @@ class Books:
         """
         jobs = [job for job in self.outbox if job.ledger.topic in topics]
         self.outbox = deque(job for job in self.outbox if job.ledger.topic not in topics)
-        ledgers = [ledger for ledger in self.ledgers.values() if ledger.topic in topics]
-        return Commit(self._changed(ledgers, with_sent=True), jobs)
+        return Commit(self._changed(topics, with_sent=True), jobs)
 
     def committed(self, commit: Commit) -> None:
         for job in commit.jobs:
@@ -87,7 +86,8 @@ class Books:
     def _holds(self, ledger: Ledger) -> bool:
         return self.ledgers.get((ledger.topic, ledger.partition)) is ledger
 
-    def _changed(self, ledgers: Collection[Ledger], *, with_sent: bool) -> dict[Ledger, Checkpoint]:
+    def _changed(self, topics: Collection[str], *, with_sent: bool) -> dict[Ledger, Checkpoint]:
         self.commit_wanted = False
+        ledgers = [ledger for ledger in self.ledgers.values() if ledger.topic in topics]
         latest = {ledger: ledger.checkpoint(with_sent=with_sent) for ledger in ledgers}
         return {ledger: new for ledger, new in latest.items() if new != ledger.committed}

@@ -1,12 +1,14 @@
 """Results go out at once, and a commit covers those that the broker has acknowledged."""
 
-from collections.abc import Callable
+import time
 from functools import partial
+from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from worker.delivery.books import Commit
 from worker.delivery.job import Job
+from worker.errors import StopError
 from worker.kafka.committer import Committer, offsets_by_topic
 from worker.kafka.outputs import Outputs
 from worker.messages.types import Output
@@ -20,9 +22,14 @@ class AtLeastOnce(Committer):
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
         self._reports: list[tuple[Job, Output | None, KafkaError | None]] = []
         self._broken = False
+        # By topic: the asynchronous commit and its start, or None once a later one replaced it.
+        self._unanswered: dict[str, tuple[Commit, float] | None] = {}
         kafka = parts.settings.kafka
         for topic in (kafka.output_topic, kafka.dlq_topic):
             self._learn_leaders(topic)
+
+    def consumer_properties(self, topic: str) -> dict[str, Any]:
+        return super().consumer_properties(topic) | {"on_commit": partial(self._answered, topic)}
 
     def close(self, wait_s: float) -> bool:
         self._producer.purge(blocking=False)  # what is left is not committed, and must not go late
@@ -88,11 +95,44 @@ class AtLeastOnce(Committer):
         finally:
             self._parts.observer.finished(delivered)
 
-    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
-        commit = self._parts.books.offsets_commit()
-        return commit, partial(self._commit, commit)
+    def _committing(self) -> bool:
+        return self._thread_busy or any(self._unanswered.values())
 
-    def _commit(self, commit: Commit) -> KafkaError | None:
+    def _commit(self, awaited: bool) -> None:
+        """An asynchronous commit is answered inside `poll`, which a full window or a running
+        rebalance callback rules out. Another thread is no help then, since the client lets one
+        thread in at a time. So a commit that something waits for blocks the loop."""
+        books = self._parts.books
+        if not awaited:
+            for topic in self.consumers.keys() - self._unanswered.keys():
+                self._commit_in_passing(topic, books.offsets_commit([topic]))
+            return
+        for topic, superseded in self._unanswered.items():
+            if superseded:
+                books.refused(superseded[0])
+                self._unanswered[topic] = None
+        commit = books.offsets_commit(self.consumers)
+        if commit.checkpoints and self.polling:
+            self._ended(commit, time.monotonic(), self._commit_and_wait(commit))
+        elif commit.checkpoints:
+            self._on_thread(commit, partial(self._commit_and_wait, commit))
+
+    def _commit_in_passing(self, topic: str, commit: Commit) -> None:
+        if commit.checkpoints:
+            try:
+                self.consumers[topic].commit(offsets=offsets_by_topic(commit)[topic])
+                self._unanswered[topic] = commit, time.monotonic()
+            except KafkaException as error:
+                self._ended(commit, time.monotonic(), error.args[0])
+
+    def _answered(self, topic: str, error: KafkaError | None, places: list[TopicPartition]) -> None:
+        if asked := self._unanswered.pop(topic, None):
+            try:
+                self._ended(*asked, error or next((p.error for p in places if p.error), None))
+            except StopError as stop:
+                self._parts.mailbox.fail(stop)
+
+    def _commit_and_wait(self, commit: Commit) -> KafkaError | None:
         errors = []
         for topic, offsets in offsets_by_topic(commit).items():
             try:

@@ -23,28 +23,29 @@ _RETRY_AFTER_S = 0.05
 class Committer(ABC):
     def __init__(self, parts: Parts, outputs: Outputs) -> None:
         self.consumers: dict[str, Consumer] = {}
+        self.polling = True  # whether the loop still uses the consumers
         self._parts = parts
         self._outputs = outputs
-        # Commits have no timeout, so they get a thread, and the loop goes on meanwhile.
+        # For calls that have no timeout, or that the loop should not wait for.
         self._thread = Threads("commit", parts.mailbox)
-        self._committing = False
+        self._thread_busy = False
         self._due_s = self._not_before_s = 0.0
+
+    def consumer_properties(self, topic: str) -> dict[str, Any]:
+        return {"error_cb": self.on_client_error}
 
     def tick(self, *, hurry: bool = False) -> None:
         self._send()
         now = time.monotonic()
-        due = hurry or self._parts.books.commit_wanted or now >= self._due_s
-        if due and not self._committing and now >= self._not_before_s:
+        awaited = hurry or self._parts.books.commit_wanted
+        if (awaited or now >= self._due_s) and not self._thread_busy and now >= self._not_before_s:
             self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
-            commit, carry_out = self._next_commit()
-            if commit.checkpoints:
-                self._committing = True
-                self._thread.submit(carry_out, partial(self._ended, commit, now))
+            self._commit(awaited)
 
     def settle(self, ledgers: Collection[Ledger], wait_s: float) -> bool:
         """Commit all that was sent for these partitions. Whether that worked in time."""
         deadline = time.monotonic() + wait_s
-        while (ledgers and self._committing) or not self._parts.books.settled(ledgers):
+        while (ledgers and self._committing()) or not self._parts.books.settled(ledgers):
             if time.monotonic() >= deadline:
                 self._parts.metrics.handover_failures.inc()
                 return False
@@ -70,8 +71,15 @@ class Committer(ABC):
         """Hand released results to the producer, if that happens between commits."""
 
     @abstractmethod
-    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
-        """The commit, and the call that makes it and returns why it was refused, if it was."""
+    def _commit(self, awaited: bool) -> None:
+        """Commit what has changed, and report to `_ended`. `awaited`: something waits for it."""
+
+    def _committing(self) -> bool:
+        return self._thread_busy
+
+    def _on_thread(self, commit: Commit, carry_out: Callable[[], KafkaError | None]) -> None:
+        self._thread_busy = True
+        self._thread.submit(carry_out, partial(self._ended, commit, time.monotonic()))
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         if not error.fatal() and error.code() != KafkaError._FATAL:
@@ -92,7 +100,7 @@ class Committer(ABC):
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
         parts, now = self._parts, time.monotonic()
-        self._committing = False
+        self._thread_busy = False
         parts.metrics.stage.labels("commit").observe(now - started_s)
         parts.metrics.commits.labels("refused" if refusal else "ok").inc()
         if refusal is None:

@@ -65,19 +65,20 @@ class ExactlyOnce(Committer):
         self._insist(self._producer.init_transactions, deadline)
 
     def _send(self) -> None:
-        if not self._committing:
+        if not self._thread_busy:
             self._producer.poll(0)  # serves logs and errors
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         return None if error.code() in _FENCED else super()._fatal(error)
 
-    def _next_commit(self) -> tuple[Commit, Callable[[], KafkaError | None]]:
+    def _commit(self, awaited: bool) -> None:
         # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
         commit = self._parts.books.transaction(memberships)
         digest = self._parts.coordinator.model.identity.digest
-        return commit, partial(self._transact, commit, memberships, digest)
+        if commit.checkpoints:
+            self._on_thread(commit, partial(self._transact, commit, memberships, digest))
 
     def _transact(
         self, commit: Commit, memberships: dict[str, bytes], digest: str

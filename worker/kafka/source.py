@@ -95,7 +95,7 @@ class KafkaSource:
 
     def _config(self) -> Any:
         settings = self._parts.settings
-        defaults = _DEFAULTS | {"error_cb": self._committer.on_client_error}
+        defaults = _DEFAULTS | self._committer.consumer_properties(self.topic)
         required = _REQUIRED | {"group.id": settings.kafka.group}
         config = client_config("consumer", settings.kafka, defaults, required)
         if config.get("partition.assignment.strategy") not in (None, "cooperative-sticky"):

@@ -90,7 +90,7 @@ class _Ends:
             self._ledger.finish(job)
         if done or books.commit_wanted:
             self._parts.observer.finished(done)
-            self._parts.coordinator.committed(books.offsets_commit())
+            self._parts.coordinator.committed(books.offsets_commit([_TOPIC]))
 
     def close(self) -> None:
         self._closed = True

@@ -1,0 +1,268 @@
+"""What the benchmarks on a real broker share: topics, worker processes, arrivals and latencies."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from confluent_kafka import OFFSET_END, Consumer, Producer, TopicPartition
+from prometheus_client.parser import text_string_to_metric_families
+
+from ops.broker.broker import LocalBroker
+from worker.kafka.cluster import Cluster
+from worker.settings.kafka import KafkaSettings
+
+TIMEOUT_S = 300
+
+
+@contextlib.contextmanager
+def broker() -> Iterator[str]:
+    """The one in KAFKA_BOOTSTRAP_SERVERS, or a throwaway one."""
+    if given := os.environ.get("KAFKA_BOOTSTRAP_SERVERS"):
+        yield given
+    else:
+        with LocalBroker() as local:
+            yield local.bootstrap
+
+
+def create_topics(brokers: str, partitions: int = 4, inputs: int = 1) -> KafkaSettings:
+    """New topics and a new group."""
+    name = f"bench-{uuid.uuid4().hex[:8]}"
+    kafka = KafkaSettings(
+        brokers=brokers,
+        input_topic=tuple(f"{name}.in{number}" for number in range(inputs)),
+        output_topic=f"{name}.labels",
+        dlq_topic=f"{name}.dlq",
+        group=name,
+        topic_partitions=partitions,
+    )
+    Cluster(kafka).create_topics(kafka.input_topic, 1 << 20)
+    return kafka
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Process:
+    """`python -m MODULE ARGUMENTS`, ended with the block."""
+
+    def __init__(self, module: str, *arguments: object, env: dict[str, str] | None = None) -> None:
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, arguments)],
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | (env or {}),
+            cwd=Path(__file__).parents[1],
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.popen.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(30)
+        self.popen.kill()
+        self._log.close()
+
+    def log(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_until(self, condition: Any, pause_s: float = 0.1) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
+        while not condition():
+            if self.popen.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"The process ended or stalled:\n{self.log()[-4000:]}")
+            time.sleep(pause_s)
+
+
+class WorkerProcess(Process):
+    """`ticket-worker run` on the first input topic."""
+
+    def __init__(
+        self, kafka: KafkaSettings, *flags: object, module: str = "worker", **options: Any
+    ) -> None:
+        self.port = free_port()
+        given = {
+            "--brokers": kafka.brokers,
+            "--input-topic": kafka.input_topic[0],
+            "--output-topic": kafka.output_topic,
+            "--dlq-topic": kafka.dlq_topic,
+            "--group": kafka.group,
+            "--http-port": self.port,
+        }
+        super().__init__(module, "run", *itertools.chain(*given.items()), *flags, **options)
+
+    def wait_ready(self) -> Self:
+        self.wait_until(lambda: self.metric("assigned_partitions"))
+        return self
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of its samples; 0 while the port is closed."""
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics", timeout=5) as page:
+                lines = [line for line in page.read().decode().splitlines() if name in line]
+        except OSError:
+            return 0
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families("\n".join([*lines, ""]))
+            for sample in family.samples
+            if sample.name.removeprefix("ticket_worker_") == name
+            and labels.items() <= sample.labels.items()
+        )
+
+
+def poisson_arrivals(per_second: float, seconds: float, seed: int = 0) -> list[float]:
+    """Exactly rate times seconds of them, so that every system is offered the same load."""
+    rng = random.Random(seed)
+    return sorted(rng.uniform(0, seconds) for _ in range(round(per_second * seconds)))
+
+
+def percentile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values)
+    return ordered[min(len(ordered) - 1, int(share * len(ordered)))]
+
+
+def latencies_ms(seconds: Sequence[float]) -> dict[str, float]:
+    return {"p50_ms": 1000 * percentile(seconds, 0.5), "p99_ms": 1000 * percentile(seconds, 0.99)}
+
+
+class Sender:
+    def __init__(self, brokers: str, topic: str) -> None:
+        self._topic = topic
+        self._ids = (f"{topic[-3:]}-{number}" for number in itertools.count())
+        config = {"bootstrap.servers": brokers, "linger.ms": 0, "queue.buffering.max.messages": 0}
+        self._producer = Producer(config)
+        self._producer.list_topics(topic, TIMEOUT_S)
+
+    def send(self, texts: Iterable[str], arrivals_s: Iterable[float] = ()) -> dict[str, float]:
+        """At once, or each at its time from now whatever has come back. Gives when each ID was
+        due, in epoch seconds, so that a late sender cannot hide latency."""
+        started, due = time.time(), {}
+        for text, arrival_s in zip(texts, arrivals_s or itertools.repeat(0), strict=False):
+            if (early_s := started + arrival_s - time.time()) > 0:
+                time.sleep(early_s)
+            due[ticket_id := next(self._ids)] = started + arrival_s
+            value = json.dumps({"id": ticket_id, "text": text})
+            self._producer.produce(self._topic, value, ticket_id)
+        if self._producer.flush(TIMEOUT_S):
+            raise RuntimeError("The broker did not take the tickets.")
+        return due
+
+
+@dataclass(slots=True)
+class Seen:
+    read_s: float  # when a `read_committed` reader had it, in epoch seconds
+    written_s: float  # its timestamp
+
+
+class Follower:
+    """Reads new output on a thread. `linger_ms` makes it cheaper and its `read_s` later."""
+
+    def __init__(self, kafka: KafkaSettings, linger_ms: int = 0) -> None:
+        self.seen: dict[str, Seen] = {}
+        self._linger_s = linger_ms / 1000
+        self._closed = False
+        self._consumer = Consumer(
+            {
+                "bootstrap.servers": kafka.brokers,
+                "group.id": "follower",
+                "enable.auto.commit": False,
+                "isolation.level": "read_committed",
+                "fetch.wait.max.ms": linger_ms or 100,
+                "fetch.min.bytes": 1 << 20 if linger_ms else 1,
+                "fetch.queue.backoff.ms": 10,
+            }
+        )
+        topic = kafka.output_topic
+        numbers = self._consumer.list_topics(topic, TIMEOUT_S).topics[topic].partitions
+        ends = [TopicPartition(topic, number, OFFSET_END) for number in numbers]
+        self._consumer.assign(self._consumer.offsets_for_times(ends, TIMEOUT_S))
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._thread.join()
+        self._consumer.close()
+
+    def wait_for(self, due: dict[str, float], process: Process) -> list[float]:
+        """Each ticket's latency in seconds."""
+        process.wait_until(lambda: due.keys() <= self.seen.keys())
+        return [self.seen[ticket_id].read_s - due_s for ticket_id, due_s in due.items()]
+
+    def rate(self, due: dict[str, float], process: Process) -> float:
+        """Tickets a second, from sending a backlog until its last label was written."""
+        self.wait_for(due, process)
+        return len(due) / (max(self.seen[key].written_s for key in due) - min(due.values()))
+
+    def _follow(self) -> None:
+        while not self._closed:
+            first = self._consumer.poll(0.1)
+            messages = [] if first is None else [first, *self._consumer.consume(10_000, 0)]
+            now = time.time()
+            for message in messages:
+                if not message.error():
+                    self.seen[message.key().decode()] = Seen(now, message.timestamp()[1] / 1000)
+            time.sleep(self._linger_s)
+
+
+def cycle(texts: Sequence[str], count: int) -> list[str]:
+    return list(itertools.islice(itertools.cycle(texts), count))
+
+
+class Rig:
+    """A process that labels a topic, with a sender and a reader. The stack ends them."""
+
+    def __init__(self, stack: contextlib.ExitStack, kafka: KafkaSettings, process: Process) -> None:
+        self.process: Any = stack.enter_context(process)
+        self._kafka = kafka
+        self._sender = Sender(kafka.brokers, kafka.input_topic[0])
+
+    def rate(self, texts: Sequence[str]) -> float:
+        with Follower(self._kafka, linger_ms=200) as follower:
+            return follower.rate(self._sender.send(texts), self.process)
+
+    def latencies_s(self, texts: Sequence[str], arrivals_s: Sequence[float]) -> list[float]:
+        with Follower(self._kafka) as follower:
+            return follower.wait_for(self._sender.send(texts, arrivals_s), self.process)
+
+
+def interleaved_rates(
+    rigs: dict[str, Any], texts: Sequence[str], rounds: int
+) -> dict[str, list[float]]:
+    """Each takes its turn while the others idle, after a round that warms them up."""
+    for rig in rigs.values():
+        rig.rate(texts[: len(texts) // 4])
+    turns = [{name: rig.rate(texts) for name, rig in rigs.items()} for _ in range(rounds)]
+    return {name: [turn[name] for turn in turns] for name in rigs}
+
+
+def ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
+    return statistics.median(values) / statistics.median(baseline)
+
+
+def show(results: dict[str, Any]) -> None:
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    print(json.dumps(rounded, indent=2))
