@@ -32,7 +32,7 @@ def test_html_becomes_what_a_reader_sees(markup, text):
     "text",
     [
         "a < b",
-        "if a <b and c> d",
+        "a <b and c> d",
         "My <div> is gone",
         "Me <me@example.com> &amp; <3",
         "A<T>",

@@ -122,11 +122,11 @@ def _list(letters: Iterator[DeadLetter], limit: int | None, as_json: bool) -> in
         return 0
     shown = _newest(rows, _ROWS_SHOWN if limit is None else limit)
     for row in shown:
-        print(_described(row))
+        _show(_described(row))
     for reason, count in counts.most_common():
-        print(f"{count:>9,}  {one_line(reason, 40)}")
+        _show(f"{count:>9,}  {one_line(reason, 40)}")
     more = f", of which the newest {len(shown)} are shown" if len(shown) < counts.total() else ""
-    print(f"{counts.total():>9,}  in all{more}")
+    _show(f"{counts.total():>9,}  in all{more}")
     return 0
 
 
@@ -213,9 +213,9 @@ def _replay(
 
 def _report(outcome: Outcome, verb: str, target: str) -> None:
     reasons = f" ({_counted(outcome.sent)})" if outcome.sent else ""
-    print(f"{verb} {outcome.sent.total():,} to {target}{reasons}.")
+    _show(f"{verb} {outcome.sent.total():,} to {target}{reasons}.")
     if outcome.sent_before:
-        print(f"Passed over {outcome.sent_before:,} already replayed there.")
+        _show(f"Passed over {outcome.sent_before:,} already replayed there.")
 
 
 def _report_refused(refused: Counter[str]) -> int:
@@ -226,6 +226,11 @@ def _report_refused(refused: Counter[str]) -> int:
 
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {one_line(name, 300)}" for name, count in counts.most_common(20))
+
+
+def _show(line: str) -> None:
+    """An ID may hold characters that the locale lacks."""
+    print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def _tell(message: str) -> None:
