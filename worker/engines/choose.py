@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from worker.engines.check import CheckError, check_engine, probe_tickets
+from worker.engines.cuda import CudaEngine
+from worker.engines.cuda_runtime import CudaRuntime
 from worker.engines.hardware import has_fast_bf16
 from worker.engines.packed import PRECISION_NAMES, PackedEngine
 from worker.engines.padded import PaddedEngine
@@ -25,7 +27,7 @@ CPU = torch.device("cpu")
 _DTYPES = {name: dtype for dtype, name in PRECISION_NAMES.items()}
 # What a name that leaves a choice stands for, best first.
 _ON_CPU = {
-    "auto": ("packed-bf16", "packed-fp32", "padded-fp32"),
+    "auto": ("packed-int8", "packed-bf16", "packed-fp32", "padded-fp32"),
     "packed": ("packed-bf16", "packed-fp32"),
     "padded": ("padded-fp32",),
 }
@@ -66,9 +68,23 @@ def _float_type(device: torch.device) -> torch.dtype:
 
 
 def _packed(weights: Weights, dtype: torch.dtype, device: torch.device, threads: int) -> Engine:
-    if dtype == torch.float16 or device.type == "cuda":
+    if device.type == "cuda":
+        return CudaEngine(weights, dtype, CudaRuntime(device))
+    if dtype == torch.float16:
         raise EngineUnavailableError("fp16 needs a CUDA device")
     return PackedEngine(weights, dtype, threads)
+
+
+def _int8(model: Model, weights: Weights, device: torch.device, threads: int) -> Engine:
+    if device != CPU:
+        raise EngineUnavailableError("it runs on the CPU")
+    try:
+        from worker.engines.int8.engine import Int8Engine
+        from worker.engines.int8.samples import SAMPLE_TEXTS
+    except ImportError as error:
+        raise EngineUnavailableError(f"its extension does not load ({brief(error)})") from None
+    samples = [ticket.token_ids for ticket in model.tokenizer.encode(SAMPLE_TEXTS)]
+    return Int8Engine(weights, samples, threads, multi_label=model.scoring.multi_label)
 
 
 def _devices(name: str) -> list[torch.device]:
@@ -143,7 +159,7 @@ class _Chooser:
             model_type = model.checkpoint.config.get("model_type")
             raise EngineUnavailableError(f"it does not implement this {model_type} model")
         if precision == "int8":
-            raise EngineUnavailableError("it is not built")
+            return _int8(model, model.weights, device, threads)
         return _packed(model.weights, _DTYPES[precision], device, threads)
 
     def _context(self, device: torch.device) -> EngineContext:
