@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.kafka", "tests.support.rig"]
+pytest_plugins = ["tests.support.kafka", "tests.support.models", "tests.support.rig"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
