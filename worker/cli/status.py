@@ -83,7 +83,7 @@ def _print_tables(group: str, now: Snapshot, rates: Pace) -> None:
     out.print(f"Group {one_line(group)}: {now.state}. Workers: {len(now.workers)}.")
     for worker in now.workers:
         held = f"{len(worker.partitions)} of {len(now.backlogs)} partitions"
-        out.print(one_line(f"  {worker.client_id} on {worker.host}: {held}"), soft_wrap=True)
+        out.print(" ", one_line(f"{worker.client_id} on {worker.host}: {held}"), soft_wrap=True)
     numbers = [Column(name, justify="right") for name in ("partition", "committed", "end", "lag")]
     folded = [Column(name, overflow="fold") for name in ("topic", "worker")]
     table = Table(folded[0], *numbers, folded[1], box=None, pad_edge=False)
@@ -107,6 +107,8 @@ def _owners(now: Snapshot) -> dict[tuple[str, int], str]:
 def _outlook(now: Snapshot, rates: Pace) -> str:
     if not now.lag:
         return "Nothing is waiting."
+    if now.lag <= rates.finished_per_s:
+        return "Under a second's work is waiting."
     if rates.drain_s is not None:
         return f"Time to drain: {timedelta(seconds=round(rates.drain_s))}."
     return "The lag is not falling." if now.workers else "No worker is running."

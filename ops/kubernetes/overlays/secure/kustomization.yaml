@@ -1,4 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
-components: [../../components/autoscale, ../../components/secrets]
+components:
+  - ../../components/autoscale
+  - ../../components/secrets
+  - ../../components/scaler-secrets
