@@ -25,6 +25,8 @@ COMMANDS = {
     "classify": "Label a file of tickets, with no Kafka.",
     "send": "Publish a file of tickets.",
     "tail": "Follow the labels.",
+    "train": "Fit a model to labelled tickets.",
+    "eval": "Score a model on labelled tickets, or compare two.",
     "dlq": "List, export and replay dead letters.",
     "doctor": "Check a deployment's settings, and say how to mend them.",
     "status": "Show the group's workers, lag and time to drain.",

@@ -1,0 +1,127 @@
+"""The accuracy of the built-in model and of `train`, scored by `eval` on the `auto` engine.
+
+python -m benchmarks.accuracy builtin CATEGORIES.jsonl
+python -m benchmarks.accuracy banking77 FOLDER [--per-class 10] [--mode full]
+python -m benchmarks.accuracy cfpb COMPLAINTS.csv
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import describe_hardware
+
+HELD_OUT = Path(__file__).parents[1] / "examples" / "builtin" / "heldout.jsonl"
+KINDS = ("multi-paragraph", "sarcastic", "off-topic")
+_CFPB_TEST_SHARE = 0.25
+
+Row = dict[str, str]
+
+
+def ticket_worker(*arguments: object) -> str:
+    command = [sys.executable, "-m", "worker", *map(str, arguments)]
+    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if finished.returncode:
+        raise SystemExit(finished.returncode)
+    return finished.stdout
+
+
+def evaluate(file: Path, *options: object) -> dict[str, Any]:
+    report = json.loads(ticket_worker("eval", file, "--json", *options))
+    shown = {key: round(report[key], 4) for key in ("accuracy", "macro_f1", "ece")}
+    return {"tickets": report["tickets"], **shown, "model": report["model"]}
+
+
+def train_and_evaluate(
+    train: Path, test: Path, label_field: str, args: argparse.Namespace
+) -> dict[str, Any]:
+    model, field = args.scratch / "model", ("--label-field", label_field)
+    started_s, cpu_before_s = time.monotonic(), _children_cpu_s()
+    ticket_worker("train", train, *field, "--out", model, "--mode", args.mode, "--seed", args.seed)
+    cost = {
+        "train_s": round(time.monotonic() - started_s),
+        "train_cpu_s": round(_children_cpu_s() - cpu_before_s),
+    }
+    notes = json.loads((model / "ticket-model.json").read_bytes())["notes"]
+    return evaluate(test, *field, "--model", model) | cost | {"training": notes}
+
+
+def builtin(args: argparse.Namespace) -> dict[str, Any]:
+    results = {kind: evaluate(HELD_OUT, "--only", f"kind={kind}") for kind in KINDS}
+    return {args.data.name: evaluate(args.data), **results}
+
+
+def banking77(args: argparse.Namespace) -> dict[str, Any]:
+    train = args.data / "train.csv"
+    if args.per_class:
+        classes = _shuffled_classes(train, "category", args.seed)
+        rows = [row for group in classes for row in group[: args.per_class]]
+        train = _write(args.scratch / "train.jsonl", rows)
+    return train_and_evaluate(train, args.data / "test.csv", "category", args)
+
+
+def cfpb(args: argparse.Namespace) -> dict[str, Any]:
+    train_rows, test_rows = [], []
+    for group in _shuffled_classes(args.data, "product", args.seed):
+        cut = round(len(group) * _CFPB_TEST_SHARE)
+        test_rows += group[:cut]
+        train_rows += group[cut:]
+    seen = {row["text"] for row in train_rows}
+    train = _write(args.scratch / "train.jsonl", train_rows)
+    test = _write(args.scratch / "test.jsonl", [r for r in test_rows if r["text"] not in seen])
+    return train_and_evaluate(train, test, "product", args)
+
+
+def _shuffled_classes(path: Path, label_field: str, seed: int) -> list[list[Row]]:
+    classes: dict[str, list[Row]] = defaultdict(list)
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            classes[row[label_field]].append(row)
+    dice = random.Random(seed)
+    return [dice.sample(rows, len(rows)) for rows in classes.values()]
+
+
+def _write(path: Path, rows: list[Row]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def _children_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (builtin, banking77, cfpb)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="case", required=True)
+    for name in cases:
+        command = commands.add_parser(name)
+        command.add_argument("data", type=Path)
+        if name != "builtin":
+            command.add_argument("--mode", choices=("quick", "full"), default="quick")
+            command.add_argument("--seed", type=int, default=0)
+        if name == "banking77":
+            command.add_argument("--per-class", type=int, help="Train on this many of each class.")
+    args = parser.parse_args()
+    if not args.data.exists():
+        parser.error(f"{args.data} does not exist")
+    with tempfile.TemporaryDirectory() as scratch:
+        args.scratch = Path(scratch)
+        results = cases[args.case](args)
+    print(json.dumps({**results, "hardware": describe_hardware()}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

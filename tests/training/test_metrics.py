@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+
+from worker.training import metrics
+from worker.training.head import fit_head, fit_temperature, regress
+
+SCORES = np.array([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.3, 0.7, 0], [0.45, 0.55, 0]])
+OUTCOME = metrics.single_label(SCORES, np.array([0, 1, 1, 1]))
+
+
+def test_the_headline_figures_equal_those_worked_out_on_paper():
+    # Class 2 is neither true nor given, so it stays out of the mean.
+    expected = {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "ece": (0.8 + 0.3 + 0.45) / 4}
+    assert metrics.headline(OUTCOME) == pytest.approx(expected)
+    assert metrics.per_class(OUTCOME)[0] == pytest.approx((0, 1, 0.5, 1.0, 2 / 3))
+    assert metrics.confusion_matrix(OUTCOME).tolist() == [[1, 0, 0], [1, 2, 0], [0, 0, 0]]
+
+
+def test_coverage_keeps_a_ticket_that_is_exactly_at_the_threshold():
+    assert metrics.coverage(OUTCOME, [0, 0.9, 0.95]) == [
+        (0, 1, 0.75),
+        (0.9, 0.5, 0.5),
+        (0.95, 0, None),
+    ]
+
+
+def test_full_confidence_falls_in_the_last_bin():
+    outcome = metrics.single_label(np.array([[1.0, 0.0], [0.98, 0.02]]), np.array([0, 1]))
+    assert metrics.reliability(outcome) == [(2, 0.99, 0.5)]
+
+
+def test_wilsons_interval():
+    assert metrics.margin_of_error(0.8, 100) == pytest.approx((0.7112, 0.8666), abs=1e-4)
+
+
+@pytest.mark.parametrize("distortion", [0.4, 3.0])
+def test_the_temperature_undoes_a_known_distortion(distortion):
+    dice = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(4000, 5, generator=dice)
+    classes = torch.multinomial(logits.softmax(1), 1, generator=dice).flatten()
+    assert fit_temperature(logits * distortion, classes) == pytest.approx(distortion, rel=0.06)
+
+
+def test_a_flawless_small_validation_does_not_give_certainty():
+    logits, classes = torch.eye(2).repeat(10, 1) * 3, torch.arange(2).repeat(10)
+    assert 0.9 < (logits / fit_temperature(logits, classes)).softmax(1).max() < 0.99
+
+
+def test_validation_never_sees_its_own_tickets():
+    """Random labels in many dimensions can be remembered, and cannot be predicted."""
+    rows = torch.randn(100, 200, generator=torch.Generator().manual_seed(0))
+    classes, folds = torch.arange(100) % 2, torch.arange(100) // 50
+    head = fit_head(rows, classes, [folds == 0, folds == 1], lambda _: None)
+    logits, truth = head.validation
+    assert (
+        (rows @ head.layer.weight.T + head.layer.bias).argmax(1) == classes
+    ).float().mean() > 0.9
+    assert (logits.argmax(1) == truth).float().mean() < 0.7
+    assert (logits / head.temperature).softmax(1).max(1).values.mean() < 0.7
+
+
+def test_weighting_lets_a_rare_class_be_given(monkeypatch):
+    dice = torch.Generator().manual_seed(0)
+    classes = torch.tensor([0] * 1000 + [1] * 3)
+    rows = torch.randn(1003, 32, generator=dice) + 1.2 * classes[:, None]
+    unseen = torch.randn(200, 32, generator=dice) + 1.2
+
+    def recall():
+        layer = regress(rows, classes, 1.0)
+        return (unseen @ layer.weight.T + layer.bias).argmax(1).float().mean()
+
+    weighted = recall()
+    monkeypatch.setattr("worker.training.head.class_weights", lambda _, count: torch.ones(count))
+    assert weighted > 0.5 > 0.1 > recall()

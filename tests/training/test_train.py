@@ -1,0 +1,159 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from worker.models.folder import read_folder
+from worker.training.recipe import DEFAULT_ENCODER
+
+
+@pytest.fixture(scope="module")
+def tickets(write_rows, short_tickets):
+    return write_rows(short_tickets)
+
+
+@pytest.fixture(scope="module")
+def encoder(make_checkpoint):
+    return make_checkpoint()
+
+
+@pytest.fixture(scope="module")
+def few_tickets(write_rows, short_tickets):
+    return write_rows(short_tickets[::10])
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_from_an_export_to_labels_on_real_weights(cli, write_rows, short_tickets, tmp_path):
+    export, model = write_rows(short_tickets[::2]), tmp_path / "desk"
+    status, out, _ = cli("train", export, "--out", model, "--drop-quotes")
+    manifest = read_folder(model).manifest
+    assert status == 0
+    assert "Fitted 3 classes to 60 tickets" in out
+    assert (manifest.name, manifest.encoder) == ("desk", DEFAULT_ENCODER)
+    assert manifest.notes["validation"]["tickets"] == 60
+    stored = b"".join(contents(model).values())
+    assert not [row for row in short_tickets if row["text"].encode() in stored]
+
+    # Without the flag, the model's own rule must drop the quote.
+    quote = (
+        "\n\nOn 3 May 2026, Sam wrote:\n> " + "Your parcel is with the courier for delivery. " * 5
+    )
+    unseen = short_tickets[1::2]
+    file = write_rows([*unseen, {"text": "I was charged twice" + quote}])
+    status, out, _ = cli("classify", file, "--model", model)
+    *labels, last = [json.loads(line)["label"] for line in out.splitlines()]
+    assert sum(label == row["label"] for label, row in zip(labels, unseen, strict=True)) >= 54
+    assert last == "billing"
+
+
+@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "xlm-roberta"])
+def test_full_mode_changes_each_family_and_its_folder_stands_alone(
+    cli, evaluate, make_checkpoint, tickets, tmp_path, model_type
+):
+    from safetensors.torch import load_file
+
+    base, model = make_checkpoint(model_type), tmp_path / "model"
+    options = ["--mode", "full", "--epochs", 6, "--learning-rate", 3e-3]
+    assert cli("train", tickets, "--encoder", base, "--out", model, *options)[0] == 0
+    before, after = (load_file(f / "model.safetensors") for f in (base, model / "encoder"))
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert len(changed) == 6
+    assert all(".layer.0." in name for name in changed)
+    shutil.rmtree(base)
+    assert evaluate(tickets, "--model", model, "--engine", "packed-fp32")["accuracy"] > 0.9
+
+
+def test_a_delta_of_full_rank_is_the_tuned_encoder(cli, evaluate, encoder, tickets, tmp_path):
+    def scored(name, *options):
+        cli("train", tickets, "--encoder", encoder, "--out", tmp_path / name, *options)
+        return evaluate(tickets, "--model", tmp_path / name, "--engine", "packed-fp32")["ece"]
+
+    tuning = ["--mode", "full", "--learning-rate", 3e-3]
+    whole, frozen = scored("whole", *tuning), scored("frozen")
+    assert scored("delta", *tuning, "--rank", 64) == pytest.approx(whole, abs=0.002)
+    assert frozen != pytest.approx(whole, abs=0.01)
+    assert len(read_folder(tmp_path / "delta").delta) == 6
+
+
+def test_the_seed_decides_every_byte(cli, encoder, tickets, tmp_path):
+    def trained(seed):
+        options = ["--encoder", encoder, "--mode", "full", "--epochs", 1, "--seed", seed]
+        assert cli("train", tickets, "--out", tmp_path / "model", *options)[0] == 0
+        return {k: v for k, v in contents(tmp_path / "model").items() if k.suffix != ".json"}
+
+    assert trained(1) == trained(1) != trained(2)
+
+
+@pytest.mark.parametrize("mode", ["quick", "full"])
+def test_two_tickets_train_and_it_admits_to_no_validation(cli, encoder, write_rows, tmp_path, mode):
+    file = write_rows([{"text": "my bill", "label": "a"}, {"text": "my parcel", "label": "b"}])
+    status, out, err = cli("train", file, "--encoder", encoder, "--out", tmp_path, "--mode", mode)
+    assert status == 0
+    assert "uncalibrated" in out
+    assert "'a' (1), 'b' (1)" in err
+
+
+def test_a_failed_write_leaves_the_earlier_model(cli, encoder, few_tickets, tmp_path, monkeypatch):
+    command = ["train", few_tickets, "--encoder", encoder, "--out", tmp_path / "model"]
+    cli(*command)
+    earlier = contents(tmp_path)
+
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", full_disk)
+    status, _, err = cli(*command, "--name", "newer")
+    assert (status, "No space left" in err) == (1, True)
+    assert contents(tmp_path) == earlier != {}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--epochs", 2], "--epochs needs --mode full"),
+        (["--mode", "full", "--learning-rate", "nan"], "--learning-rate: expected"),
+        (["--mode", "full", "--rank", 0], "--rank: expected 1 to 256"),
+        (["--seed", -1], "--seed: expected"),
+        (["--max-ticket-tokens", 100], "above the encoder's window of 66"),
+        (["--device", "cuda:63"], "is not there"),
+    ],
+)
+def test_wrong_options(cli, encoder, tickets, tmp_path, options, message):
+    status, _, err = cli("train", tickets, "--encoder", encoder, "--out", tmp_path / "m", *options)
+    assert (status, message in err) == (2, True), err
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_never_replaces_other_files(cli, encoder, few_tickets, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    model = tmp_path / "model"
+    assert cli("train", few_tickets, "--encoder", encoder, "--out", model)[0] == 0
+    inside = shutil.copy(few_tickets, model)
+    before = contents(tmp_path)
+    for file, out in [
+        (few_tickets, tmp_path),
+        (few_tickets, tmp_path / "notes.txt/m"),
+        (inside, model),
+    ]:
+        assert cli("train", file, "--encoder", encoder, "--out", out)[0] == 2
+    assert contents(tmp_path) == before
+
+
+def test_an_encoder_that_the_packed_engine_lacks_is_refused(
+    cli, make_checkpoint, tickets, tmp_path
+):
+    status, _, err = cli(
+        "train", tickets, "--encoder", make_checkpoint("electra"), "--out", tmp_path
+    )
+    assert (status, "bert, distilbert, roberta" in err) == (2, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_full_mode_on_a_gpu(cli, evaluate, tickets, tmp_path):
+    assert cli("train", tickets, "--out", tmp_path, "--mode", "full", "--device", "cuda")[0] == 0
+    assert evaluate(tickets, "--model", tmp_path)["accuracy"] > 0.95

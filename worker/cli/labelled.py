@@ -1,0 +1,34 @@
+"""What `train` and `eval` share: a file of labelled tickets."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+
+from worker.cli.terminal import one_line
+
+READING_SETTINGS = (
+    "preset",
+    "text_field",
+    "only",
+    "html",
+    "drop_quotes",
+    "max_value_bytes",
+    "max_depth",
+)
+
+
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input."
+    )
+    parser.add_argument(
+        "--label-field",
+        default="label",
+        metavar="PATH",
+        help="The column or dotted path that holds a ticket's class. Default: label.",
+    )
+
+
+def warn(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(one_line(line, 1000), file=sys.stderr)

@@ -1,0 +1,119 @@
+"""Self-contained HTML pages: one file, with inline SVG charts, no script and no request.
+
+Every function here escapes the plain strings that it is given, so users' text stays text.
+"""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from worker.errors import StopError, UsageError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CHART_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # the browser draws the text, so every script shows
+    "svg.hashsalt": "ticket-worker",  # the same figures give the same bytes
+    "text.parse_math": False,  # `$5 or $6` is not a formula
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+_NUMBER = re.compile(r"[-+]?[\d,.]+ ?[%×a-z]{0,2}|-")
+_PAGE = Markup("""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<title>{title}</title>
+<style>{style}</style>
+<h1>{title}</h1>
+{body}
+</html>
+""")
+_STYLE = Markup("""
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+  max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+h1 { font-size: 1.6rem; } h2 { font-size: 1.15rem; margin: 2.2rem 0 .4rem; }
+dl { display: flex; flex-wrap: wrap; gap: .75rem; }
+dl div { flex: 1 1 8rem; background: #f1f5f9; border-radius: 6px; padding: .6rem .9rem; }
+dt { color: #4b5868; font-size: .85rem; } dd { margin: 0; font-size: 1.5rem; font-weight: 600; }
+figure { display: inline-block; margin: .5rem 1rem .5rem 0; max-width: 100%; }
+svg { max-width: 100%; height: auto; }
+.table { overflow-x: auto; } table { border-collapse: collapse; margin: .5rem 0; }
+th, td { text-align: left; vertical-align: top; padding: .25rem .9rem .25rem 0;
+  border-bottom: 1px solid #dde3ea; unicode-bidi: isolate; max-width: 36rem; }
+.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
+""")
+
+
+def check_page_path(path: Path, *inputs: str) -> None:
+    """Call it before long work. `inputs` are files that the page must not replace."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"Cannot write a page to {path}. Name a file in a folder that exists.")
+    if path.exists() and any(Path(name).exists() and path.samefile(name) for name in inputs):
+        raise UsageError(f"The page would replace the input {path}. Name another file.")
+
+
+def write_page(path: Path, title: str, parts: Iterable[Markup]) -> None:
+    page = _PAGE.format(title=title, style=_STYLE, body=Markup("\n").join(parts))
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise StopError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def heading(text: str) -> Markup:
+    return Markup("<h2>{}</h2>").format(text)
+
+
+def paragraph(text: str) -> Markup:
+    return Markup("<p>{}</p>").format(text)
+
+
+def headline_figures(figures: Mapping[str, str]) -> Markup:
+    cards = (Markup("<div><dt>{}</dt><dd>{}</dd></div>").format(*pair) for pair in figures.items())
+    return Markup("<dl>{}</dl>").format(Markup().join(cards))
+
+
+def is_number_column(rows: Sequence[Sequence[str]], column: int) -> bool:
+    return all(_NUMBER.fullmatch(row[column]) for row in rows)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Markup:
+    """Columns of numbers are set to the right."""
+    kinds = ["number" if is_number_column(rows, i) else "text" for i in range(len(header))]
+
+    def line(tag: str, cells: Sequence[str]) -> Markup:
+        cell = Markup('<{0} class="{1}">{2}</{0}>')
+        filled = (cell.format(tag, *pair) for pair in zip(kinds, cells, strict=True))
+        return Markup("<tr>{}</tr>\n").format(Markup().join(filled))
+
+    lines = Markup().join([line("th", header), *(line("td", row) for row in rows)])
+    return Markup('<div class="table"><table>{}</table></div>').format(lines)
+
+
+def chart(
+    description: str, draw: Callable[["Axes"], None], inches: tuple[float, float] = (4.9, 3.6)
+) -> Markup:
+    """What `draw` puts on matplotlib axes. Screen readers get `description`."""
+    import matplotlib  # slow to import
+    from matplotlib.figure import Figure
+
+    output = io.StringIO()
+    with matplotlib.rc_context(_CHART_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=inches, layout="constrained")
+        draw(figure.add_subplot())
+        figure.savefig(output, format="svg", metadata=_NO_METADATA)
+    svg = Markup("<svg" + output.getvalue().partition("<svg")[2])  # matplotlib escapes its text
+    return Markup('<figure role="img" aria-label="{}">{}</figure>').format(description, svg)

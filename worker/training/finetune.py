@@ -1,0 +1,154 @@
+"""Fine-tune an encoder's matrices, starting from a head that was fitted on it frozen.
+
+A random head would wreck the pretrained features in the first steps. From a fitted one, a few
+epochs do. Embeddings, biases and norms stay frozen: that spares the optimiser most of a small
+encoder's weights, and leaves no trace of which words the tickets held.
+"""
+
+import dataclasses
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from worker.engines.protocol import Batch
+from worker.engines.weights import HeadLayer
+from worker.errors import StopError
+from worker.models import families
+from worker.models.checkpoint import Checkpoint
+from worker.models.folder import Delta, LowRank
+from worker.training.head import class_weights
+
+_STEP_TICKETS = 32
+_PASS_TOKENS = 2048  # bounds memory: a step of long tickets takes several passes
+_SORTED_STEPS = 16  # steps whose tickets are sorted by length together
+_WARMUP_SHARE = 0.1
+_LABEL_SMOOTHING = 0.1
+_TOKEN_DROPOUT = 0.1
+_HEAD_LEARNING_RATE = 1e-2
+# Adam moves each weight by about the rate, so a wider encoder needs a lower one.
+_RATE_AT_WIDTH_384 = 2e-4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    learning_rate: float | None
+    seed: int
+
+
+def fine_tune(
+    checkpoint: Checkpoint,
+    head: HeadLayer,
+    tickets: Batch,
+    classes: Tensor,
+    schedule: Schedule,
+    device: torch.device,
+    advance: Callable[[int], None],
+) -> dict[str, Tensor]:
+    """What to add to each matrix, by the name of its module."""
+    network = _Network(checkpoint, head).to(device)
+    before = {name: weight.detach().cpu().clone() for name, weight in network.matrices.items()}
+    dice = random.Random(schedule.seed)
+    steps = [step for _ in range(schedule.epochs) for step in _epoch(tickets, dice)]
+    optimizer, decay = _optimizer(network, schedule.learning_rate, len(steps))
+    classes, weights = classes.to(device), class_weights(classes, len(head.bias)).to(device)
+    for step in steps:
+        size = max(1, _PASS_TOKENS // max(len(tickets[index]) for index in step))
+        for start in range(0, len(step), size):
+            part = step[start : start + size]
+            logits = network([_thinned(tickets[index], dice) for index in part])
+            losses = functional.cross_entropy(
+                logits, classes[part], reduction="none", label_smoothing=_LABEL_SMOOTHING
+            )
+            torch.autograd.backward((losses * weights[classes[part]]).sum() / _STEP_TICKETS)
+        if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
+            raise StopError("Fine-tuning diverged. Lower --learning-rate.")
+        optimizer.step()
+        optimizer.zero_grad()
+        decay.step()
+        advance(len(step))
+    return {name: weight.detach().cpu() - before[name] for name, weight in network.matrices.items()}
+
+
+def with_changes(checkpoint: Checkpoint, changes: dict[str, Tensor]) -> Checkpoint:
+    assert checkpoint.family is not None
+    tensors = dict(checkpoint.tensors)
+    for stored, tensor in checkpoint.tensors.items():
+        module, _, part = families.plain_name(stored, checkpoint.family).rpartition(".")
+        if part == "weight" and module in changes:
+            tensors[stored] = tensor.float() + changes[module]
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def low_rank(changes: dict[str, Tensor], rank: int) -> Delta:
+    """The nearest changes of that rank, in half precision."""
+    delta = {}
+    for module, change in changes.items():
+        left, strengths, right = torch.linalg.svd(change, full_matrices=False)
+        root = strengths[:rank].sqrt()
+        up, down = left[:, :rank] * root, root[:, None] * right[:rank]
+        delta[module] = LowRank(up.half(), down.half())
+    return delta
+
+
+class _Network(torch.nn.Module):
+    def __init__(self, checkpoint: Checkpoint, head: HeadLayer) -> None:
+        super().__init__()
+        # It stays in eval mode: on a CPU, dropping tokens costs far less than dropout does.
+        self.encoder = checkpoint.transformers_model(with_head=False).requires_grad_(False)
+        self.matrices: dict[str, Tensor] = {}
+        for name, module in self.encoder.named_modules():
+            if isinstance(module, torch.nn.Linear) and not name.startswith("pooler"):
+                # A copy, since the checkpoint shares this memory.
+                module.weight = self.matrices[name] = torch.nn.Parameter(module.weight.clone())
+        self.weight = torch.nn.Parameter(head.weight.clone())
+        self.bias = torch.nn.Parameter(head.bias.clone())
+        self._padding_id = checkpoint.config.get("pad_token_id") or 0
+
+    def forward(self, tickets: Batch) -> Tensor:
+        device, longest = self.weight.device, max(map(len, tickets))
+        padded = [[*ticket, *[self._padding_id] * (longest - len(ticket))] for ticket in tickets]
+        lengths = torch.tensor([len(ticket) for ticket in tickets], device=device)
+        mask = torch.arange(longest, device=device) < lengths[:, None]  # [tickets, tokens]
+        output = self.encoder(input_ids=torch.tensor(padded, device=device), attention_mask=mask)
+        pooled = (output.last_hidden_state * mask[..., None]).sum(dim=1)
+        return functional.linear(functional.normalize(pooled), self.weight, self.bias)
+
+
+def _optimizer(
+    network: _Network, rate: float | None, steps: int
+) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+    rate = rate or _RATE_AT_WIDTH_384 * min(1.0, (384 / network.weight.shape[1]) ** 2)
+    groups = [
+        {"params": list(network.matrices.values()), "lr": rate},
+        {"params": [network.weight, network.bias], "lr": _HEAD_LEARNING_RATE},
+    ]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    warmup = max(1.0, _WARMUP_SHARE * steps)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, (steps - step) / max(1, steps - warmup), 1)
+    )
+
+
+def _epoch(tickets: Batch, dice: random.Random) -> list[list[int]]:
+    """Each ticket once, among others of like length, so that little goes on padding."""
+    order = dice.sample(range(len(tickets)), len(tickets))
+    steps = []
+    for start in range(0, len(order), _STEP_TICKETS * _SORTED_STEPS):
+        pool = order[start : start + _STEP_TICKETS * _SORTED_STEPS]
+        pool.sort(key=lambda index: len(tickets[index]))
+        steps += [pool[i : i + _STEP_TICKETS] for i in range(0, len(pool), _STEP_TICKETS)]
+    dice.shuffle(steps)
+    return steps
+
+
+def _thinned(ticket: Sequence[int], dice: random.Random) -> list[int]:
+    """Without a few of the tokens between its first and its last."""
+    inner = range(1, len(ticket) - 1)
+    count = int(_TOKEN_DROPOUT * len(inner) + dice.random()) if len(inner) > 3 else 0
+    dropped = set(dice.sample(inner, count))
+    return [token for place, token in enumerate(ticket) if place not in dropped]

@@ -1,0 +1,121 @@
+"""How good a model's scores are, given the truth. Plain numpy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker.engines.scores import Scores
+
+Marks: TypeAlias = NDArray[np.bool_]
+BINS = 15  # of equal width, as in most published calibration errors
+
+
+@dataclass(frozen=True)
+class Outcome:
+    truth: Marks  # [tickets, classes]
+    given: Marks  # [tickets, classes]
+    best: NDArray[np.intp]  # [tickets]: the class with the highest score
+    confidence: Scores  # [tickets]: that score
+
+    @property
+    def right(self) -> Marks:
+        """Whether a ticket got all its labels and no other."""
+        return np.asarray((self.truth == self.given).all(axis=1))
+
+    @property
+    def best_is_true(self) -> Marks:
+        return self.truth[np.arange(len(self.best)), self.best]
+
+
+class ClassFigures(NamedTuple):
+    number: int
+    tickets: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class Bin(NamedTuple):
+    tickets: int
+    confidence: float
+    accuracy: float
+
+
+class Coverage(NamedTuple):
+    min_confidence: float
+    coverage: float  # the share of tickets that need no review
+    accuracy: float | None  # among those
+
+
+def outcome_of(scores: Scores, truth: Marks, threshold: float | None = None) -> Outcome:
+    """`truth` may have more classes than `scores`. `threshold` is a multi-label model's."""
+    best, given = scores.argmax(axis=1), np.zeros_like(truth)
+    if threshold is None:
+        given[np.arange(len(best)), best] = True
+    else:
+        given[:, : scores.shape[1]] = scores >= threshold
+    return Outcome(truth, given, best, scores.max(axis=1))
+
+
+def single_label(scores: Scores, classes: NDArray[Any]) -> Outcome:
+    return outcome_of(scores, classes[:, None] == np.arange(scores.shape[1]))
+
+
+def headline(outcome: Outcome) -> dict[str, float]:
+    scores = [figures.f1 for figures in per_class(outcome)]
+    gaps = [b.tickets * abs(b.accuracy - b.confidence) for b in reliability(outcome)]
+    return {
+        "accuracy": float(outcome.right.mean()),
+        "macro_f1": float(np.mean(scores)) if scores else 1.0,
+        "ece": sum(gaps) / len(outcome.best),
+    }
+
+
+def per_class(outcome: Outcome) -> list[ClassFigures]:
+    """For each class that some ticket has or was given."""
+    columns = (outcome.truth, outcome.given, outcome.truth & outcome.given)
+    counts = zip(*(marks.sum(axis=0).tolist() for marks in columns), strict=True)
+    return [
+        ClassFigures(number, has, hits / max(got, 1), hits / max(has, 1), 2 * hits / (has + got))
+        for number, (has, got, hits) in enumerate(counts)
+        if has or got
+    ]
+
+
+def reliability(outcome: Outcome) -> list[Bin]:
+    places = np.minimum((outcome.confidence * BINS).astype(int), BINS - 1)
+    members = (places == place for place in np.unique(places))
+    hits = outcome.best_is_true
+    return [
+        Bin(int(m.sum()), float(outcome.confidence[m].mean()), float(hits[m].mean()))
+        for m in members
+    ]
+
+
+def coverage(outcome: Outcome, thresholds: Sequence[float]) -> list[Coverage]:
+    right, rows = outcome.right, []
+    for threshold in thresholds:
+        kept = outcome.confidence >= threshold
+        accuracy = float(right[kept].mean()) if kept.any() else None
+        rows.append(Coverage(threshold, float(kept.mean()), accuracy))
+    return rows
+
+
+def confusion_matrix(outcome: Outcome) -> NDArray[np.int64]:
+    """[true, given]. With several labels, each missed one counts against each wrong one."""
+    missed, wrong = outcome.truth & ~outcome.given, outcome.given & ~outcome.truth
+    mistakes = ~outcome.right
+    pairs = missed[mistakes].T.astype(np.float32) @ wrong[mistakes].astype(np.float32)
+    hits = np.diag((outcome.truth & outcome.given).sum(axis=0))
+    return np.asarray(pairs + hits, dtype=np.int64)
+
+
+def margin_of_error(share: float, tickets: int) -> tuple[float, float]:
+    """Wilson's 95% interval."""
+    spread = 1.96**2 / tickets
+    half = (spread * share * (1 - share) + spread**2 / 4) ** 0.5
+    low, high = ((share + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
+    return max(0.0, low), min(1.0, high)

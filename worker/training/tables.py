@@ -1,0 +1,91 @@
+"""An evaluation in words and tables, which the terminal and the page both show."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_MOVES_SHOWN = 15
+
+
+class Table(NamedTuple):
+    title: str
+    note: str
+    header: Sequence[str]
+    rows: list[list[str]]
+
+
+def introduction(report: dict[str, Any]) -> str:
+    model = report["model"]
+    text = f"{_model(model)} on {model['engine']}: {report['tickets']:,} tickets"
+    text += f", {report['truncated']:,} cut to the model's window." if report["truncated"] else "."
+    if "accuracy" in report:
+        low, high = report["accuracy_interval"]
+        text += f" The 95% interval of its accuracy is {low:.1%} to {high:.1%}."
+        text += " A ticket is right when all its labels are." if report["multi_label"] else ""
+    return text
+
+
+def headline(report: dict[str, Any]) -> dict[str, str]:
+    if "accuracy" not in report:
+        return {}
+    return {
+        "Accuracy": f"{report['accuracy']:.1%}",
+        "Macro F1": f"{report['macro_f1']:.3f}",
+        "Calibration error": f"{report['ece']:.3f}",
+    }
+
+
+def tables(report: dict[str, Any]) -> list[Table]:
+    scored = [_classes, _confusions, _coverage] if "accuracy" in report else []
+    return [make(report) for make in scored + ([_moves] if "against" in report else [])]
+
+
+def joined(labels: Sequence[str]) -> str:
+    return ", ".join(labels) or "(none)"
+
+
+def _classes(report: dict[str, Any]) -> Table:
+    rows = [
+        [c["label"], f"{c['tickets']:,}", *(f"{c[k]:.3f}" for k in ("precision", "recall", "f1"))]
+        for c in sorted(report["classes"], key=lambda figures: figures["f1"])
+    ]
+    return Table(
+        "Classes", "Weakest first.", ["Class", "Tickets", "Precision", "Recall", "F1"], rows
+    )
+
+
+def _confusions(report: dict[str, Any]) -> Table:
+    rows = [[c["label"], c["given"], f"{c['tickets']:,}"] for c in report["confusions"]]
+    return Table("Worst confusions", "" if rows else "None.", ["True", "Given", "Tickets"], rows)
+
+
+def _coverage(report: dict[str, Any]) -> Table:
+    rows = [
+        [
+            f"{row['min_confidence']:g}",
+            f"{row['coverage']:.1%}",
+            "-" if row["accuracy"] is None else f"{row['accuracy']:.1%}",
+        ]
+        for row in report["coverage"]
+    ]
+    note = "The share of tickets that would need no review, and the accuracy among those."
+    header = ["--min-confidence", "Coverage", "Accuracy"]
+    return Table("Coverage against accuracy", note, header, rows)
+
+
+def _moves(report: dict[str, Any]) -> Table:
+    against = report["against"]
+    note = f"{against['changed']:,} of {against['compared']:,} labels would change"
+    if "accuracy" in against:
+        note += (
+            f": {against['fixed']:,} fixed and {against['broken']:,} broken. Accuracy goes from "
+            f"{against['accuracy']:.1%} to {report['accuracy']:.1%}"
+        )
+    rows = [
+        [joined(move["old"]), joined(move["new"]), f"{move['tickets']:,}"]
+        for move in against["moves"][:_MOVES_SHOWN]
+    ]
+    return Table(f"Against {_model(against['model'])}", note + ".", ["Old", "New", "Tickets"], rows)
+
+
+def _model(model: dict[str, str]) -> str:
+    return f"{model['name']} ({model['digest']})"
