@@ -61,7 +61,7 @@ def test_markup_alone_is_no_text():
     "thread",
     [
         "Still broken.\n\nOn Mon, 3 Mar 2025 at 09:12, Help <h@example.com> wrote:\n> Fixed\n> now",
-        "Still broken.\r\n\r\nOn Mon, 3 Mar 2025 at 09:12, Help <\r\nh@example.com> wrote:\r\nFixed",
+        "Still broken.\r\n\r\nOn Mon, 3 Mar 2025 at 09:12, H <\r\nh@example.com> wrote:\r\nFixed",
         "On 3/3/25 9:12 AM, Help wrote:\n> Fixed\n\nStill broken.",
         "Still broken.\n-----Original Message-----\nFixed",
         "Still broken.\n\nFrom: Help\nSent: Monday\nTo: Me\n\nFixed",

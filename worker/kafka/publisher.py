@@ -18,6 +18,7 @@ from worker.settings.messages import MessageSettings
 _MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 _DEFAULTS = {
     "delivery.timeout.ms": 60_000,
+    "log_level": 3,  # its warnings are of retries, and a failure is reported as such
     "queue.buffering.max.kbytes": 64 << 10,
     # The broker refuses a whole batch that is over the topic's limit, sound records and all.
     "batch.size": 16 << 10,
