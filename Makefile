@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 PACKAGING := pyproject.toml constraints.txt setup.py $(wildcard worker/engines/int8/native/*.[ch])
 
-.PHONY: bench-install install demo test lint kafka lock
+.PHONY: bench-install install demo test lint kafka lock model
 
 install: .venv/.installed
 
@@ -26,6 +26,11 @@ bench-install: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
 	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --override constraints.txt \
 		--editable . --group bench
+
+# The examples hold no HTML. --no-html leaves that rule to the settings of whoever runs the model.
+model: install
+	$(BIN)/ticket-worker train examples/builtin/train.jsonl --out worker/models/builtin \
+		--name support-tickets --mode full --rank 48 --no-html --device cpu --threads 1
 
 kafka:
 	$(PYTHON) ops/broker/broker.py
