@@ -10,7 +10,7 @@ from worker.errors import StopError
 from worker.messages.types import Record
 from worker.models.types import Classifier
 from worker.runtime.inference import Failure, Run, run_batch
-from worker.runtime.parts import Parts, batch_limits
+from worker.runtime.parts import Parts
 from worker.runtime.ports import Sink, Source
 from worker.runtime.prepare import Preparer
 from worker.runtime.threads import Threads
@@ -58,7 +58,7 @@ class Pipeline:
             parts.settings, model, parts.metrics, self._closing, self._fallback_id
         )
         self._device.grow(model.traits.concurrency)
-        self._coordinator.scheduler.limits = batch_limits(parts.settings.batching, model.traits)
+        self._coordinator.scheduler.limits = parts.governor.use(model)
         self._coordinator.switch(model)
         parts.observer.model_in_use(model)
 
@@ -119,6 +119,7 @@ class Pipeline:
             self._parts.observer.batch_failed(len(batch.tickets), cause, out_of_memory)
             self._coordinator.failed(batch, cause, out_of_memory=out_of_memory)
         else:
+            self._parts.governor.ran(batch, run.seconds, len(self._coordinator.running))
             self._coordinator.completed(batch, outcome, run.seconds)
 
     def _watch(self) -> None:
@@ -127,6 +128,7 @@ class Pipeline:
             return
         self._report_at_s = now + _REPORT_EVERY_S
         self._parts.health.beat()
+        self._coordinator.scheduler.limits = self._parts.governor.review(now)
         self._parts.observer.state(self._coordinator, now)
         if self._parts.health.device_hung():
             raise StopError(

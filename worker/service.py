@@ -16,6 +16,7 @@ from worker.kafka.outputs import Outputs
 from worker.kafka.source import KafkaSource
 from worker.models.types import Classifier
 from worker.pipeline import Pipeline
+from worker.planning.governor import Governor
 from worker.runtime.parts import Parts
 from worker.runtime.reload import Reloader, load_model
 from worker.settings import Settings
@@ -41,7 +42,8 @@ class Worker:
         self.health = Health(settings.run.inference_timeout_s)
         self.metrics.healthy.set_function(lambda: self.health.problem() is None)
         self.threads_ended = True  # false if one hung, and only ending the process can stop it
-        self._load = partial(load, settings.model)
+        self._governor = Governor(settings, self.metrics)
+        self._load_model = partial(load, settings.model)
         self._reloader = Reloader(self._load, self.metrics)
         self._parts: Parts | None = None
         self._stop_by_s = math.inf
@@ -63,7 +65,7 @@ class Worker:
                 stack.callback(server.close)
             cluster = self._checked_cluster()
             parts = self._parts = Parts.assemble(
-                self.settings, self._load(), self.metrics, self.health
+                self.settings, self._load(), self.metrics, self.health, self._governor
             )
             parts.stop_by_s = min(parts.stop_by_s, self._stop_by_s)
             if not parts.stopping:
@@ -80,6 +82,12 @@ class Worker:
     def reload(self) -> None:
         """Load the model again beside the running one, and switch to it if it is sound."""
         self._reloader.request()
+
+    def _load(self) -> Classifier:
+        saved = self._governor.saved_profile()  # a wrong file is found before the slow part
+        model = self._load_model()
+        self._governor.study(model, saved)
+        return model
 
     def _checked_cluster(self) -> Cluster:
         """Before the model loads, so that a wrong address or topic is found at once."""

@@ -24,7 +24,6 @@ class Books:
         self.window = window  # open records a topic may have
         self.ledgers: dict[tuple[str, int], Ledger] = {}
         self.outbox: deque[Job] = deque()
-        self.commit_wanted = False  # tickets wait for the next commit, so don't delay it
 
     def of_topic(self, topic: str) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.topic == topic]
@@ -87,7 +86,6 @@ class Books:
         return self.ledgers.get((ledger.topic, ledger.partition)) is ledger
 
     def _changed(self, topics: Collection[str], *, with_sent: bool) -> dict[Ledger, Checkpoint]:
-        self.commit_wanted = False
         ledgers = [ledger for ledger in self.ledgers.values() if ledger.topic in topics]
         latest = {ledger: ledger.checkpoint(with_sent=with_sent) for ledger in ledgers}
         return {ledger: new for ledger, new in latest.items() if new != ledger.committed}

@@ -37,6 +37,10 @@ class Coordinator:
         self._retries: deque[Batch[Job]] = deque()
         self._stale: list[Job] = []
 
+    @property
+    def awaits_commit(self) -> bool:
+        return self._quarantine.awaits_commit
+
     def prepared(self, jobs: Iterable[Job], now: float) -> None:
         """Records were decoded and tokenized. Each partition's come in offset order."""
         for job in jobs:

@@ -33,6 +33,10 @@ class Quarantine:
         """While this holds no other batch may run, or its crash would count against a suspect."""
         return bool(self._waiting or self._named or self._running or self._unconfirmed)
 
+    @property
+    def awaits_commit(self) -> bool:
+        return bool(self._starting or self._unconfirmed)
+
     def holds_back(self, job: Job) -> bool:
         """Take the ticket if it may not join a batch."""
         ledger = job.ledger
@@ -40,7 +44,6 @@ class Quarantine:
         if careful_left is None:
             ledger.starts = ledger.inherited.starts + 1
             self._starting.setdefault(ledger, []).append(job)
-            self._books.commit_wanted = True
             return True
         suspect = ledger.inherited.suspect
         # Tickets before the last suspect have passed, and naming them would erase its tries.
@@ -115,4 +118,3 @@ class Quarantine:
     def _note(self, ledger: Ledger, suspect: Suspect | None) -> None:
         ledger.suspect = suspect
         self._unconfirmed.add(ledger)
-        self._books.commit_wanted = True

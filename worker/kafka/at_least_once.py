@@ -31,6 +31,9 @@ class AtLeastOnce(Committer):
     def consumer_properties(self, topic: str) -> dict[str, Any]:
         return super().consumer_properties(topic) | {"on_commit": partial(self._answered, topic)}
 
+    def needs_poll(self, topic: str) -> bool:
+        return topic in self._unanswered and self._parts.coordinator.awaits_commit
+
     def close(self, wait_s: float) -> bool:
         self._producer.purge(blocking=False)  # what is left is not committed, and must not go late
         return super().close(wait_s)
@@ -98,12 +101,11 @@ class AtLeastOnce(Committer):
     def _committing(self) -> bool:
         return self._thread_busy or any(self._unanswered.values())
 
-    def _commit(self, awaited: bool) -> None:
-        """An asynchronous commit is answered inside `poll`, which a full window or a running
-        rebalance callback rules out. Another thread is no help then, since the client lets one
-        thread in at a time. So a commit that something waits for blocks the loop."""
+    def _commit(self, settling: bool) -> None:
+        """An asynchronous commit is answered inside `poll`, which a rebalance callback cannot
+        call. Nor does the client let another thread in meanwhile, so that commit blocks."""
         books = self._parts.books
-        if not awaited:
+        if not settling:
             for topic in self.consumers.keys() - self._unanswered.keys():
                 self._commit_in_passing(topic, books.offsets_commit([topic]))
             return

@@ -34,13 +34,17 @@ class Committer(ABC):
     def consumer_properties(self, topic: str) -> dict[str, Any]:
         return {"error_cb": self.on_client_error}
 
-    def tick(self, *, hurry: bool = False) -> None:
+    def needs_poll(self, topic: str) -> bool:
+        """Whether tickets wait for an answer that only polling this topic's consumer brings."""
+        return False
+
+    def tick(self, *, settling: bool = False) -> None:
         self._send()
         now = time.monotonic()
-        awaited = hurry or self._parts.books.commit_wanted
-        if (awaited or now >= self._due_s) and not self._thread_busy and now >= self._not_before_s:
+        due = settling or self._parts.coordinator.awaits_commit or now >= self._due_s
+        if due and not self._thread_busy and now >= self._not_before_s:
             self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
-            self._commit(awaited)
+            self._commit(settling)
 
     def settle(self, ledgers: Collection[Ledger], wait_s: float) -> bool:
         """Commit all that was sent for these partitions. Whether that worked in time."""
@@ -49,7 +53,7 @@ class Committer(ABC):
             if time.monotonic() >= deadline:
                 self._parts.metrics.handover_failures.inc()
                 return False
-            self.tick(hurry=True)
+            self.tick(settling=True)
             self._parts.mailbox.handle(0.002)
         return True
 
@@ -71,8 +75,8 @@ class Committer(ABC):
         """Hand released results to the producer, if that happens between commits."""
 
     @abstractmethod
-    def _commit(self, awaited: bool) -> None:
-        """Commit what has changed, and report to `_ended`. `awaited`: something waits for it."""
+    def _commit(self, settling: bool) -> None:
+        """Commit what has changed, and report to `_ended`."""
 
     def _committing(self) -> bool:
         return self._thread_busy

@@ -71,7 +71,7 @@ class ExactlyOnce(Committer):
     def _fatal(self, error: KafkaError) -> StopError | None:
         return None if error.code() in _FENCED else super()._fatal(error)
 
-    def _commit(self, awaited: bool) -> None:
+    def _commit(self, settling: bool) -> None:
         # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}

@@ -52,7 +52,7 @@ class KafkaSource:
         self._consumer = committer.consumers[topic] = Consumer(self._config())
         self._membership = member = Membership(topic, parts, committer)
         self._paused: set[int] = set()
-        self._polled_s = time.monotonic()
+        self._read_s = time.monotonic()
         self._stalled = False
         self._lag_at_s = 0.0
         until = parts.settings.run.until
@@ -69,10 +69,13 @@ class KafkaSource:
         if self._backfill and not self._backfill.may_read():
             limit = 0
         self._report_lag(now)
-        if not limit and not self._stalled and now - self._polled_s < _PAUSE_AFTER_S:
+        if limit:
+            self._read_s = now
+        self._stalled = now - self._read_s >= _PAUSE_AFTER_S
+        # Polling with no room takes one record too many, which the pause soon puts an end to.
+        if not (limit or self._stalled or self._committer.needs_poll(self.topic)):
             time.sleep(wait_s)
             return []
-        self._polled_s, self._stalled = now, not limit
         self._apply_pauses()
         try:
             messages = self._fetch(limit, wait_s)

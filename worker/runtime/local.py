@@ -88,7 +88,7 @@ class _Ends:
             done.append(job := self._unemitted.popleft())
             self._emit(self._originals.pop(job.record.offset), job)
             self._ledger.finish(job)
-        if done or books.commit_wanted:
+        if done or self._parts.coordinator.awaits_commit:
             self._parts.observer.finished(done)
             self._parts.coordinator.committed(books.offsets_commit([_TOPIC]))
 

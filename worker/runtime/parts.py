@@ -7,10 +7,10 @@ from worker.batching.scheduler import Limits, Scheduler
 from worker.delivery.books import Books
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
-from worker.models.types import Classifier, EngineTraits
+from worker.models.types import Classifier
+from worker.planning.governor import Governor
 from worker.runtime.threads import Mailbox
 from worker.settings import Settings
-from worker.settings.batching import BatchingSettings
 from worker.telemetry.health import Health
 from worker.telemetry.metrics import Metrics
 from worker.telemetry.observer import Observer
@@ -26,6 +26,7 @@ class Parts:
     mailbox: Mailbox
     observer: Observer
     health: Health
+    governor: Governor
     stop_by_s: float = math.inf  # set once a stop is asked for
 
     @classmethod
@@ -35,8 +36,11 @@ class Parts:
         model: Classifier,
         metrics: Metrics | None = None,
         health: Health | None = None,
+        governor: Governor | None = None,
     ) -> "Parts":
-        limits = batch_limits(settings.batching, model.traits)
+        metrics = metrics or Metrics()
+        governor = governor or Governor(settings, metrics)
+        limits = governor.use(model)
         window = settings.run.max_in_flight or default_window(limits, model.traits.concurrency)
         coordinator = Coordinator(
             Books(window),
@@ -45,9 +49,9 @@ class Parts:
             settings.run.max_attempts,
             settings.run.max_dead_letter_share,
         )
-        observer = Observer(metrics or Metrics(), settings)
+        observer = Observer(metrics, settings)
         health = health or Health(settings.run.inference_timeout_s)
-        return cls(settings, coordinator, Mailbox(), observer, health)
+        return cls(settings, coordinator, Mailbox(), observer, health, governor)
 
     @property
     def books(self) -> Books:
@@ -60,18 +64,6 @@ class Parts:
     @property
     def stopping(self) -> bool:
         return self.stop_by_s < math.inf
-
-
-def batch_limits(batching: BatchingSettings, traits: EngineTraits) -> Limits:
-    """The settings, with the device's defaults where they are silent."""
-    if traits.batches_itself:
-        return Limits(1, traits.max_batch_tokens, 0)
-    return Limits(
-        batching.max_batch_size or traits.max_batch_size,
-        batching.max_batch_tokens or traits.max_batch_tokens,
-        traits.max_wait_ms if batching.max_wait_ms is None else batching.max_wait_ms,
-        traits.pads,
-    )
 
 
 def default_window(limits: Limits, concurrency: int) -> int:

@@ -57,7 +57,21 @@ class BatchingSettings:
         maximum=60_000,
     )
     latency_budget_ms: float | None = setting(
-        None, "The time from a ticket to its label that 99% should keep to.", minimum=1
+        None,
+        "The time from a ticket to its label that 99% should keep to. The limits that are not "
+        "set are derived from it.",
+        minimum=1,
+    )
+    profile: str | None = setting(
+        None,
+        "What `tune` measured on this device. Default: with a budget, a short profile at start.",
+        metavar="FILE",
+    )
+    delivery_ms: float = setting(
+        10,
+        "The part of the budget that Kafka takes to bring a ticket and accept its label.",
+        minimum=0,
+        maximum=60_000,
     )
     urgent_topic: tuple[str, ...] = setting(
         (), "Also read this topic, in a lane that is served first.", metavar="TOPIC"

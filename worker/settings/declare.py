@@ -64,7 +64,10 @@ class Setting:
         """The typed value. `origin` says where the user wrote it, for the error."""
         try:
             if self.repeatable:
-                return tuple(self._convert_item(item) for item in self._items(raw))
+                items = tuple(self._convert_item(item) for item in self._items(raw))
+                if self.default and not items:
+                    raise ValueError("expected at least one")
+                return items
             return self._convert_item(raw)
         except ValueError as error:
             raise UsageError(f"{origin}: {error}") from None
@@ -73,7 +76,7 @@ class Setting:
         if isinstance(raw, list | tuple):
             return list(raw)
         if isinstance(raw, dict):
-            return list(_flatten(raw))
+            return [raw] if dataclasses.is_dataclass(self.item_type) else list(_flatten(raw))
         if not isinstance(raw, str):
             return [raw]
         if raw.lstrip().startswith("["):

@@ -36,7 +36,7 @@ def load_settings(
         if name not in SETTINGS:
             raise unknown_setting(name, SETTINGS)
         if raw is not None:
-            values[name] = SETTINGS[name].convert(raw, SETTINGS[name].flag)
+            values[name] = SETTINGS[name].convert(_one_item(name, raw), SETTINGS[name].flag)
     return Settings(
         **{
             name: group(**{s.name: values[s.name] for s in settings_of(group) if s.name in values})
@@ -81,7 +81,11 @@ def _from_file(path: Path) -> dict[str, Any]:
         setting = SETTINGS.get(key.replace("-", "_"))
         if setting is None:
             raise unknown_setting(key, SETTINGS, f" in {path}")
-        # A string in a file is one item. Only a variable has no other way to hold several.
-        item = [raw] if setting.repeatable and isinstance(raw, str) else raw
-        values[setting.name] = setting.convert(item, f"{key} in {path}")
+        values[setting.name] = setting.convert(_one_item(setting.name, raw), f"{key} in {path}")
     return values
+
+
+def _one_item(name: str, raw: Any) -> Any:
+    """A string is one item, commas and all. Only a variable has no other way to hold several."""
+    raw = str(raw) if isinstance(raw, Path) else raw
+    return [raw] if SETTINGS[name].repeatable and isinstance(raw, str) else raw

@@ -10,6 +10,7 @@ import orjson
 
 from worker.settings.telemetry import TelemetrySettings
 
+REPEAT_AFTER_S = 10.0  # between warnings of one kind
 _STANDARD_FIELDS = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 
@@ -49,6 +50,23 @@ class TextFormatter(logging.Formatter):
         return f"{clock} {record.levelname.lower():<7} {record.getMessage()}{fields}"
 
 
+class _ClientRepeats(logging.Filter):
+    """librdkafka logs each failed try, many a second in an outage. Let one of a kind through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until_s: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.endswith(".librdkafka") or record.levelno < logging.WARNING:
+            return True
+        facility = record.getMessage().partition(" ")[0]
+        if record.created < self._quiet_until_s.get(facility, 0):
+            return False
+        self._quiet_until_s[facility] = record.created + REPEAT_AFTER_S
+        return True
+
+
 def logs_are_json(settings: TelemetrySettings) -> bool:
     return settings.log_format == "json" or (
         settings.log_format == "auto" and not sys.stderr.isatty()
@@ -58,6 +76,7 @@ def logs_are_json(settings: TelemetrySettings) -> bool:
 def configure_logging(settings: TelemetrySettings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if logs_are_json(settings) else TextFormatter())
+    handler.addFilter(_ClientRepeats())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("worker").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)

@@ -12,10 +12,10 @@ from worker.delivery.job import Job
 from worker.messages.types import Rejection, Skipped, Ticket
 from worker.models.types import Classifier
 from worker.settings import Settings
+from worker.telemetry.logs import REPEAT_AFTER_S
 from worker.telemetry.metrics import Metrics
 
 _log = logging.getLogger("worker")
-_REPEAT_AFTER_S = 10.0
 
 
 class Observer:
@@ -33,7 +33,7 @@ class Observer:
         """At most one line of a kind every few seconds; the metrics have the counts."""
         now = time.monotonic()
         if now >= self._warned_s.get(kind, 0):
-            self._warned_s[kind] = now + _REPEAT_AFTER_S
+            self._warned_s[kind] = now + REPEAT_AFTER_S
             _log.warning(message, extra=fields)
 
     def model_in_use(self, model: Classifier) -> None:

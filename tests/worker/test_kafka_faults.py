@@ -1,0 +1,106 @@
+"""Brokers and topics that go away."""
+
+import contextlib
+import dataclasses
+import signal
+
+import pytest
+from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from tests.support.fake_model import FakeModel
+from tests.support.kafka import local_broker, make_topic
+from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with local_broker() as broker:
+        yield broker
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_workers_wait_out_a_broker_that_is_away(broker, make_rig, fault):
+    """Both guarantees share one outage, which outlasts the transaction timeout."""
+    records, runs = tickets(3000), {}
+    for guarantee in GUARANTEES:
+        rig, model = make_rig(broker.bootstrap, 2), FakeModel(seconds_per_batch=0.2)
+        rig.send(records)
+        brief = ["transaction.timeout.ms=2000"] * (guarantee == "exactly-once")
+        runs[guarantee] = rig, model, rig.start(model, guarantee=guarantee, kafka_property=brief)
+    for _, _, worker in runs.values():
+        worker.wait_for("labels_total")
+    getattr(broker, fault)()
+    try:
+        for _, model, worker in runs.values():
+            model.seconds_per_batch = 0
+            worker.wait_for("oldest_unfinished_seconds", 4)
+            assert worker.worker.health.problem() is None
+    finally:
+        broker.thaw()
+        broker.start()
+    for guarantee, (rig, _, worker) in runs.items():
+        worker.wait_for("labels_total", len(records))
+        wait_until(lambda rig=rig: rig.lag() == 0)
+        worker.stop()
+        assert len(rig.label_counts()) == len(records)
+        if guarantee == "exactly-once":
+            rig.assert_labelled_once(records)
+
+
+def test_sigterm_while_the_broker_is_away_fails_the_last_commit_and_loses_nothing(broker, make_rig):
+    records, runs = tickets(1000), {}
+    for guarantee in GUARANTEES:
+        rig = make_rig(broker.bootstrap)
+        rig.send(records)
+        brief = ["heartbeat.interval.ms=200", "session.timeout.ms=4000"]
+        settings = {"guarantee": guarantee, "kafka_property": brief, "drain_timeout_s": 2}
+        runs[guarantee] = rig, rig.spawn(env={"FAKE_BATCH_S": "0.3"}, **settings)
+    for rig, _ in runs.values():
+        wait_until(rig.labels)
+    broker.freeze()
+    try:
+        for _, process in runs.values():
+            process.send_signal(signal.SIGTERM)
+        for _, process in runs.values():
+            assert process.wait(30) == 1
+            assert "last commit" in process.log() or "Out of time" in process.log()
+    finally:
+        broker.thaw()
+    for guarantee, (rig, _) in runs.items():
+        rig.drain(guarantee=guarantee)
+        assert len(rig.label_counts()) == len(records)
+    runs["exactly-once"][0].assert_labelled_once(records)
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+def test_an_output_topic_that_is_deleted_stops_the_worker(rig, guarantee):
+    brief = ["topic.metadata.propagation.max.ms=500"]
+    worker = rig.start(guarantee=guarantee, kafka_property=brief)
+    rig.send([ticket(0)])
+    wait_until(lambda: rig.lag() == 0)
+    admin = AdminClient({"bootstrap.servers": rig.brokers})
+    admin.delete_topics([rig.kafka.output_topic])[rig.kafka.output_topic].result(60)
+    wait_until(lambda: rig.kafka.output_topic not in admin.list_topics(timeout=60).topics)
+    rig.send([ticket(1)])
+    assert rig.kafka.output_topic in str(worker.ended())
+    assert rig.lag() == 1
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+def test_a_label_that_its_topic_refuses_is_not_committed(rig, guarantee):
+    tiny = make_topic(rig.brokers, config={"max.message.bytes": 100})
+    rig.kafka = dataclasses.replace(rig.kafka, output_topic=tiny)
+    rig.send([ticket(0)])
+    assert "max.message.bytes" in str(rig.start(guarantee=guarantee).ended())
+    assert rig.lag() == 1
+
+
+def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
+    rig.send(tickets(3))
+    config = {"bootstrap.servers": rig.brokers, "group.id": rig.kafka.group}
+    with contextlib.closing(Consumer(config)) as consumer:
+        consumer.commit(offsets=[TopicPartition(rig.topic, 0, 500)], asynchronous=False)
+    rig.start().wait_for("labels_total", 3)
+    wait_until(lambda: rig.checkpoint().offset == 3)
+    assert "went back" in caplog.text

@@ -1,0 +1,150 @@
+"""The built-in model's real weights, through the commands, the API and real Kafka."""
+
+import io
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.kafka import read_topic
+from tests.support.raw_produce import produce_with_header_keys
+from tests.support.rig import ticket
+from tests.support.schemas import check_label, check_refused_line
+from worker import api
+from worker.cli import main
+from worker.messages.decode import Decoder
+from worker.messages.types import Ticket
+from worker.models.load import load_classifier
+from worker.samples import SAMPLE_TICKETS
+from worker.settings.messages import MessageSettings
+from worker.settings.model import ModelSettings
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load_classifier(ModelSettings())
+
+
+@pytest.fixture
+def loaded_once(model, monkeypatch):
+    monkeypatch.setattr("worker.models.load.load_classifier", lambda _: model)
+
+
+def mismatches(rig, classifier, model):
+    """Send 800 tickets at once. Count those whose scores differ from their scores alone."""
+    decoded = [Decoder(MessageSettings()).decode(None, a) for a in SAMPLE_TICKETS.open("rb")]
+    samples = [found.text for found in decoded if isinstance(found, Ticket)]
+    texts = [f"{samples[n % len(samples)]} Reference {n}." for n in range(800)]
+    rig.send([ticket(n, text) for n, text in enumerate(texts)])
+    worker = rig.drain(classifier)
+    assert worker.total("batch_size_sum") > 4 * worker.total("batch_size_count")
+    labels, wrong, classes = rig.labels(), 0, set()
+    assert len(labels) == 800
+    for label in labels:
+        (alone,) = model.predict(model.encode([texts[int(label["id"])]]))
+        classes.add(alone.top[0][0])
+        scores = {entry["label"]: entry["score"] for entry in label["top"]}
+        same = label["label"] == alone.top[0][0] and scores == pytest.approx(
+            dict(alone.top), abs=1e-3
+        )
+        wrong += not same
+    assert len(classes) >= 6
+    return wrong
+
+
+def test_800_tickets_sent_at_once_get_the_scores_that_they_get_alone(rig, model):
+    assert mismatches(rig, model, model) == 0
+
+
+def test_one_argmax_over_the_batch_would_fail_that(rig, model):
+    class OneArgmax:
+        def __getattr__(self, name):
+            return getattr(model, name)
+
+        def predict(self, batch):
+            return [max(model.predict(batch), key=lambda result: result.top[0][1])] * len(batch)
+
+    assert mismatches(rig, OneArgmax(), model) > 400
+
+
+def test_the_corpus_and_the_bad_records_each_come_out_once(brokers, make_rig, model, shared):
+    rig = make_rig(brokers, partitions=4)
+    records = (shared / "data" / "mixed-tickets.jsonl").read_bytes().splitlines()
+    labelled, dead, deleted = Counter(json.loads(r)["id"] for r in records), Counter(), []
+    for number, line in enumerate((shared / "cases" / "payloads.jsonl").read_text().splitlines()):
+        case = json.loads(line)
+        record = {
+            "key": bytes.fromhex(case["key_hex"]) if "key_hex" in case else None,
+            "value": bytes.fromhex(case["value_hex"]) if "value_hex" in case else case["value"],
+            "headers": [(k, v and bytes.fromhex(v)) for k, v in case.get("headers_hex", [])],
+        }
+        records.insert(number * 150, record)
+        ((kind, expected),) = case["expect"].items()
+        if kind == "tombstone":
+            deleted.append(expected.encode())
+        else:
+            (labelled if kind == "id" else dead)[expected] += 1
+    deep = '{"id": "deep", "text": "Hello", "x": ' + "[" * 5000 + "]" * 5000 + "}"
+    rig.send([*records, deep, ticket("dots", "." * 900_000)])
+    produce_with_header_keys(brokers, rig.topic, ticket("odd header")[1].encode(), [b"\xff\xfe"])
+
+    worker = rig.drain(model)
+
+    output = read_topic(brokers, rig.kafka.output_topic)
+    labels = [check_label(record.value()) for record in output if record.value()]
+    assert Counter(label["id"] for label in labels) == labelled + Counter(["dots", "odd header"])
+    assert [record.key() for record in output if record.value() is None] == deleted
+    assert Counter(a["dlq.reason"] for a in rig.dead_letters()) == dead + Counter(["too_deep"])
+    assert next(label for label in labels if label["id"] == "dots")["truncated"]
+    assert {label["model"]["engine"].partition("-")[0] for label in labels} == {"packed"}
+    assert worker.total("processed_tokens_total") == worker.total("useful_tokens_total")
+    assert rig.lag() == 0
+
+
+def test_the_demo_accounts_for_every_sample(loaded_once, capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert f"All {len(SAMPLE_TICKETS.read_bytes().splitlines())} records came out" in out
+    assert "invalid_json" in out
+    assert "0% padding" in out
+
+
+def test_the_demo_paces_more_than_the_embedded_cluster_holds(loaded_once, tmp_path, capsys):
+    line = json.dumps({"id": "one partition", "text": "Hello", "unused": "x" * 100_000})
+    (tmp_path / "big.jsonl").write_text(f"{line}\n" * 120)
+    assert main(["demo", str(tmp_path / "big.jsonl")]) == 0
+    assert "120 labels" in capsys.readouterr().out
+
+
+def test_classify_keeps_the_order_and_puts_refusals_in_place(loaded_once, monkeypatch, capsys):
+    long = json.dumps({"id": 7, "text": "My parcel has not arrived. " * 200})
+    lines = f'{long}\n{{"text": \n\n{{"text": "You charged my card twice"}}\n'
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+    assert main(["classify", "-"]) == 1
+    first, refused, last = capsys.readouterr().out.splitlines()
+    first, last = check_label(first), check_label(last)
+    assert (first["id"], first["label"], first["truncated"]) == ("7", "shipping", True)
+    assert (check_refused_line(refused)["line"], json.loads(refused)["error"]) == (
+        2,
+        "invalid_json",
+    )
+    assert (last["id"], last["label"], last["source"]) == ("4", "billing", {"line": 4})
+
+
+def test_the_api_classifies_texts(loaded_once):
+    texts = ["You charged my card twice \ud83d", " ", "I forgot my password"]
+    billing, blank, account = api.classify(texts, min_confidence=1)
+    assert (billing.label, billing.needs_review, account.label) == ("billing", True, "account")
+    assert blank.reason == "missing_text"
+    assert api.classify([]) == []
+    with pytest.raises(api.UsageError, match="does not apply"):
+        api.classify(texts, brokers="elsewhere")
+    with pytest.raises(TypeError, match="NoneType"):
+        api.classify([None])
+
+
+def test_the_api_runs_a_worker(rig, loaded_once):
+    rig.send([ticket(1, "I forgot my password")])
+    api.create_worker(**rig.given(until="end")).run()
+    assert [label["label"] for label in rig.labels()] == ["account"]

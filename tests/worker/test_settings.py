@@ -1,0 +1,91 @@
+import pytest
+
+from worker.batching.lanes import Lane
+from worker.cli import COMMANDS, main
+from worker.errors import UsageError
+from worker.settings.load import load_settings
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text, encoding="utf-8"):
+        (path := tmp_path / "worker.toml").write_text(text, encoding)
+        return str(path)
+
+    return write
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config):
+    path = config("max-wait-ms = 1\nmax_batch_size = 1\nmax_batch_tokens = 1")
+    variables = {"TICKET_WORKER_MAX_WAIT_MS": "2", "TICKET_WORKER_MAX_BATCH_SIZE": "2"}
+    batching = load_settings({"max_wait_ms": "3"}, variables, path).batching
+    assert (batching.max_wait_ms, batching.max_batch_size, batching.max_batch_tokens) == (3, 2, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_holds_lanes_and_kafka_properties(config, encoding):
+    text = """input_topic = "a"
+        [kafka_property]
+        linger.ms = 5
+        "consumer.check.crcs" = true
+        [[lane]]
+        name = "vip"
+        topics = ["b"]
+        share = 0.3"""
+    settings = load_settings({}, {"TICKET_WORKER_CONFIG": config(text, encoding)})
+    assert settings.kafka.kafka_property == ("linger.ms=5", "consumer.check.crcs=true")
+    assert settings.batching.lanes() == (Lane("vip", ("b",), share=0.3), Lane("default", share=0.2))
+    assert settings.input_topics == ("a", "b")
+
+
+@pytest.mark.parametrize("value", ["a, b", '["a", "b"]'])
+def test_a_variable_holds_several_values(value):
+    assert load_settings({}, {"TICKET_WORKER_INPUT_TOPIC": value}).input_topics == ("a", "b")
+
+
+def test_the_variables_that_kubernetes_injects_are_ignored():
+    injected = {
+        "TICKET_WORKER_PORT": "tcp://10.0.0.1:9464",
+        "TICKET_WORKER_HTTP_PORT": "tcp://10.0.0.2:9464",
+        "TICKET_WORKER_SERVICE_HOST": "10.0.0.1",
+        "TICKET_WORKER_METRICS_SERVICE_PORT_HTTP": "9464",
+        "TICKET_WORKER_PORT_9464_TCP_ADDR": "10.0.0.1",
+    }
+    assert load_settings({}, injected) == load_settings({})
+
+
+@pytest.mark.parametrize("text", ["2026-03-01T10:00:00+01:00", "2026-03-01 09:00", "1772355600"])
+def test_a_time_is_read_as_people_write_it(text):
+    assert load_settings({"start_from": text}).run.start_from == 1772355600000
+
+
+@pytest.mark.parametrize(
+    ("given", "variables", "file", "message"),
+    [
+        ({}, {"TICKET_WORKER_BROKER": "x"}, "", "Did you mean TICKET_WORKER_BROKERS"),
+        ({}, {}, "max_wait = 1", "Did you mean max_wait_ms"),
+        ({}, {}, "max_wait_ms = ", "not valid TOML"),
+        ({}, {}, "input_topic = []", "at least one"),
+        ({"max_wait_ms": "nan"}, {}, "", "--max-wait-ms: expected a number"),
+        ({"max_batch_size": "0"}, {}, "", "at least 1"),
+        ({"guarantee": "once"}, {}, "", "at-least-once, exactly-once"),
+        ({"skip": ["tickets:1"]}, {}, "", "TOPIC:PARTITION:OFFSET"),
+        ({"lane": ['{name="a"}']}, {}, "", "either topics or match"),
+        ({"lane": ['{name="a", match="p=1", share=1}']}, {}, "", "shares add up"),
+    ],
+)
+def test_a_wrong_setting_is_named(config, given, variables, file, message):
+    with pytest.raises(UsageError, match=message):
+        load_settings(given, variables, config(file))
+
+
+def test_a_mistyped_flag_is_status_2_with_a_suggestion(capsys):
+    assert main(["run", "--max-wait=5"]) == 2
+    assert "Did you mean --max-wait-ms?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"ticket-worker {command}" in capsys.readouterr().out.partition("examples:")[2]

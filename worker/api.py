@@ -1,0 +1,106 @@
+"""The Python API. Settings are keyword arguments, named as in the config file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from worker.delivery.job import Job
+from worker.errors import StopError, UsageError
+from worker.messages.types import Record, Rejection
+from worker.models.types import ModelIdentity
+from worker.runtime.local import label_records
+from worker.runtime.reload import load_model
+from worker.service import Worker
+from worker.settings.declare import settings_of
+from worker.settings.load import SETTINGS, load_settings, unknown_setting
+from worker.settings.model import ModelSettings
+
+__all__ = [
+    "Label",
+    "Refused",
+    "StopError",
+    "TextClassifier",
+    "UsageError",
+    "Worker",
+    "classify",
+    "create_worker",
+]
+
+_TEXT_SETTINGS = {setting.name for setting in settings_of(ModelSettings)} | {
+    "html",
+    "drop_quotes",
+    "min_confidence",
+    "max_value_bytes",
+    "max_batch_size",
+    "max_batch_tokens",
+    "max_attempts",
+}
+
+
+@dataclass(frozen=True)
+class Label:
+    label: str
+    confidence: float
+    top: list[tuple[str, float]]
+    needs_review: bool
+    truncated: bool
+    labels: list[str] | None = None  # from multi-label models only
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A text that the worker would dead-letter, such as a blank one."""
+
+    reason: str
+    detail: str
+
+
+class TextClassifier:
+    """Loads a model once, and gives texts the answers that the worker would."""
+
+    def __init__(self, **settings: Any) -> None:
+        for name in settings.keys() - _TEXT_SETTINGS:
+            if name in SETTINGS:
+                raise UsageError(f"The setting {name} does not apply to plain texts.")
+            raise unknown_setting(name, _TEXT_SETTINGS)
+        self._settings = load_settings(settings)
+        self._model = load_model(self._settings.model)
+        self.model: ModelIdentity = self._model.identity
+
+    def classify(self, texts: Iterable[str]) -> list[Label | Refused]:
+        """One result for each text, in order."""
+        if isinstance(texts, str):
+            raise TypeError("Pass a list of texts, not one text.")
+        records = (Record("", 0, n, None, b"text", _as_ticket(t)) for n, t in enumerate(texts))
+        results: list[Label | Refused] = []
+        label_records(
+            records, self._settings, self._model, lambda _, job: results.append(self._result(job))
+        )
+        return results
+
+    def _result(self, job: Job) -> Label | Refused:
+        if isinstance(job.content, Rejection):
+            return Refused(job.content.reason, job.content.detail)
+        assert job.prediction and job.encoded
+        top, labels = job.prediction
+        doubtful = top[0][1] < self._settings.messages.min_confidence
+        return Label(*top[0], top, doubtful, job.encoded.truncated, labels)
+
+
+def classify(texts: Iterable[str], **settings: Any) -> list[Label | Refused]:
+    """Loads the model on every call. Keep a TextClassifier for more than one."""
+    return TextClassifier(**settings).classify(texts)
+
+
+def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
+    """A worker to `run()`. It reads no environment variables and sets no signal handlers."""
+    return Worker(load_settings(settings, config_path=config))
+
+
+def _as_ticket(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"Expected a text, got {type(text).__name__}.")
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # half an emoji
+    return orjson.dumps({"text": whole})
