@@ -30,6 +30,9 @@ COMMANDS = {
     "dlq": "List, export and replay dead letters.",
     "doctor": "Check a deployment's settings, and say how to mend them.",
     "status": "Show the group's workers, lag and time to drain.",
+    "tune": "Measure this device, and save a profile.",
+    "record": "Save a topic's arrival times and token lengths, with no text.",
+    "plan": "Find the cheapest settings and replicas for a day's load.",
 }
 _SETTING_PREFIX = "setting:"
 

@@ -1,0 +1,163 @@
+"""`plan`: the cheapest settings and replicas for a day's load."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from rich.table import Table
+
+from worker.cli.terminal import console, one_line, progress
+from worker.errors import UsageError
+from worker.planning import counts, report, stored, texts
+from worker.planning.day import CountedDay, Day
+from worker.planning.derive import Delivery
+from worker.planning.plan import REPLAY_TICKETS, Offer, Plan, make_plan
+from worker.planning.profile import load_profile
+from worker.planning.rating import Goal
+from worker.planning.trace import load_trace
+from worker.settings import Settings
+
+SETTINGS = (
+    "latency_budget_ms",
+    "delivery_ms",
+    "guarantee",
+    "commit_interval_ms",
+    *texts.TEXT_SETTINGS,
+    *texts.TOKEN_SETTINGS,
+)
+EXAMPLES = """\
+  ticket-worker plan day.json --latency-budget-ms 250 --profile cpu.json --price-per-hour 0.08
+  ticket-worker plan counts.csv --sample tickets.jsonl --latency-budget-ms 250 \\
+    --profile cpu.json --price-per-hour 0.08 --profile gpu.json --price-per-hour 0.80 \\
+    --out plan.toml --page plan.html"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", help="A trace from `record`; or, with --sample, a table of counts per minute.")
+    add("--sample", metavar="FILE", help="Tickets whose lengths go with the counts.")
+    add("--time-field", metavar="NAME", help=f"The counts' times. Default: {counts.TIME_FIELD}.")
+    add("--count-field", metavar="NAME", help=f"The counts. Default: {counts.COUNT_FIELD}.")
+    add(
+        "--profile", action="append", required=True, metavar="FILE", help="From `tune`. Repeatable."
+    )
+    add(
+        "--price-per-hour",
+        action="append",
+        required=True,
+        type=_number(float, 1e-9, 1e9),
+        metavar="N",
+        help="What one replica costs, in any currency. Give one for each --profile, in order.",
+    )
+    numbers = (
+        ("--scale", float, 1e-9, 1e6, 1.0, "Multiply the load by this."),
+        ("--max-utilisation", float, 0.05, 0.95, Goal.max_utilisation, "Of any replica."),
+        ("--min-replicas", int, 1, 10_000, Goal.min_replicas, "Never run fewer."),
+        ("--startup-s", float, 0, 3600, Goal.startup_s, "A new replica is paid this long unused."),
+        ("--replay-tickets", int, 10_000, 10**8, REPLAY_TICKETS, "Past this, replay pieces."),
+    )
+    for flag, kind, low, high, default, text in numbers:
+        text += f" Default: {default}."
+        add(flag, type=_number(kind, low, high), default=default, metavar="N", help=text)
+    add(
+        "--partitions",
+        type=_number(int, 1, 100_000),
+        metavar="N",
+        help="The topic's partitions. Default: as many as the plan needs.",
+    )
+    add("--out", metavar="FILE", help="Save the settings as TOML, for `run --config`.")
+    add("--page", metavar="FILE", help="Save a page with charts.")
+    add("--json", action="store_true", help="Print JSON in place of the summary.")
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    goal = _goal(args, settings)
+    stored.check_outputs(
+        [args.out, args.page], [args.file, args.sample, args.config, *args.profile]
+    )
+    offers = _offers(args.profile, args.price_per_hour)
+    day, digest = _counted(args, settings) if args.sample else _recorded(args)
+    for offer in offers:
+        if offer.profile.subject.digest != digest:
+            warning = f"{offer.source} is for another model than the one that counted the tokens"
+            print(f"ticket-worker: {warning}. Check --model.", file=sys.stderr)
+    with progress() as bar:
+        task = bar.add_task("Replaying", total=None)
+        plan = make_plan(day, offers, goal, args.replay_tickets, lambda: bar.advance(task))
+    if args.out:
+        stored.save(args.out, report.as_config(plan, settings).encode())
+    if args.page:
+        from worker.planning.page import write_plan  # matplotlib is slow to import
+
+        write_plan(Path(args.page), plan)
+    if args.json:
+        sys.stdout.write(stored.encode("plan", report.as_json(plan)).decode())
+    else:
+        _show(plan)
+    return 0
+
+
+def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            number = kind(text)
+        except ValueError:
+            number = math.nan
+        if not low <= number <= high:
+            wanted = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {wanted} from {low:g} to {high:g}")
+        return number
+
+    return parse
+
+
+def _goal(args: argparse.Namespace, settings: Settings) -> Goal:
+    if (budget_ms := settings.batching.latency_budget_ms) is None:
+        raise UsageError("Give the p99 to plan for, with --latency-budget-ms.")
+    if args.partitions and args.min_replicas > args.partitions:
+        raise UsageError("--min-replicas is over --partitions, so some would get no tickets.")
+    fleet = args.max_utilisation, args.min_replicas, args.partitions, args.startup_s
+    return Goal(budget_ms, Delivery.of(settings), *fleet)
+
+
+def _offers(paths: list[str], prices: list[float]) -> list[Offer]:
+    if len(paths) != len(prices):
+        raise UsageError("Give one --price-per-hour for each --profile, in the same order.")
+    pairs = zip(paths, prices, strict=True)
+    return [Offer(path, load_profile(path), price) for path, price in pairs]
+
+
+def _recorded(args: argparse.Namespace) -> tuple[Day, str]:
+    is_table = Path(args.file).suffix.lower() in (".csv", ".tsv", ".xlsx")
+    if is_table or args.time_field or args.count_field:
+        raise UsageError("Counts say nothing of tickets' lengths. Add --sample FILE.")
+    trace = load_trace(args.file)
+    return trace.day(args.scale), trace.digest
+
+
+def _counted(args: argparse.Namespace, settings: Settings) -> tuple[Day, str]:
+    fields = args.time_field or counts.TIME_FIELD, args.count_field or counts.COUNT_FIELD
+    starts_at_s, per_second = counts.read_counts(args.file, *fields)
+    tokenizing = texts.open_tokenizing(settings.model)
+    sample = texts.sample_texts(args.sample, settings.messages, tokenizing.cleaning)
+    lengths = np.fromiter(tokenizing.lengths(sample), np.int64)
+    return CountedDay(starts_at_s, per_second * args.scale, lengths), tokenizing.digest
+
+
+def _show(plan: Plan) -> None:
+    output = console()
+    output.print(one_line(report.introduction(plan), 1000), end="\n\n")
+    for name, figure in report.headline(plan).items():
+        output.print(f"{name:<24}{figure}")
+    for found in (report.comparison(plan), report.by_hour(plan)):
+        table = Table(box=None, pad_edge=False)
+        for place, title in enumerate(found.header):
+            table.add_column(title, justify="right" if place else "left", no_wrap=not place)
+        for row in found.rows:
+            table.add_row(*(one_line(cell, 24) for cell in row))
+        output.print(f"\n{found.title}", table)
+    for _, text in plan.notes():
+        output.print(f"\n{one_line(text, 1000)}")

@@ -1,0 +1,88 @@
+"""`record`: save a topic's arrival times and token lengths."""
+
+import argparse
+import itertools
+import math
+import time
+from collections.abc import Iterator
+
+from worker.cli.terminal import progress
+from worker.errors import StopError, UsageError
+from worker.kafka.cluster import Cluster
+from worker.kafka.reader import read_topic
+from worker.messages.decode import Decoder
+from worker.messages.types import Record
+from worker.planning import stored, texts
+from worker.planning.trace import trace_records
+from worker.settings import Settings
+from worker.settings.kafka import CONNECTION_SETTINGS
+from worker.settings.load import SETTINGS as DECLARED
+
+SETTINGS = (
+    *CONNECTION_SETTINGS,
+    "input_topic",
+    "group",
+    *texts.TEXT_SETTINGS,
+    "key_id_field",
+    "schema_registry_url",
+    "schema_registry_property",
+    *texts.TOKEN_SETTINGS,
+)
+EXAMPLES = """\
+  ticket-worker record --out day.json
+  ticket-worker record --start-from 2026-03-02T00:00:00Z --until 2026-03-03T00:00:00Z"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", default="trace.json", metavar="FILE", help="Where to save it. Default: trace.json."
+    )
+    parser.add_argument(
+        "--start-from",
+        default="24h",
+        metavar="earliest|TIME",
+        help="Where to start. A time may be an age. Default: 24h.",
+    )
+    parser.add_argument(
+        "--until", default="end", metavar="end|TIME", help="Where to stop. Default: end."
+    )
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    start = DECLARED["start_from"].convert(args.start_from, "--start-from")
+    until = DECLARED["until"].convert(args.until, "--until")
+    if start == "latest" or (until != "end" and until > time.time() * 1000):
+        raise UsageError("`record` reads what a topic already holds. Give times in the past.")
+    stored.check_outputs([args.out], [args.config])
+    cluster = Cluster(settings.kafka)
+    cluster.require_topics(settings.input_topics)
+    tokenizing = texts.open_tokenizing(settings.model)
+    decoder = Decoder(settings.messages, tokenizing.cleaning)
+    with progress() as bar:
+        records = bar.track(_records(settings, cluster, start, until), description="Reading")
+        trace, passed_over = trace_records(records, decoder, tokenizing)
+    if passed_over:
+        print(f"Passed over {', '.join(f'{n:,} {why}' for why, n in passed_over.most_common())}.")
+    if trace is None:
+        topics = ", ".join(settings.input_topics)
+        raise StopError(
+            f"{topics} has no tickets in that time. Check --start-from and --text-field."
+        )
+    stored.save(args.out, trace.encode())
+    print(
+        f"Saved {args.out}: {len(trace.tokens):,} tickets over {trace.seconds / 3600:.1f} h, "
+        f"of {trace.tokens.mean():.0f} tokens on average."
+    )
+    return 0
+
+
+def _records(
+    settings: Settings, cluster: Cluster, start: str | int, until: str | int
+) -> Iterator[Record]:
+    """Senders set timestamps, which need not be in order, so each one is checked."""
+    first_ms = start if isinstance(start, int) else -math.inf
+    end_ms = until if isinstance(until, int) else math.inf
+    topics = (read_topic(settings.kafka, cluster, name, start) for name in settings.input_topics)
+    for record in itertools.chain.from_iterable(topics):
+        if record.timestamp_ms is None or first_ms <= record.timestamp_ms < end_ms:
+            yield record

@@ -1,0 +1,79 @@
+"""`tune`: measure this device, and save a profile."""
+
+import argparse
+import dataclasses
+
+from rich.table import Table
+
+from worker.cli.terminal import console, one_line, progress
+from worker.models.types import Cleaning
+from worker.planning import measure, stored
+from worker.planning.derive import Delivery, derive
+from worker.planning.host import measure_host
+from worker.planning.profile import KNEE_WITHIN, Profile
+from worker.planning.texts import TEXT_SETTINGS, sample_texts
+from worker.runtime.reload import load_model
+from worker.settings import Settings
+from worker.settings.model import ModelSettings
+
+SETTINGS = (ModelSettings, *TEXT_SETTINGS)
+EXAMPLES = """\
+  ticket-worker tune --out cpu.json
+  ticket-worker tune --device cuda --sample tickets.jsonl --out gpu.json
+  ticket-worker run --profile cpu.json --latency-budget-ms 250"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        default="profile.json",
+        metavar="FILE",
+        help="Where to save the profile. Default: profile.json.",
+    )
+    parser.add_argument(
+        "--sample",
+        metavar="FILE",
+        help="Tickets like yours to measure with; none of their text is saved. Default: built in.",
+    )
+
+
+def main(args: argparse.Namespace, settings: Settings) -> int:
+    stored.check_outputs([args.out], [args.sample, args.config])
+    texts = sample_texts(args.sample, settings.messages, Cleaning())
+    model = load_model(settings.model)
+    subject = measure.subject_of(model, settings.model.threads)
+    with progress() as bar:
+        task = bar.add_task("Timing batches", total=None)
+        profile = measure.measure_engine(
+            model, subject, texts, measure.FULL, lambda: bar.advance(task)
+        )
+    profile = dataclasses.replace(profile, host=measure_host(model, texts))
+    stored.save(args.out, profile.encode())
+    _show(profile, settings)
+    print(f"Saved {args.out}.")
+    return 0
+
+
+def _show(profile: Profile, settings: Settings) -> None:
+    print(one_line(f"{profile.model}: {profile.name}"))
+    print(f"Tickets a second. * is the smallest batch within {KNEE_WITHIN:.0%} of the best.\n")
+    console().print(_rates(profile))
+    knee = profile.knee
+    least = derive(profile, 1, Delivery.of(settings), settings.batching).least_budget_ms
+    print(f"\nKnee: {knee.size} tickets or {knee.tokens} tokens a batch.")
+    print(f"Tokenizer: {1 / profile.host.token_wall_s:,.0f} tokens a second.")
+    print(f"Lowest latency budget that leaves headroom for long tickets: {least:.0f} ms.")
+
+
+def _rates(profile: Profile) -> Table:
+    cells = {
+        (point.size, point.length): f"{profile.tickets_per_s(point):,.0f}"
+        + ("*" if point.size == profile.knee_size(point.length) else " ")
+        for point in profile.points
+    }
+    table = Table(box=None, pad_edge=False)
+    for title in ("batch", *(f"{length} tok " for length in profile.lengths)):
+        table.add_column(title, justify="right")
+    for size in sorted({size for size, _ in cells}):
+        table.add_row(str(size), *(cells.get((size, length), "") for length in profile.lengths))
+    return table

@@ -1,0 +1,69 @@
+"""Time the worker's own work: the tokenizer, and the pipeline around an engine that is free."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Sequence
+
+import orjson
+
+from worker.delivery.job import Job
+from worker.messages.labels import LabelWriter
+from worker.messages.types import Record, Ticket
+from worker.models.types import Classifier, Encoded, Prediction
+from worker.planning.profile import Host
+from worker.runtime.local import label_records
+from worker.settings import Settings
+from worker.settings.batching import BatchingSettings
+
+_TICKETS = 2000
+_LARGE_BATCH = 32
+
+
+def measure_host(model: Classifier, texts: Sequence[str]) -> Host:
+    """CPU time is the whole process's, so nothing else may run in it meanwhile."""
+    texts = list(itertools.islice(itertools.cycle(texts), _TICKETS))
+    cpu_s, wall_s, tokens = time.process_time(), time.perf_counter(), 0
+    for start in range(0, _TICKETS, 128):
+        tokens += sum(len(ticket.token_ids) for ticket in model.encode(texts[start : start + 128]))
+    cpu_s, wall_s = time.process_time() - cpu_s, time.perf_counter() - wall_s
+    batched_s, singly_s = (_pipeline_cpu_s(model, texts, size) for size in (_LARGE_BATCH, 1))
+    batch_s = max(0.0, singly_s - batched_s) / (1 - 1 / _LARGE_BATCH)
+    return Host(batch_s, max(0.0, singly_s - batch_s), cpu_s / tokens, wall_s / tokens)
+
+
+def _pipeline_cpu_s(model: Classifier, texts: Sequence[str], batch_size: int) -> float:
+    """For each ticket."""
+    settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
+    values = (orjson.dumps({"id": "1", "text": text}) for text in texts)
+    records = [Record("", 0, n, None, None, value) for n, value in enumerate(values)]
+    writer = LabelWriter(settings.messages)
+
+    def emit(_: Record, job: Job) -> None:
+        if isinstance(job.content, Ticket) and job.prediction:
+            writer.value(job.content, job.prediction, False, model.identity, {})
+
+    free = _FreeModel(model, texts[0])
+    started_s = time.process_time()
+    label_records(records, settings, free, emit)
+    return (time.process_time() - started_s) / len(records)
+
+
+class _FreeModel:
+    """Gives every ticket the tokens and the result of one, at once."""
+
+    def __init__(self, model: Classifier, text: str) -> None:
+        self.identity, self.labels, self.cleaning = model.identity, model.labels, model.cleaning
+        self.max_tokens, self.rejected_engines = model.max_tokens, model.rejected_engines
+        self.traits = dataclasses.replace(model.traits, batches_itself=False)
+        self._encoded = model.encode([text])
+        self._predicted = model.predict(self._encoded)
+
+    def encode(self, texts: Sequence[str]) -> list[Encoded]:
+        return self._encoded * len(texts)
+
+    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+        return self._predicted * len(batch)
+
+    def probe(self) -> None:
+        """It cannot break."""

@@ -1,0 +1,119 @@
+"""One replica on a virtual clock: the worker's own scheduler, and a profile for the device."""
+
+import heapq
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from worker.batching.lanes import DEFAULT_LANE
+from worker.batching.scheduler import Batch, Limits, Scheduler
+from worker.planning.day import Arrivals, Floats
+from worker.planning.derive import Delivery
+from worker.planning.profile import Profile
+from worker.runtime.parts import default_window
+
+
+@dataclass(slots=True)
+class _Ticket:
+    index: int
+    tokens: int
+    arrived_s: float
+    lane: str = DEFAULT_LANE
+    deadline_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    latencies_s: Floats
+    seconds: float  # from the first arrival to the last result
+    batches: int
+    tokens: int
+
+    @property
+    def tickets_per_s(self) -> float:
+        return len(self.latencies_s) / self.seconds
+
+    @property
+    def p99_ms(self) -> float:
+        return 1000 * float(np.quantile(self.latencies_s, 0.99))
+
+
+def simulate(
+    profile: Profile, limits: Limits, delivery: Delivery, arrivals: Arrivals, seed: int = 0
+) -> Outcome:
+    if not len(arrivals.times_s):
+        return Outcome(np.empty(0), 0, 0, 0)
+    replica = _Replica(profile, limits, seed)
+    done_s = np.array(
+        replica.run(_prepared_s(profile, arrivals).tolist(), arrivals.tokens.tolist())
+    )
+    seconds = float(done_s.max() - arrivals.times_s[0])
+    if delivery.exactly_once:
+        interval_s = delivery.commit_interval_ms / 1000
+        done_s = np.ceil(done_s / interval_s) * interval_s
+    latencies_s = done_s - arrivals.times_s + delivery.transit_ms / 1000
+    return Outcome(latencies_s, seconds, replica.batches, int(arrivals.tokens.sum()))
+
+
+def _prepared_s(profile: Profile, arrivals: Arrivals) -> Floats:
+    """When each ticket leaves the one queue in which it is decoded and tokenized."""
+    own_s = np.maximum(profile.host.ticket_cpu_s, arrivals.tokens * profile.host.token_wall_s)
+    total_s = own_s.cumsum()
+    prepared_s: Floats = np.maximum.accumulate(arrivals.times_s - total_s + own_s) + total_s
+    return prepared_s
+
+
+class _Replica:
+    """Running batches all move at one speed, which depends on how many they are. So the device
+    has a clock of work done, and a batch ends when that clock reaches the batch's mark."""
+
+    def __init__(self, profile: Profile, limits: Limits, seed: int) -> None:
+        self.batches = 0
+        self._profile = profile
+        self._scheduler = Scheduler[_Ticket](limits)
+        self._streams = profile.subject.concurrency
+        self._speeds = [profile.speed(max(1, running)) for running in range(self._streams + 1)]
+        self._window = default_window(limits, self._streams)
+        self._random = random.Random(seed)
+
+    def run(self, ready_s: list[float], tokens: list[int]) -> list[float]:
+        """When each ticket's batch ends."""
+        scheduler, count = self._scheduler, len(tokens)
+        running: list[tuple[float, int, Batch[_Ticket]]] = []
+        done_s, ready_s = [0.0] * count, [*ready_s, math.inf]
+        now = work = 0.0
+        read = started = finished = 0
+        while finished < count:
+            speed = self._speeds[len(running)]
+            next_s = ends_s = now + (running[0][0] - work) / speed if running else math.inf
+            if read - finished < self._window:
+                next_s = min(next_s, max(now, ready_s[read]))
+            if read > started and len(running) < self._streams:
+                next_s = min(next_s, scheduler.next_due_s())
+            work, now = work + (next_s - now) * speed, next_s
+            if now == ends_s:
+                for ticket in heapq.heappop(running)[2].tickets:
+                    done_s[ticket.index] = now
+                    finished += 1
+            while ready_s[read] <= now and read - finished < self._window:
+                scheduler.add(_Ticket(read, tokens[read], now))
+                read += 1
+            while read > started and len(running) < self._streams:
+                if not (batch := scheduler.next_batch(now)):
+                    break
+                started, self.batches = started + len(batch.tickets), self.batches + 1
+                heapq.heappush(running, (work + self._work_s(batch), self.batches, batch))
+        return done_s
+
+    def _work_s(self, batch: Batch[_Ticket]) -> float:
+        profile, host = self._profile, self._profile.host
+        lengths = [ticket.tokens for ticket in batch.tickets]
+        engine_s = profile.costs.mixed_s(lengths, profile.subject.pads)
+        work_s = engine_s * self._random.choice(profile.variation) + host.batch_cpu_s
+        if profile.subject.device == "cpu":
+            # The engine's cores also decode and tokenize.
+            host_s = len(lengths) * host.ticket_cpu_s + sum(lengths) * host.token_cpu_s
+            work_s += host_s * self._streams / profile.subject.threads
+        return work_s

@@ -1,0 +1,72 @@
+"""The files that planning keeps: JSON objects that name their kind and version."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+
+from worker.errors import StopError, UsageError
+
+VERSION = 1
+_MADE_BY = {"profile": "tune", "trace": "record"}
+
+T = TypeVar("T")
+
+
+def encode(kind: str, content: Mapping[str, Any], *, indent: bool = True) -> bytes:
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    document = {"format": f"ticket-worker-{kind}", "version": VERSION, **content}
+    return orjson.dumps(document, option=options | (orjson.OPT_INDENT_2 if indent else 0))
+
+
+def load(kind: str, path: str, build: Callable[[dict[str, Any]], T]) -> T:
+    """`build` raises KeyError, TypeError or ValueError for content that is not sound."""
+    remedy = f"Make one with `ticket-worker {_MADE_BY[kind]}`."
+    try:
+        content = Path(path).read_bytes()
+        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        document = orjson.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the {kind} {path}: {error.strerror}. {remedy}") from None
+    except ValueError:
+        raise UsageError(f"{path} is not a {kind}, or is cut short. {remedy}") from None
+    if not isinstance(document, dict) or document.get("format") != f"ticket-worker-{kind}":
+        raise UsageError(f"{path} is not a {kind}. {remedy}")
+    try:
+        if document["version"] > VERSION:
+            raise UsageError(f"The {kind} {path} is from a newer release. Upgrade ticket-worker.")
+        return build(document)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        fault = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise UsageError(f"The {kind} {path} is damaged ({fault}). {remedy}") from None
+
+
+def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = ()) -> None:
+    """Call it before long work."""
+    taken = {os.path.realpath(name) for name in inputs if name}
+    for name in filter(None, outputs):
+        path = Path(name)
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"Cannot write {name}. Name a file in a folder that exists.")
+        if os.path.realpath(name) in taken:
+            raise UsageError(f"{name} is named twice, and would be replaced. Name another file.")
+        taken.add(os.path.realpath(name))
+
+
+def save(path: str, content: bytes) -> None:
+    """A worker that starts meanwhile reads the old file or the new one, never a part."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            Path(path).write_bytes(content)  # a pipe or a device
+        else:
+            draft.write_bytes(content)
+            draft.replace(target)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise StopError(f"Cannot write {path}: {error.strerror}.") from None
