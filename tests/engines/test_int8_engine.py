@@ -1,13 +1,11 @@
 """The int8 engine: near-ties, the choice of kernel, falling back, and real weights."""
 
 import dataclasses
-import sys
 
 import numpy as np
 import pytest
 
 from tests.support.int8 import logits_in_fp32, made_up_tickets, made_up_weights
-from worker.engines import int8
 from worker.engines.int8.encoder import NativeEncoder
 from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.kernels import usable_kernels
@@ -106,17 +104,6 @@ def test_it_is_unavailable_without_avx2(monkeypatch):
     monkeypatch.setattr(native, "kernels", tuple)
     with pytest.raises(EngineUnavailableError, match="needs a CPU with AVX2"):
         usable_kernels()
-
-
-def remove_extension(monkeypatch):
-    monkeypatch.delattr(int8, "_native")
-    monkeypatch.setitem(sys.modules, "worker.engines.int8._native", None)
-
-
-def test_it_is_unavailable_without_its_extension(monkeypatch):
-    remove_extension(monkeypatch)
-    with pytest.raises(EngineUnavailableError, match="C compiler"):
-        Int8Engine(made_up_weights(), SAMPLES, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from worker.engines.protocol import EngineUnavailableError
 
 _ALL = ("avx2", "avx_vnni", "avx512_vnni", "amx")
 # torch's and oneDNN's caps on instruction sets. A value that is not listed here caps nothing.
-_ONEDNN_CAPS = {
+_ONEDNN_CAPS: dict[str, tuple[str, ...]] = {
     "sse41": (),
     "avx": (),
     "avx2": ("avx2",),
@@ -19,8 +19,8 @@ _ONEDNN_CAPS = {
     "avx10_1_512": _ALL[:3],
 }
 _CAPS: dict[str, dict[str, tuple[str, ...]]] = {
-    "ONEDNN_MAX_CPU_ISA": {**_ONEDNN_CAPS},
-    "DNNL_MAX_CPU_ISA": {**_ONEDNN_CAPS},
+    "ONEDNN_MAX_CPU_ISA": _ONEDNN_CAPS,
+    "DNNL_MAX_CPU_ISA": _ONEDNN_CAPS,
     "ATEN_CPU_CAPABILITY": {"default": (), "avx2": ("avx2",)},
 }
 

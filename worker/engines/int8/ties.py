@@ -5,7 +5,10 @@ import numpy as np
 from worker.engines.int8.encoder import Floats
 from worker.engines.protocol import Logits
 
-_TYPICAL_ERRORS = 3.0
+_TYPICAL_ERRORS = 2.5
+# A fine-tuned model is sure of most tickets, and its rare near-ties carry about three times its
+# typical error. Being rare, they cost little to rescore with room to spare.
+_SHARE_OF_TYPICAL_LEAD = 0.07
 
 
 def leads(logits: Logits, multi_label: bool) -> Floats:
@@ -18,7 +21,7 @@ def leads(logits: Logits, multi_label: bool) -> Floats:
 
 
 def near_tie_lead(rough: Logits, precise: Logits, multi_label: bool) -> float:
-    """A few times the error that 8 bits make in the samples' leads.
+    """The lead under which a ticket is rescored, from the samples' logits in 8 and in 16 bits.
 
     It is measured because logits have no common scale: a head may be ten times as steep as another.
     """
@@ -28,4 +31,6 @@ def near_tie_lead(rough: Logits, precise: Logits, multi_label: bool) -> float:
     else:
         # Only differences between a ticket's logits matter to a softmax.
         variance = 2 * errors.var(axis=1, ddof=1).mean()
-    return float(np.float32(_TYPICAL_ERRORS * np.sqrt(variance)))
+    typical_lead = np.median(leads(precise, multi_label))
+    lead = max(_TYPICAL_ERRORS * np.sqrt(variance), _SHARE_OF_TYPICAL_LEAD * typical_lead)
+    return float(np.float32(lead))
