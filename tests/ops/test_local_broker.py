@@ -2,25 +2,48 @@ import hashlib
 import io
 import socket
 import tarfile
+import threading
+from contextlib import closing
 
 import pytest
-from confluent_kafka import KafkaException
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from ops.broker import broker
-from tests.support.kafka import make_topic, produce, read_topic
+from tests.support.kafka import make_topic, read_topic
+from tests.support.rig import wait_until
+from worker.kafka.config import client_config
+from worker.settings.kafka import KafkaSettings
 
 
-def test_records_outlive_a_freeze_and_a_kill(own_broker):
-    topic = make_topic(own_broker.bootstrap)
-    produce(own_broker.bootstrap, topic, [b"kept"])
+def test_a_transactional_producer_and_its_records_outlive_a_freeze_and_a_kill(own_broker):
+    address = own_broker.bootstrap
+    topic = make_topic(address)
+    kafka = KafkaSettings(brokers=address)
+    producer = Producer(client_config("producer", kafka, required={"transactional.id": "one"}))
+    with closing(Consumer({"group.id": "group", "log_level": 0})) as consumer:
+        membership = consumer.consumer_group_metadata()
+
+    def transact(value):
+        producer.begin_transaction()
+        producer.produce(topic, value)
+        producer.send_offsets_to_transaction([TopicPartition(topic, 0, 1)], membership, 60)
+        producer.commit_transaction(60)
+
+    producer.init_transactions(60)
+    transact(b"before")
     own_broker.freeze()
     with pytest.raises(KafkaException):
-        AdminClient({"bootstrap.servers": own_broker.bootstrap}).list_topics(timeout=0.3)
+        AdminClient({"bootstrap.servers": address}).list_topics(timeout=0.3)
     own_broker.thaw()
     own_broker.kill()
     own_broker.restart()
-    assert [record.value() for record in read_topic(own_broker.bootstrap, topic)] == [b"kept"]
+    # In a thread, because with librdkafka's own defaults this hangs past its timeout.
+    second = threading.Thread(target=transact, args=(b"after",), daemon=True)
+    second.start()
+    second.join(60)
+    assert not second.is_alive()
+    wait_until(lambda: [r.value() for r in read_topic(address, topic)] == [b"before", b"after"])
 
 
 def test_a_busy_port_and_a_wrong_one_are_explained(monkeypatch, capsys):

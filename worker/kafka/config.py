@@ -32,6 +32,9 @@ _BASE: dict[Kind, dict[str, Any]] = {
     # Asking about a mistyped topic must not create it.
     "admin": {"allow.auto.create.topics": False},
 }
+# After all brokers were away, librdkafka 2.16 bootstraps again, and from then on its
+# send_offsets_to_transaction hangs, whatever its timeout.
+_TRANSACTIONAL = {"metadata.recovery.strategy": "none"}
 _EARLY_COMMIT = "offsets would be committed before their labels are safe, and tickets lost"
 # name: (the values that are safe, what any other would do)
 _GUARDED = {
@@ -83,6 +86,8 @@ def client_config(
     }
     config |= _BASE[kind] | _with_canonical_names(defaults)
     fixed = _with_canonical_names(required)
+    if "transactional.id" in config | fixed:
+        config = _TRANSACTIONAL | config
     if kafka.msk_iam_region:
         fixed |= msk_properties(kafka.msk_iam_region)
     if "group.protocol" in chosen and chosen["group.protocol"].value.lower() == "consumer":
