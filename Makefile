@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 PACKAGING := pyproject.toml constraints.txt setup.py $(wildcard worker/engines/int8/native/*.[ch])
 
-.PHONY: bench-install install demo test lint kafka lock model
+.PHONY: docs bench-install install demo test lint kafka lock model
 
 install: .venv/.installed
 
@@ -19,6 +19,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python docs/generate.py --check
+
+docs: install
+	$(BIN)/python docs/generate.py
 
 # The peers get their own environment, so that they cannot move what the tests run on.
 # Our pins override theirs, so that all use one Kafka client.

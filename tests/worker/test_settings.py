@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from worker.batching.lanes import Lane
@@ -89,3 +91,16 @@ def test_help_has_examples(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"ticket-worker {command}" in capsys.readouterr().out.partition("examples:")[2]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("cla", "classify"), ("run --guar", "--guarantee"), ("run --guarantee e", "exactly-once")],
+)
+def test_bash_completes_commands_flags_and_choices(capsys, typed, offered):
+    assert main(["completion", "bash"]) == 0
+    press_tab = f"""
+        COMP_WORDS=(ticket-worker {typed}); COMP_CWORD={len(typed.split())}
+        _shtab_ticket_worker; echo ${{COMPREPLY[@]}}"""
+    script = capsys.readouterr().out + press_tab
+    assert subprocess.check_output(["bash"], input=script, text=True).split() == [offered]

@@ -33,6 +33,7 @@ COMMANDS = {
     "tune": "Measure this device, and save a profile.",
     "record": "Save a topic's arrival times and token lengths, with no text.",
     "plan": "Find the cheapest settings and replicas for a day's load.",
+    "completion": "Print a script for the shell's tab completion.",
 }
 _SETTING_PREFIX = "setting:"
 
