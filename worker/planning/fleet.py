@@ -12,7 +12,7 @@ from worker.planning.profile import Profile
 from worker.planning.rating import Goal, Rating
 from worker.planning.simulate import Outcome, simulate
 
-_PEAK_TICKETS = 6000
+_PEAK_TICKETS = 10_000
 _PARTITION_COUNTS = (6, 12, 24, 36, 48, 60, 120, 180, 240, 360, 720)  # each has many divisors
 _UNEVEN_COST = 1.05  # what uneven shares of the partitions may add to the device time
 _PIECES_AN_HOUR = 12

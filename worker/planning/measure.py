@@ -39,7 +39,7 @@ class Effort:
 
 
 FULL = Effort(step=2, reach=4, passes=3, point_s=0.05, sample_s=5.0)
-SHORT = Effort(step=4, reach=2, passes=2, point_s=0.0, sample_s=0.4)
+SHORT = Effort(step=4, reach=2, passes=3, point_s=0.005, sample_s=0.5)
 
 
 def subject_of(model: Classifier, threads: int | None) -> Subject:

@@ -51,10 +51,11 @@ class Plan:
 
     @property
     def lag_threshold(self) -> int:
-        """By Little's law, the uncommitted records of one replica at the most load it may take."""
-        rating, delivery = self.chosen.rating, self.goal.delivery
-        until_commit_ms = 0 if delivery.exactly_once else delivery.commit_interval_ms / 2
-        return math.ceil(rating.safe_per_s * (rating.mean_ms + until_commit_ms) / 1000)
+        """By Little's law, a replica's uncommitted records when its tickets take the budget."""
+        delivery = self.goal.delivery
+        until_commit_ms = 0 if delivery.exactly_once else delivery.commit_interval_ms
+        lagging_ms = self.goal.budget_ms + until_commit_ms
+        return math.ceil(self.chosen.rating.safe_per_s * lagging_ms / 1000)
 
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each has a name for programs and a sentence for people."""
@@ -149,8 +150,14 @@ def make_plan(
         option(name, offer, rater.rate(limits), _OTHERS_REPLAY_SHARE)
         for name, limits in rater.baselines().items()
     ]
+    # Steady load ranked the settings, and on this day's own shape a baseline may do better.
+    for baseline in baselines:
+        if baseline.meets_budget and baseline.cost < chosen.cost:
+            rival = option("plan", offer, baseline.rating, 1)
+            chosen = rival if rival.meets_budget and rival.cost < chosen.cost else chosen
     others = [found for found in others if found.offer != offer]
-    return Plan(day, goal, chosen, baselines, others, tried[offer])
+    ratings = tried[offer] + [baseline.rating for baseline in baselines]
+    return Plan(day, goal, chosen, baselines, others, ratings)
 
 
 def _cannot_be_met(goal: Goal, ratings: list[Rating]) -> StopError:

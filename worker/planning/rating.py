@@ -11,7 +11,7 @@ from worker.planning.profile import Profile
 from worker.planning.simulate import Outcome, simulate
 from worker.settings.batching import BatchingSettings
 
-_TICKETS = 6000
+_TICKETS = 15_000
 _TICKETS_PER_PLACE = 60  # so that large batches are judged on enough of them
 _LOADS = (0.05, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 _HALVINGS = 3
@@ -35,7 +35,6 @@ class Rating:
     capacity_per_s: float  # under a backlog
     safe_per_s: float  # the most that keeps the budget; 0 if no load does
     p99_ms: float  # at that load, or the least at any
-    mean_ms: float
 
 
 class Rater:
@@ -78,7 +77,7 @@ class Rater:
                 break
             failed.append((load, outcome))
         else:
-            return _rating(limits, capacity, 0, min((o for _, o in failed), key=lambda o: o.p99_ms))
+            return Rating(limits, capacity, 0, min(outcome.p99_ms for _, outcome in failed))
         too_much = failed[-1][0] if failed else load
         for _ in range(_HALVINGS if failed else 0):
             middle = (load + too_much) / 2
@@ -86,7 +85,7 @@ class Rater:
                 load, outcome = middle, trial
             else:
                 too_much = middle
-        return _rating(limits, capacity, load * capacity, outcome)
+        return Rating(limits, capacity, load * capacity, outcome.p99_ms)
 
     def curve(self, rating: Rating) -> list[tuple[float, float]]:
         """Utilisation, and the p99 there."""
@@ -105,8 +104,3 @@ def best_of(ratings: list[Rating]) -> Rating:
         (rating for rating in ratings if rating.safe_per_s >= _AS_GOOD * most_per_s),
         key=lambda rating: rating.p99_ms,
     )
-
-
-def _rating(limits: Limits, capacity: float, safe_per_s: float, outcome: Outcome) -> Rating:
-    mean_ms = 1000 * float(outcome.latencies_s.mean())
-    return Rating(limits, capacity, safe_per_s, outcome.p99_ms, mean_ms)

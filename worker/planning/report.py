@@ -118,7 +118,7 @@ def by_hour(plan: Plan) -> Table:
 def settings_tried(plan: Plan) -> Table:
     rows = [
         [
-            *(f"{value:,g}" for value in _limits(rating.limits).values()),
+            *(f"{value:,.0f}" for value in _limits(rating.limits).values()),
             f"{rating.capacity_per_s:,.0f}",
             f"{rating.safe_per_s:,.0f}" if rating.safe_per_s else "-",
             f"{rating.p99_ms:,.0f}",

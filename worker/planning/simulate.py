@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +44,9 @@ def simulate(
 ) -> Outcome:
     if not len(arrivals.times_s):
         return Outcome(np.empty(0), 0, 0, 0)
-    replica = _Replica(profile, limits, seed)
+    # Drawn for each ticket rather than each batch, so that all settings meet the same luck.
+    variation = np.random.default_rng(seed).choice(profile.variation, len(arrivals.tokens))
+    replica = _Replica(profile, limits, variation.tolist())
     done_s = np.array(
         replica.run(_prepared_s(profile, arrivals).tolist(), arrivals.tokens.tolist())
     )
@@ -69,14 +70,14 @@ class _Replica:
     """Running batches all move at one speed, which depends on how many they are. So the device
     has a clock of work done, and a batch ends when that clock reaches the batch's mark."""
 
-    def __init__(self, profile: Profile, limits: Limits, seed: int) -> None:
+    def __init__(self, profile: Profile, limits: Limits, variation: list[float]) -> None:
         self.batches = 0
         self._profile = profile
         self._scheduler = Scheduler[_Ticket](limits)
         self._streams = profile.subject.concurrency
         self._speeds = [profile.speed(max(1, running)) for running in range(self._streams + 1)]
         self._window = default_window(limits, self._streams)
-        self._random = random.Random(seed)
+        self._variation = variation
 
     def run(self, ready_s: list[float], tokens: list[int]) -> list[float]:
         """When each ticket's batch ends."""
@@ -111,7 +112,8 @@ class _Replica:
         profile, host = self._profile, self._profile.host
         lengths = [ticket.tokens for ticket in batch.tickets]
         engine_s = profile.costs.mixed_s(lengths, profile.subject.pads)
-        work_s = engine_s * self._random.choice(profile.variation) + host.batch_cpu_s
+        longest = batch.tickets[lengths.index(max(lengths))]
+        work_s = engine_s * self._variation[longest.index] + host.batch_cpu_s
         if profile.subject.device == "cpu":
             # The engine's cores also decode and tokenize.
             host_s = len(lengths) * host.ticket_cpu_s + sum(lengths) * host.token_cpu_s
