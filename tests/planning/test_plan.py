@@ -66,6 +66,12 @@ def test_partitions_that_do_not_divide_cost_replicas():
         planned(day_of(330), partitions=2)
 
 
+def test_a_short_peak_that_the_partitions_cannot_take_is_told():
+    day = day_of(50, 50, 50, 50)
+    day.per_second[:60] = 150
+    assert "needs 2 replicas" in dict(planned(day, partitions=1).notes())["too_few_partitions"]
+
+
 def test_a_budget_under_one_ticket_s_time_is_refused():
     with pytest.raises(StopError, match=r"least at any load is 2\d ms"):
         planned(day_of(10), budget_ms=15)

@@ -33,6 +33,7 @@ class Fleet:
     hours: list[Hour]
     p99_ms: float  # over the day
     device_hours: float  # with start-ups
+    wanted_replicas: int  # at the peak, were there partitions enough
 
     @property
     def peak_replicas(self) -> int:
@@ -77,6 +78,7 @@ class Sizer:
             if self._goal.partitions or max(counts) <= partitions:
                 break
             partitions = _next_partition_count(max(counts) - 1)
+        wanted = max(*counts, math.ceil(max(self._peaks_per_s) / self._per_s))
         counts = [min(count, partitions) for count in counts]
         shares = [busiest_share(count, partitions) for count in counts]
         tickets = sum(self._day.tickets(span) * s for span, s in zip(spans, shares, strict=True))
@@ -85,7 +87,7 @@ class Sizer:
             self._hold_hour(*pair, partitions, part) for pair in zip(spans, counts, strict=True)
         ]
         paid = device_hours([hour.replicas for hour in hours], spans, self._goal.startup_s)
-        return Fleet(partitions, hours, self._p99_ms(hours), paid)
+        return Fleet(partitions, hours, self._p99_ms(hours), paid, wanted)
 
     def _estimates(self, partitions: int) -> list[int]:
         """By the rate of each hour's busiest minute."""

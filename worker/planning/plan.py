@@ -59,6 +59,12 @@ class Plan:
 
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each has a name for programs and a sentence for people."""
+        if (fleet := self.chosen.fleet).wanted_replicas > fleet.partitions:
+            yield (
+                "too_few_partitions",
+                f"The busiest minute needs {fleet.wanted_replicas} replicas, and the partitions "
+                f"allow {fleet.partitions}. Expect late labels then, or add partitions.",
+            )
         yield from self._unfilled_batches()
         for option in (self.chosen, *self.other_profiles):
             yield from self._limit_on_the_host(option)
