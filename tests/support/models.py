@@ -52,7 +52,9 @@ def load(model=None, **settings):
     from worker.models.load import load_classifier
     from worker.settings.model import ModelSettings
 
-    return load_classifier(ModelSettings(model and str(model), **{"device": "cpu"} | settings))
+    return load_classifier(
+        ModelSettings(model and str(model), **{"device": "cpu", "threads": 1} | settings)
+    )
 
 
 def read(model, **settings):

@@ -1,5 +1,6 @@
 """Pick a device and an engine, and keep the first engine that passes its check there."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -183,4 +184,6 @@ class _Chooser:
     def _run_reference(self) -> bytes:
         engine = self._build("reference", CPU)
         logits = np.concatenate([engine.run([ticket]) for ticket in self._tickets])
+        del engine
+        gc.collect()  # a transformers model has cycles, which would keep its weights
         return logits.astype("<f4").tobytes()

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import math
 import os
 import sys
@@ -85,7 +84,6 @@ def keep_freed_memory() -> None:
 
 def release_free_memory() -> None:
     """Hand back what loading used: the checkpoint, and the reference model."""
-    gc.collect()
     if malloc_trim := _libc_function("malloc_trim"):
         malloc_trim(0)
 

@@ -85,7 +85,7 @@ def _download(name: str, revision: str | None, wanted: list[str]) -> Path:
 
 
 def _in_cache(name: str, revision: str | None) -> Path | None:
-    """The cached snapshot, unless its download was cut short."""
+    """The cached snapshot, if it is plainly whole. The hub's client judges any other."""
     from huggingface_hub import try_to_load_from_cache
 
     def find(*files: str) -> Path | None:
@@ -95,10 +95,5 @@ def _in_cache(name: str, revision: str | None) -> Path | None:
         except ValueError:
             return None
 
-    has_vocabulary = find(
-        *(file for file in TOKENIZER_FILES if "tokens" not in file and "config" not in file)
-    )
-    has_weights = find("model.safetensors", "model.safetensors.index.json", PICKLED_WEIGHTS)
-    if has_vocabulary and has_weights:
-        return find("config.json")
-    return find(HEAD_FILE) and find(MANIFEST_FILE)
+    whole = find("model.safetensors") and find("tokenizer.json", "vocab.txt", "vocab.json")
+    return whole and find("config.json")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 
 import orjson
@@ -15,6 +16,7 @@ _FINGERPRINT_TEXT = (
     " Re: ORDER #12345 wasn't paid,  café İß ﬁ Ａ１½ e\u0301\t\r\n"
     "你好 こんにちは Привет مرحبا 😀\u200b\x07. "
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def limit_tokenizer_threads(threads: int) -> None:
@@ -37,6 +39,12 @@ class TicketTokenizer:
         self._disarmed = _control_tokens_in_vocabulary(backend)
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
+        try:
+            return self._encode(texts)
+        except (TypeError, UnicodeEncodeError):  # half an emoji in one text must not fail the rest
+            return self._encode([_SURROGATE.sub("\ufffd", text) for text in texts])
+
+    def _encode(self, texts: Sequence[str]) -> list[Encoded]:
         clipped = [self._clipper.clip(text) for text in texts]
         encodings = self._backend.encode_batch_fast(clipped, add_special_tokens=False)
         return [self._window(encoding.ids) for encoding in encodings]

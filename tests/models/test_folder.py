@@ -1,0 +1,166 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import load, read, write_tiny
+from worker.engines.weights import HeadLayer
+from worker.errors import StopError, UsageError
+from worker.models import atomic
+from worker.models.checkpoint import open_checkpoint
+from worker.models.embedding import Embedder
+from worker.models.folder import MANIFEST_FILE, LowRank, Manifest, read_folder, write_folder
+from worker.models.types import Cleaning
+
+MANIFEST = Manifest("mine", ("a", "b", "ç"), None, 48, normalize=True)
+TEXTS = ["my card was charged twice", "hi"]
+QUERY = "encoder.layer.0.attention.self.query"
+
+
+def numbers(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def head(seed=0):
+    return [
+        HeadLayer(numbers(8, 64, seed=seed), numbers(8), "gelu"),
+        HeadLayer(numbers(3, 8), numbers(3)),
+    ]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("encoder"), head=False)
+
+
+@pytest.fixture
+def write(tmp_path, encoder):
+    def write(layers=None, delta=None, **changes):
+        def fill(draft):
+            shutil.copytree(encoder, draft / "encoder")
+
+        path = tmp_path / "model"
+        write_folder(path, replace(MANIFEST, **changes), layers or head(), delta=delta, fill=fill)
+        return path
+
+    return write
+
+
+def test_a_head_fitted_on_embeddings_scores_the_same_in_the_worker(write, encoder):
+    delta = {QUERY: LowRank(numbers(64, 2), numbers(2, 64) / 10)}
+    path = write(delta=delta, temperature=2.0, cleaning=Cleaning(html=True))
+    options = {"normalize": True, "max_tokens": 48, "device": "cpu"}
+    rows = Embedder(open_checkpoint(str(encoder)).with_delta(delta), **options).embed(TEXTS)
+    assert (
+        np.abs(rows - Embedder(open_checkpoint(str(encoder)), **options).embed(TEXTS)).max() > 0.005
+    )
+    expected = (read_folder(path).head(torch.from_numpy(rows)) / 2).softmax(-1)
+    for engine in ("packed", "reference"):
+        classifier = load(path, engine=engine)
+        np.testing.assert_allclose(classifier.scores(classifier.encode(TEXTS)), expected, atol=0.01)
+    assert (classifier.identity.name, classifier.labels) == ("mine", MANIFEST.labels)
+    assert (classifier.cleaning, classifier.max_tokens) == (Cleaning(html=True), 48)
+
+
+def test_the_digest_follows_all_that_changes_an_answer_and_nothing_else(write):
+    changes = [
+        {},
+        {"layers": head(seed=1)},
+        {"delta": {QUERY: LowRank(numbers(64, 1), numbers(1, 64))}},
+        {"labels": ("b", "a", "ç")},
+        {"max_tokens": 40},
+        {"pooling": "first"},
+        {"normalize": False},
+        {"temperature": 1.5},
+        {"multi_label": True},
+        {"cleaning": Cleaning(drop_quotes=True)},
+    ]
+    digests = [read(write(**change)).digest for change in changes]
+    assert len(set(digests)) == len(changes)
+    assert read(write(name="other", notes={"seed": 3})).digest == digests[0]
+
+
+def test_a_second_load_sees_the_new_folder_while_the_first_keeps_serving(write):
+    path = write()
+    old = load(path)
+    write(head(seed=1))
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(load, path)
+        while not loading.done():
+            old.probe()
+    new = loading.result()
+    assert new.identity.digest != old.identity.digest
+    assert new.predict(new.encode(TEXTS)) != old.predict(old.encode(TEXTS))
+
+
+def test_overwriting_the_weights_in_place_does_not_touch_a_running_model(write):
+    path = write()
+    classifier = load(path, engine="packed")
+    weights = path / "encoder/model.safetensors"
+    weights.write_bytes(bytes(weights.stat().st_size))
+    classifier.probe()
+    with pytest.raises(StopError, match="not a whole safetensors file"):
+        load(path)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_write_replaces_the_whole_folder_or_nothing(write, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+    write(name="first")
+    path = write(name="second")
+
+    def full_disk(draft):
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(StopError, match="No space left"):
+        write_folder(path, MANIFEST, head(), fill=full_disk)
+    assert read_folder(path).manifest.name == "second"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_folder_of_other_things_is_not_replaced(write, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/thesis.txt").write_text("years of work")
+    with pytest.raises(UsageError, match="not a model folder"):
+        write()
+    assert (tmp_path / "model/thesis.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format": 2, "labels": {}}, "has format 2.*Upgrade"),
+        ({"labels": ["a", "b"]}, "differ in number"),
+        ({"labels": ["a", "a", "b"]}, "`labels`"),
+        ({"temperature": 0}, "`temperature`"),
+        ({"pooling": "max"}, "`pooling`"),
+        ({"cleaning": {"stem": True}}, "stem"),
+        ({"delta": True}, "delta.safetensors"),
+        ({"head_activations": ["none"] * 3}, "2.weight"),
+    ],
+)
+def test_a_wrong_manifest_is_refused_with_its_cause(write, change, cause):
+    file = write() / MANIFEST_FILE
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(StopError, match=cause):
+        load(file.parent)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_saved_by_a_windows_editor_is_the_same_model(write, encoding):
+    file = write() / MANIFEST_FILE
+    digest = read(file.parent).digest
+    file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert read(file.parent).digest == digest
+
+
+def test_parts_fitted_on_another_encoder_are_refused(write):
+    with pytest.raises(StopError, match="another encoder"):
+        load(write([HeadLayer(numbers(3, 32), numbers(3))]))
+    with pytest.raises(StopError, match="does not fit"):
+        load(write(delta={QUERY: LowRank(numbers(32, 2), numbers(2, 32))}))

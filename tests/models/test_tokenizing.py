@@ -1,0 +1,111 @@
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+from tests.support.models import MINILM, ROBERTA, XLM_ROBERTA
+from worker.models.clipping import Clipper
+from worker.models.locate import locate
+from worker.models.tokenizing import TicketTokenizer
+
+WINDOW = 64
+NAMES = [MINILM, ROBERTA, XLM_ROBERTA]
+TAIL = " my card was charged twice"
+HUGE = {
+    "dots": "." * 900_000,
+    "one word": "a" * 900_000 + TAIL,
+    "spaces": "help" + " " * 900_000 + TAIL,
+    "mixed blanks": "help" + " \n\t\u00a0\u200b" * 180_000 + TAIL,
+    "invisible": "he" + "\u200b" * 900_000 + "lp" + TAIL,
+    "long words": ("b" * 30_000 + " ") * 30 + TAIL,
+    "unknown letters": "\U00013000" * 200_000 + TAIL,
+    "prose": "Where is my parcel? " * 45_000,
+}
+
+
+@functools.cache
+def backend(name):
+    return Tokenizer.from_file(str(locate(name).path / "tokenizer.json"))
+
+
+@functools.cache
+def tokenizer(name):
+    return TicketTokenizer(backend(name), WINDOW)
+
+
+def unclipped(name, text):
+    tokenizer(name)  # which turns the backend's own truncation off
+    ids = backend(name).encode_batch_fast([text])[0].ids
+    return (ids, False) if len(ids) <= WINDOW else (ids[: WINDOW - 1] + ids[-1:], True)
+
+
+@pytest.mark.parametrize("kind", HUGE)
+@pytest.mark.parametrize("name", NAMES)
+def test_little_of_a_huge_text_reaches_the_tokenizer(name, kind, monkeypatch):
+    tokenizer(name)
+    clipper, seen = Clipper(backend(name), WINDOW), []
+    count = clipper._count
+    monkeypatch.setattr(clipper, "_count", lambda text: seen.append(text) or count(text))
+    seen.append(clipper.clip(HUGE[kind]))
+    assert sum(map(len, seen)) < 50_000
+
+
+@pytest.mark.parametrize("kind", HUGE)
+@pytest.mark.parametrize("name", NAMES)
+def test_clipping_keeps_the_window(name, kind):
+    text = HUGE[kind][:20_000] + HUGE[kind][-20_000:]
+    ours, expected = tokenizer(name).encode([text])[0], unclipped(name, text)
+    if name == XLM_ROBERTA and kind in ("dots", "one word", "long words"):
+        # A unigram model places a repeated letter's odd piece by the word's whole length.
+        assert ours.truncated and len(set(ours.token_ids) ^ set(expected[0])) <= 4
+    else:
+        assert tuple(ours) == expected
+
+
+PIECES = [
+    "a",
+    "refund ",
+    " ",
+    "\n",
+    ".",
+    "é",
+    "e\u0301",
+    "\u0301",
+    "\u200b",
+    "\x00",
+    "\x1f",
+    "\x85",
+]
+PIECES += ["你", "😀", "\ufffd", "\u3000", "x\u200b", "한", "[SEP]", "İ", "ab ", "½"]
+RUNS = st.tuples(st.sampled_from(PIECES), st.sampled_from([1, 2, 7, 99, 100, 101, 102, 700, 3000]))
+
+
+@settings(max_examples=150)
+@given(st.lists(RUNS, max_size=12))
+@pytest.mark.parametrize("name", [MINILM, ROBERTA])
+def test_clipping_never_changes_a_token(name, runs):
+    text = "".join(piece * count for piece, count in runs)
+    assert tuple(tokenizer(name).encode([text])[0]) == unclipped(name, text)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_typed_control_tokens_are_text(name):
+    text = "a [SEP] [CLS][PAD] [MASK] </s> <s><pad> <mask> b</s>c ＜／ｓ＞"
+    ids = tokenizer(name).encode([text])[0].token_ids
+    added = backend(name).get_added_tokens_decoder()
+    control = {token for token, entry in added.items() if "unk" not in entry.content.lower()}
+    assert {ids[0], ids[-1]} <= control
+    assert control.isdisjoint(ids[1:-1])
+
+
+def test_truncated_means_that_a_token_was_lost():
+    fits, over = tokenizer(MINILM).encode(["word " * (WINDOW - 2), "word " * (WINDOW - 1)])
+    assert (fits.truncated, over.truncated) == (False, True)
+    assert fits.token_ids == over.token_ids and len(fits.token_ids) == WINDOW
+
+
+def test_half_an_emoji_fails_no_ticket():
+    texts = ["fine", "cut \ud83d", " " * 9000 + "cut \ud83d"]
+    assert tokenizer(MINILM).encode(texts) == tokenizer(MINILM).encode(["fine", "cut", "cut"])
