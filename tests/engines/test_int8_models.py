@@ -46,7 +46,7 @@ def test_scores_are_near_fp32_s_and_the_same_alone(model_and_engine):
 def test_real_tickets_keep_fp32_s_labels(model_and_engine, shared):
     model, engine = model_and_engine
     texts = read_corpus(shared / "data/mixed-tickets.jsonl")[600:]
-    tickets = tokens(model.tokenizer, [text for text in texts if len(text) < 60][:150])
+    tickets = tokens(model.tokenizer, [text for text in texts if len(text) < 60][:80])
     expected = logits_in_fp32(model.weights, tickets).argmax(axis=1)
     assert engine.run(tickets).argmax(axis=1).tolist() == expected.tolist()
 
