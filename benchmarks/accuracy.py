@@ -44,7 +44,7 @@ def evaluate(file: Path, *options: object) -> dict[str, Any]:
 def train_and_evaluate(
     train: Path, test: Path, label_field: str, args: argparse.Namespace
 ) -> dict[str, Any]:
-    model, field = args.scratch / "model", ("--label-field", label_field)
+    model, field = args.keep or args.scratch / "model", ("--label-field", label_field)
     started_s, cpu_before_s = time.monotonic(), _children_cpu_s()
     ticket_worker("train", train, *field, "--out", model, "--mode", args.mode, "--seed", args.seed)
     cost = {
@@ -112,6 +112,7 @@ def main() -> None:
         if name != "builtin":
             command.add_argument("--mode", choices=("quick", "full"), default="quick")
             command.add_argument("--seed", type=int, default=0)
+            command.add_argument("--keep", type=Path, metavar="DIR", help="Keep the model here.")
         if name == "banking77":
             command.add_argument("--per-class", type=int, help="Train on this many of each class.")
     args = parser.parse_args()

@@ -111,6 +111,11 @@ def test_folds_are_seeded_and_even_and_spare_a_lone_example():
     assert "'lone' (1)" in data.warnings[-1]
 
 
+def test_labels_that_differ_in_unicode_form_are_one_class():
+    data = prepare(rows(("w", "café"), ("x", "cafe\u0301"), ("y", "ｃａｆé"), ("z", "b")), 0)
+    assert data.labels == ("b", "café")
+
+
 def test_labels_that_differ_in_case_are_one_class():
     data = prepare(rows(("w", "Billing"), ("x", "billing"), ("y", "Billing"), ("z", "b")), 0)
     assert data.labels == ("Billing", "b")

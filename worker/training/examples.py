@@ -1,6 +1,7 @@
 """Labelled tickets from a file, decoded and cleaned exactly as the worker would."""
 
 import dataclasses
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -96,8 +97,8 @@ def list_lines(lines: Sequence[int]) -> str:
 
 
 def loose(text: str) -> str:
-    """What stays the same when only case and spacing differ."""
-    return " ".join(text.casefold().split())
+    """What stays the same when only case, spacing and Unicode's form differ."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def usual_spellings(labels: Iterable[str]) -> dict[str, str]:

@@ -61,8 +61,8 @@ def _draw_reliability(report: dict[str, Any], axes: Axes) -> None:
     confidence, accuracy = ([b[key] for b in bins] for key in ("confidence", "accuracy"))
     sizes = [12 + 250 * (b["tickets"] / report["tickets"]) ** 0.5 for b in bins]
     axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
-    axes.scatter(confidence, accuracy, sizes, alpha=0.75, clip_on=False)
-    axes.set(title="Reliability", xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1), ylim=(0, 1))
+    axes.scatter(confidence, accuracy, sizes, alpha=0.75)
+    axes.set(title="Reliability", xlabel="Confidence", ylabel="Accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
