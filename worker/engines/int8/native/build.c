@@ -43,12 +43,13 @@ static bool pack(Linear *linear, const float *weight, const float *means) {
 }
 
 /* (weight, bias) makes a 16-bit layer, and (weight, bias, gains, means) an 8-bit one. */
-static bool read_linear(PyObject *parts, int inputs, int outputs, Linear *linear) {
+static bool read_linear(PyObject *parts, Encoder *encoder, int inputs, int outputs,
+                        Linear *linear) {
     PyObject *weight, *bias, *gains = NULL, *means = Py_None;
     if (!is_tuple(parts, "a linear layer")) return false;
     if (!PyArg_ParseTuple(parts, "OO|OO", &weight, &bias, &gains, &means)) return false;
     *linear = (Linear){.inputs = inputs, .outputs = outputs, .narrow = gains != NULL};
-    if (!allocate_linear(linear)) return out_of_memory();
+    place_linear(encoder, linear);
 
     Py_buffer weights = {0}, centres = {0};
     bool ok = borrow(weight, "a weight", "f", (Py_ssize_t)inputs * outputs, 0, &weights) &&
@@ -61,15 +62,16 @@ static bool read_linear(PyObject *parts, int inputs, int outputs, Linear *linear
     return ok;
 }
 
-static bool read_layer(PyObject *parts, int hidden, int inner, Layer *layer) {
+static bool read_layer(PyObject *parts, Encoder *encoder, Layer *layer) {
+    int hidden = encoder->hidden, inner = encoder->inner;
     PyObject *qkv, *out, *up, *down, *attention_norm, *output_norm;
     return is_tuple(parts, "a layer") &&
            PyArg_ParseTuple(parts, "OOOOOO", &qkv, &out, &up, &down, &attention_norm,
                             &output_norm) &&
-           read_linear(qkv, hidden, 3 * hidden, &layer->linears[QKV]) &&
-           read_linear(out, hidden, hidden, &layer->linears[ATTENTION_OUT]) &&
-           read_linear(up, hidden, inner, &layer->linears[UP]) &&
-           read_linear(down, inner, hidden, &layer->linears[DOWN]) &&
+           read_linear(qkv, encoder, hidden, 3 * hidden, &layer->linears[QKV]) &&
+           read_linear(out, encoder, hidden, hidden, &layer->linears[ATTENTION_OUT]) &&
+           read_linear(up, encoder, hidden, inner, &layer->linears[UP]) &&
+           read_linear(down, encoder, inner, hidden, &layer->linears[DOWN]) &&
            read_norm(attention_norm, hidden, &layer->attention_norm) &&
            read_norm(output_norm, hidden, &layer->output_norm);
 }
@@ -79,10 +81,10 @@ static bool read_layers(PyObject *layers, Encoder *encoder) {
     if (depth < 1 || depth > MAX_DEPTH) return refuse("the layers", "must number 1 to 1024");
     encoder->depth = (int)depth;
     encoder->layers = calloc(depth, sizeof(Layer));
-    if (!encoder->layers) return out_of_memory();
+    if (!encoder->layers || !map_arena(encoder)) return out_of_memory();
     for (int i = 0; i < depth; i++) {
         PyObject *parts = PyTuple_GetItem(layers, i);
-        if (!read_layer(parts, encoder->hidden, encoder->inner, &encoder->layers[i])) return false;
+        if (!read_layer(parts, encoder, &encoder->layers[i])) return false;
     }
     return true;
 }

@@ -1,5 +1,6 @@
 /* Where the weights and a call's working memory lie. */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "model.h"
 
@@ -37,10 +38,25 @@ size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch) {
     return next - (uintptr_t)memory + LINE_BYTES;
 }
 
-/* One block, which begins with the panels. */
-static size_t lay_out_linear(Linear *linear, void *memory) {
+/* Room for 16-bit layers, which 8-bit ones fit too: pages that are never touched cost nothing.
+ * Every batch reads all of it, so huge pages make it a few percent faster. */
+bool map_arena(Encoder *encoder) {
+    size_t hidden = encoder->hidden, inner = encoder->inner;
+    size_t weights = (4 * hidden + 2 * inner) * hidden, outputs = 5 * hidden + inner;
+    size_t bytes = encoder->depth * (weights * sizeof(int16_t) + 2 * outputs * sizeof(float));
+    void *arena = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (arena == MAP_FAILED) return false;
+#ifdef MADV_HUGEPAGE
+    madvise(arena, bytes, MADV_HUGEPAGE);
+#endif
+    encoder->arena = arena;
+    encoder->arena_bytes = bytes;
+    return true;
+}
+
+void place_linear(Encoder *encoder, Linear *linear) {
     size_t inputs = linear->inputs, outputs = linear->outputs;
-    uintptr_t next = (uintptr_t)memory;
+    uintptr_t next = (uintptr_t)encoder->arena + encoder->arena_used;
     linear->panels = take(&next, outputs, row_bytes(linear));
     linear->scales = take(&next, outputs, sizeof(float));
     linear->bias = take(&next, outputs, sizeof(float));
@@ -50,12 +66,7 @@ static size_t lay_out_linear(Linear *linear, void *memory) {
         linear->starts = take(&next, outputs, sizeof(int32_t));
         linear->group_starts = take(&next, outputs * inputs / GROUP_WIDTH * 2, sizeof(uint16_t));
     }
-    return next - (uintptr_t)memory;
-}
-
-bool allocate_linear(Linear *linear) {
-    lay_out_linear(linear, allocate(lay_out_linear(linear, NULL)));
-    return linear->panels != NULL;
+    encoder->arena_used = next - (uintptr_t)encoder->arena;
 }
 
 static void free_norm(Norm *norm) {
@@ -68,9 +79,9 @@ void free_layers(Encoder *encoder) {
     free_norm(&encoder->embedding_norm);
     for (int i = 0; encoder->layers && i < encoder->depth; i++) {
         Layer *layer = &encoder->layers[i];
-        for (int which = 0; which < LINEARS; which++) free(layer->linears[which].panels);
         free_norm(&layer->attention_norm);
         free_norm(&layer->output_norm);
     }
     free(encoder->layers);
+    if (encoder->arena) munmap(encoder->arena, encoder->arena_bytes);
 }

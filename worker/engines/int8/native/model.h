@@ -62,6 +62,8 @@ typedef struct {
     const float *words, *positions; /* [vocabulary][hidden], [window][hidden] */
     Norm embedding_norm;
     Layer *layers;
+    uint8_t *arena; /* holds every linear layer */
+    size_t arena_bytes, arena_used;
 } Encoder;
 
 /* One call's working memory. Rows are a line longer than they need be, which keeps a tile's
@@ -105,7 +107,8 @@ int find_kernels(Kernel kernels[MAX_KERNELS]);
 /* memory.c */
 void *allocate(size_t bytes);
 size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch);
-bool allocate_linear(Linear *linear);
+bool map_arena(Encoder *encoder);
+void place_linear(Encoder *encoder, Linear *linear);
 void free_layers(Encoder *encoder);
 
 /* pack.c, which needs AVX2. `row` is room for one row. False if a weight is not finite. */
