@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from worker.batching.scheduler import Batch
 from worker.delivery.job import Job
 from worker.errors import StopError
 from worker.messages.types import Record
 from worker.models.types import Classifier
-from worker.runtime.inference import Failure, Run, run_batch
+from worker.runtime.inference import Failure, Run, probe_device, run_batch
 from worker.runtime.parts import Parts
 from worker.runtime.ports import Sink, Source
 from worker.runtime.prepare import Preparer
@@ -55,7 +56,7 @@ class Pipeline:
     def use_model(self, model: Classifier) -> None:
         parts = self._parts
         self._preparer = Preparer(
-            parts.settings, model, parts.metrics, self._closing, self._fallback_id
+            parts.settings, model, parts.metrics, parts.health, self._closing, self._fallback_id
         )
         self._device.grow(model.traits.concurrency)
         self._coordinator.scheduler.limits = parts.governor.use(model)
@@ -106,9 +107,20 @@ class Pipeline:
             self._prepare(self._sources[0].topic, stale)
         now = time.monotonic()
         while batch := self._coordinator.next_batch(now):
-            self._parts.health.batch_started_s[batch] = now
-            self._device.submit(partial(run_batch, batch), self._ran)
+            if batch.reason == "quarantine":
+                # A device that is broken already must not count against the suspect.
+                self._device.submit(partial(self._probe, batch), self._start)
+            else:
+                self._start(batch)
             self._parts.observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
+
+    def _start(self, batch: Batch[Job]) -> None:
+        self._parts.health.batch_started_s[batch] = time.monotonic()
+        self._device.submit(partial(run_batch, batch), self._ran)
+
+    def _probe(self, batch: Batch[Job]) -> Batch[Job]:
+        with self._parts.health.working():
+            return probe_device(batch)
 
     def _ran(self, run: Run) -> None:
         del self._parts.health.batch_started_s[run.batch]

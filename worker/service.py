@@ -115,7 +115,9 @@ class Worker:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close, committer.close, leave_s)
             sources = []
-            for topic in self.settings.input_topics:
+            # Lanes' topics first, so that they have the first claim on --max-rate.
+            inputs = self.settings.input_topics
+            for topic in sorted(inputs, key=self.settings.kafka.input_topic.__contains__):
                 sources.append(KafkaSource(topic, parts, committer, cluster))
                 stack.callback(sources[-1].leave)
             pipeline = Pipeline(parts, sources, committer)
@@ -127,9 +129,11 @@ class Worker:
             except Exception:
                 # What was acknowledged can still be committed, which saves repeating it.
                 with contextlib.suppress(Exception):
-                    self._last_commit(parts, committer, min(2.0, leave_s))
+                    self._last_commit(parts, committer, sources, min(2.0, leave_s))
                 raise
-            self._last_commit(parts, committer, self.settings.run.drain_timeout_s * _COMMIT_SHARE)
+            self._last_commit(
+                parts, committer, sources, self.settings.run.drain_timeout_s * _COMMIT_SHARE
+            )
         self.threads_ended &= not self._reloader.loading
         _log.info("Stopped")
 
@@ -151,12 +155,16 @@ class Worker:
             },
         )
 
-    def _last_commit(self, parts: Parts, committer: Committer, wait_s: float) -> None:
-        self.health.ready = False
-        committer.polling = False
-        ledgers = list(parts.books.ledgers.values())
-        parts.coordinator.give_up(ledgers, self.health.maybe_hanging())
-        if not committer.settle(ledgers, wait_s):
+    def _last_commit(
+        self, parts: Parts, committer: Committer, sources: list[KafkaSource], wait_s: float
+    ) -> None:
+        def poll() -> None:
+            for source in sources:
+                source.poll_without_reading()
+
+        self.stop()
+        parts.coordinator.give_up(parts.books.ledgers.values(), self.health.maybe_hanging())
+        if not committer.settle_all(wait_s, poll):
             raise StopError(
                 "Kafka did not take the last commit in time. No ticket is lost: the next worker "
                 "starts from the commit before. Check the brokers."

@@ -199,7 +199,7 @@ class SimulatedWorker:
 
     def _notice_loss(self):
         ledgers = list(self.books.ledgers.values())
-        self.coordinator.give_up([ledger for ledger in ledgers if ledger.owned])
+        self.coordinator.give_up(ledgers)
         self.books.close(ledgers)
         self.leaving, self.dropped = [], False
 
@@ -210,7 +210,7 @@ class SimulatedWorker:
         log = self.world.logs[ledger.partition]
         unread = [offset for offset in log.offsets if offset >= ledger.next_offset]
         if not unread:
-            ledger.skip_to(log.end)
+            ledger.reach_end(log.end)
         for offset in unread[: min(self.books.room(TOPIC), self.rng.randint(1, 12))]:
             record = Record(TOPIC, ledger.partition, offset, None, None, b"")
             if job := ledger.enter(record, self.world.now):

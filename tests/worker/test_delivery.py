@@ -154,6 +154,8 @@ def test_a_backlog_is_read_no_further_than_the_window(rig):
     worker.wait_for("oldest_unfinished_seconds", 1.5)
     assert 100 <= worker.total("in_flight_records") < 400
     assert worker.total("lag_records") == 2001
+    rig.send(tickets(5))
+    worker.wait_for("lag_records", 2006)  # though the partition is paused
 
 
 def test_a_backfill_covers_its_times_and_no_more(rig):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.fake_model import FakeModel
-from tests.support.kafka import unique
+from tests.support.kafka import make_topic, unique
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
 
 both = pytest.mark.parametrize("guarantee", GUARANTEES)
@@ -47,6 +47,24 @@ def test_scaling_up_and_down_repeats_nothing(brokers, make_rig, guarantee, proto
     assert sum(w.total("rebalances_total", kind="lost") for w in (first, second, third)) == 0
 
 
+def test_workers_with_two_topics_scale_without_waiting_on_themselves(brokers, make_rig):
+    rig, urgent = make_rig(brokers, partitions=6), make_topic(brokers, partitions=6)
+    records, workers, models = tickets(1600), [], []
+    rig.send(records[:800])
+    rig.send(records[800:], urgent)
+    for _ in range(3):
+        models.append(FakeModel(seconds_per_batch=0.4, max_batch_size=8))
+        settings = {"urgent_topic": [urgent], "max_in_flight": 16, "kafka_property": QUICK}
+        workers.append(rig.start(models[-1], **settings))
+        workers[-1].wait_for("labels_total")
+    for model in models:
+        model.seconds_per_batch = 0
+    workers[0].stop(), workers[1].stop()
+    wait_until(lambda: sum(worker.total("labels_total") for worker in workers) >= 1600)
+    rig.assert_labelled_once(records)
+    assert sum(worker.total("handover_failures_total") for worker in workers) == 0
+
+
 @both
 def test_a_static_member_restarts_without_moving_partitions(brokers, make_rig, guarantee):
     rig, records = make_rig(brokers, partitions=4), tickets(3000)
@@ -82,13 +100,15 @@ def test_a_revoke_while_5_runs_and_6_to_9_are_done(brokers, make_rig, guarantee)
     second = rig.start(free := FakeModel(), **settings)
     assert free.at_gate.wait(60)
     assert [(c.offset, c.done) for c in map(rig.checkpoint, (0, 1))] == [(5, {6, 7, 8, 9})] * 2
+    rig.send(on_partitions([ticket(10)], [0, 1]))
+    first.wait_for("labels_total", 19)  # the partition that stayed flows, with its 5 still running
     free.gate.set()
-    second.wait_for("labels_total")
+    second.wait_for("labels_total", 2)
     stuck.gate.set()
     wait_until(lambda: rig.lag() == 0)
     first.stop(), second.stop()
-    assert (first.total("labels_total"), second.total("labels_total")) == (19, 1)
-    assert list(rig.label_counts().values()) == [1] * 20
+    assert (first.total("labels_total"), second.total("labels_total")) == (20, 2)
+    assert list(rig.label_counts().values()) == [1] * 22
 
 
 @both

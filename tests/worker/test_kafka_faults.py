@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import signal
+import threading
 
 import pytest
-from confluent_kafka import Consumer, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker, make_topic
-from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
+from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,7 @@ def test_sigterm_while_the_broker_is_away_fails_the_last_commit_and_loses_nothin
 @pytest.mark.parametrize("guarantee", GUARANTEES)
 def test_an_output_topic_that_is_deleted_stops_the_worker(rig, guarantee):
     brief = ["topic.metadata.propagation.max.ms=500"]
+    brief += ["transaction.timeout.ms=2000"] * (guarantee == "exactly-once")
     worker = rig.start(guarantee=guarantee, kafka_property=brief)
     rig.send([ticket(0)])
     wait_until(lambda: rig.lag() == 0)
@@ -96,6 +98,19 @@ def test_a_label_that_its_topic_refuses_is_not_committed(rig, guarantee):
     assert rig.lag() == 1
 
 
+def test_an_input_topic_that_is_made_again_is_read_from_its_start(rig):
+    rig.send(tickets(20))
+    process = rig.spawn(http_port=(port := free_port()))
+    wait_until(lambda: "ticket_worker_lag_records{" in get(port, "/metrics")[1] and not rig.lag())
+    process.send_signal(signal.SIGSTOP)  # so that it never sees the log shorter than its offset
+    admin = AdminClient({"bootstrap.servers": rig.brokers})
+    admin.delete_topics([rig.topic])[rig.topic].result(60)
+    wait_until(lambda: not admin.create_topics([NewTopic(rig.topic, 1)])[rig.topic].exception())
+    rig.send(tickets(50, start=20))
+    process.send_signal(signal.SIGCONT)
+    wait_until(lambda: len(rig.label_counts()) == 70)
+
+
 def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
     rig.send(tickets(3))
     config = {"bootstrap.servers": rig.brokers, "group.id": rig.kafka.group}
@@ -104,3 +119,31 @@ def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
     rig.start().wait_for("labels_total", 3)
     wait_until(lambda: rig.checkpoint().offset == 3)
     assert "went back" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["hangs", "overdue"])
+def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, fault):
+    released, struck = threading.Event(), []
+
+    class Unlucky(Producer):
+        results = 0
+
+        def produce(self, *args, **kwargs):
+            self.results += 1
+            super().produce(*args, **kwargs)
+
+        def send_offsets_to_transaction(self, *args):
+            if self.results and not struck:
+                struck.append(self.flush(60))
+                released.wait(None if fault == "hangs" else 4)
+            super().send_offsets_to_transaction(*args)
+
+    monkeypatch.setattr("worker.kafka.exactly_once.Producer", Unlucky)
+    if fault == "hangs":
+        monkeypatch.setattr("worker.kafka.overstay._GRACE_S", 0.5)
+    rig.send(tickets(50))
+    brief = ["transaction.timeout.ms=2000"] * (fault == "overdue")
+    worker = rig.drain(guarantee="exactly-once", kafka_property=brief)
+    released.set()
+    assert worker.total("commits_total", outcome="refused") >= 1
+    rig.assert_labelled_once(tickets(50))

@@ -1,12 +1,13 @@
 """Tickets and devices that break the model, on real Kafka."""
 
 import signal
+import threading
 
 import pytest
 
 from tests.support.fake_model import FakeModel
 from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
-from worker.errors import StopError
+from worker.errors import SlowDownError, StopError
 
 SHORT_SESSION = ["heartbeat.interval.ms=100", "session.timeout.ms=1500"]
 
@@ -41,12 +42,41 @@ def test_running_out_of_memory_lowers_the_budget_and_blames_only_what_fails_alon
 
 
 @pytest.mark.parametrize("guarantee", GUARANTEES)
-def test_a_broken_device_stops_the_worker_and_blames_no_ticket(rig, guarantee):
+def test_a_broken_device_stops_the_worker_and_blames_no_ticket(rig, monkeypatch, guarantee):
+    monkeypatch.setattr("worker.runtime.inference._PROBE_PAUSES_S", (0.55,))
     model = FakeModel()
     model.broken = True
     rig.send(tickets(20))
-    assert "known-good" in str(rig.start(model, guarantee=guarantee).ended())
+    for _ in range(6):  # enough to blame a ticket, if these stops counted against it
+        assert "known-good" in str(rig.start(model, guarantee=guarantee).ended())
     assert (rig.dead_letters(), rig.output(), rig.lag()) == ([], [], 20)
+
+
+def test_memory_that_another_batch_holds_is_not_a_tickets_fault(rig):
+    class OneAtATime(FakeModel):
+        memory = threading.Lock()
+
+        def predict(self, batch):
+            if not self.memory.acquire(blocking=False):
+                raise SlowDownError
+            try:
+                return super().predict(batch)
+            finally:
+                self.memory.release()
+
+        def probe(self):
+            pass
+
+    rig.send(tickets(10))
+    worker = rig.drain(OneAtATime(seconds_per_batch=0.05, max_batch_size=1))
+    assert worker.total("batch_failures_total", kind="out_of_memory") > 0
+    rig.assert_labelled_once(tickets(10))
+
+
+def test_a_tokenizer_that_hangs_stops_the_worker(rig):
+    rig.send([ticket(0, "STALL")])
+    worker = rig.start(inference_timeout_s=1, drain_timeout_s=2)
+    assert "--inference-timeout-s" in str(worker.ended())
 
 
 def test_a_flood_of_dead_letters_stops_the_worker_and_loses_nothing(rig):
@@ -86,6 +116,7 @@ def test_a_ticket_that_hangs_is_found(rig):
     assert restart_until_it_ends(rig, inference_timeout_s=1, drain_timeout_s=8)[:-1] == [1] * 4
     assert [letter["dlq.id"] for letter in rig.dead_letters()] == ["hangs"]
     assert rig.label_counts() == {"sound": 1}
+    assert rig.checkpoint().starts == 0, "tickets stop running singly at the partition's end"
 
 
 def test_skip_is_the_way_out(rig):

@@ -32,6 +32,8 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
 
     if not 1 <= args.dry_run <= 100_000:
         raise UsageError(f"--dry-run: expected 1 to 100000 records, got {args.dry_run}")
+    if settings.run.skip or settings.run.until is not None:
+        raise UsageError("--dry-run reads the next N records. Drop --skip and --until.")
     try:
         return dry_run(settings, args.dry_run)
     except RetryError as error:

@@ -25,6 +25,11 @@ class Books:
         self.ledgers: dict[tuple[str, int], Ledger] = {}
         self.outbox: deque[Job] = deque()
 
+    @property
+    def backed_up(self) -> bool:
+        """So many results wait that reading would stop before the next commit is due."""
+        return len(self.outbox) >= _SENT_WINDOWS * self.window // 2
+
     def of_topic(self, topic: str) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.topic == topic]
 

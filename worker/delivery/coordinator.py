@@ -18,6 +18,11 @@ from worker.models.types import Classifier, Prediction
 _CEILING_RECOVERY = 1.01  # per good batch: about 70 of them undo one halving
 
 
+def runs_alone(batch: Batch[Job]) -> bool:
+    """One ticket with nothing beside it on the device, so that a failure is its own."""
+    return len(batch.tickets) == 1 and batch.reason in ("retry", "quarantine")
+
+
 class Coordinator:
     def __init__(
         self,
@@ -56,12 +61,16 @@ class Coordinator:
                 self._admit(job)
 
     def next_batch(self, now: float) -> Batch[Job] | None:
-        if len(self.running) >= self.model.traits.concurrency:
+        if self._device_is_taken():
             return None
         if self._quarantine.active:
             batch = self._next_trial()
+        elif self._has_retry():
+            batch = (
+                None if self.running and runs_alone(self._retries[0]) else self._retries.popleft()
+            )
         else:
-            batch = self._next_retry() or self._next_scheduled(now)
+            batch = self._next_scheduled(now)
         if batch:
             self.running.add(batch)
             for job in batch.tickets:
@@ -70,7 +79,7 @@ class Coordinator:
 
     def next_due_s(self) -> float:
         """When to ask for a batch again, if no event comes first."""
-        blocked = self._quarantine.active or len(self.running) >= self.model.traits.concurrency
+        blocked = self._quarantine.active or self._retries or self._device_is_taken()
         return math.inf if blocked else self.scheduler.next_due_s()
 
     def completed(self, batch: Batch[Job], results: Sequence[Prediction], seconds: float) -> None:
@@ -82,7 +91,7 @@ class Coordinator:
             self._resolve(job)
 
     def failed(self, batch: Batch[Job], cause: str, *, out_of_memory: bool) -> None:
-        """A batch raised. Report a lone ticket only after a known-good probe has passed."""
+        """A batch raised. Report one that ran alone only after a known-good probe has passed."""
         self._returned(batch)
         jobs = batch.tickets
         if len(jobs) > 1:
@@ -92,7 +101,7 @@ class Coordinator:
             halves = jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]
             self._retries.extendleft(replace(batch, tickets=h, reason="retry") for h in halves)
             return
-        jobs[0].lone_failures += 1
+        jobs[0].lone_failures += runs_alone(batch)
         if jobs[0].lone_failures < self._max_attempts:
             self._retries.append(replace(batch, reason="retry"))
         else:
@@ -110,6 +119,7 @@ class Coordinator:
 
     def give_up(self, ledgers: Collection[Ledger], hanging: Iterable[Batch[Job]] = ()) -> None:
         """Stop work on partitions. What was sent can still be committed, until they are closed."""
+        ledgers = [ledger for ledger in ledgers if ledger.owned]
         for ledger in ledgers:
             ledger.owned = False
         self.scheduler.remove(lambda job: not job.ledger.owned)
@@ -138,13 +148,19 @@ class Coordinator:
                 return batch
         return None
 
-    def _next_retry(self) -> Batch[Job] | None:
+    def _device_is_taken(self) -> bool:
+        full = len(self.running) >= self.model.traits.concurrency
+        return full or any(map(runs_alone, self.running))
+
+    def _has_retry(self) -> bool:
+        """Drops the tickets of partitions that have left from the next one."""
         while self._retries:
-            batch = self._retries.popleft()
+            batch = self._retries[0]
             batch.tickets = [job for job in batch.tickets if job.ledger.owned]
             if batch.tickets:
-                return batch
-        return None
+                return True
+            self._retries.popleft()
+        return False
 
     def _next_trial(self) -> Batch[Job] | None:
         if self.running:

@@ -21,6 +21,7 @@ class Ledger:
         self.committed = start if stored else None
         self.committed_offset = start.offset  # outlasts `committed`, which a refusal clears
         self.next_offset = start.offset
+        self.first_end: int | None = None  # no earlier owner can have read past it
         self.open: OrderedDict[int, Job] = OrderedDict()
         self.sent: dict[int, Job] = {}
         self.held_bytes = 0
@@ -40,9 +41,11 @@ class Ledger:
         self.held_bytes += _size(record)
         return job
 
-    def skip_to(self, offset: int) -> None:
+    def reach_end(self, offset: int) -> None:
         """Nothing is left to read before `offset`: the rest is markers, aborted or deleted."""
         self.next_offset = max(self.next_offset, offset)
+        if self.first_end is None:
+            self.first_end = offset
 
     def keep_order(self, job: Job, ticket_id: str) -> None:
         """Call in offset order. The job's result then waits for earlier ones of that ID."""

@@ -62,6 +62,10 @@ class Quarantine:
             for ledger in self._unconfirmed
             if not ledger.committed or ledger.committed.suspect != ledger.suspect
         }
+        for ledger, left in self._careful_left.items():
+            passed = ledger.first_end is not None and ledger.committed_offset >= ledger.first_end
+            if left and passed and ledger.committed_offset > ledger.inherited.offset:
+                self._careful_left[ledger], ledger.progress_offset = 0, ledger.inherited.offset
         started = []
         for ledger in list(self._starting):
             if ledger.committed and ledger.committed.starts == ledger.starts:

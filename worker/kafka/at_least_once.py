@@ -1,6 +1,7 @@
 """Results go out at once, and a commit covers those that the broker has acknowledged."""
 
 import time
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -51,7 +52,7 @@ class AtLeastOnce(Committer):
         if self._parts.books.outbox:
             with self._parts.metrics.stage.labels("produce").time():
                 self._produce()
-        self._producer.poll(0)
+        self._poll(self._producer)
         if self._reports:
             self._read_reports()
 
@@ -98,26 +99,30 @@ class AtLeastOnce(Committer):
         finally:
             self._parts.observer.finished(delivered)
 
-    def _committing(self) -> bool:
-        return self._thread_busy or any(self._unanswered.values())
+    def _committing(self, topics: Collection[str]) -> bool:
+        return any(self._unanswered.get(topic) for topic in topics)
 
-    def _commit(self, settling: bool) -> None:
+    def _commit(self) -> None:
+        for topic in self.consumers.keys() - self._unanswered.keys():
+            self._commit_in_passing(topic, self._parts.books.offsets_commit([topic]))
+
+    def _commit_during_revoke(self, topic: str) -> None:
         """An asynchronous commit is answered inside `poll`, which a rebalance callback cannot
-        call. Nor does the client let another thread in meanwhile, so that commit blocks."""
+        call, so this one blocks. It leaves other topics out: their consumers may have asked to
+        join already, and their commits would wait behind that, which waits for this callback."""
         books = self._parts.books
-        if not settling:
-            for topic in self.consumers.keys() - self._unanswered.keys():
-                self._commit_in_passing(topic, books.offsets_commit([topic]))
-            return
-        for topic, superseded in self._unanswered.items():
-            if superseded:
-                books.refused(superseded[0])
-                self._unanswered[topic] = None
-        commit = books.offsets_commit(self.consumers)
-        if commit.checkpoints and self.polling:
-            self._ended(commit, time.monotonic(), self._commit_and_wait(commit))
-        elif commit.checkpoints:
-            self._on_thread(commit, partial(self._commit_and_wait, commit))
+        if superseded := self._unanswered.get(topic):
+            books.refused(superseded[0])
+            self._unanswered[topic] = None
+        commit, started_s = books.offsets_commit([topic]), time.monotonic()
+        if commit.checkpoints:
+            offsets = offsets_by_topic(commit)[topic]
+            try:
+                places = self.consumers[topic].commit(offsets=offsets, asynchronous=False)
+                refusal = _first_error(places)
+            except KafkaException as error:
+                refusal = error.args[0]
+            self._ended(commit, started_s, refusal)
 
     def _commit_in_passing(self, topic: str, commit: Commit) -> None:
         if commit.checkpoints:
@@ -130,16 +135,10 @@ class AtLeastOnce(Committer):
     def _answered(self, topic: str, error: KafkaError | None, places: list[TopicPartition]) -> None:
         if asked := self._unanswered.pop(topic, None):
             try:
-                self._ended(*asked, error or next((p.error for p in places if p.error), None))
+                self._ended(*asked, error or _first_error(places))
             except StopError as stop:
                 self._parts.mailbox.fail(stop)
 
-    def _commit_and_wait(self, commit: Commit) -> KafkaError | None:
-        errors = []
-        for topic, offsets in offsets_by_topic(commit).items():
-            try:
-                results = self.consumers[topic].commit(offsets=offsets, asynchronous=False)
-                errors += [result.error for result in results if result.error]
-            except KafkaException as error:
-                errors.append(error.args[0])
-        return errors[0] if errors else None
+
+def _first_error(places: list[TopicPartition]) -> KafkaError | None:
+    return next((place.error for place in places if place.error), None)

@@ -3,10 +3,9 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from worker.delivery.books import Commit
 from worker.delivery.ledger import Ledger
@@ -23,12 +22,10 @@ _RETRY_AFTER_S = 0.05
 class Committer(ABC):
     def __init__(self, parts: Parts, outputs: Outputs) -> None:
         self.consumers: dict[str, Consumer] = {}
-        self.polling = True  # whether the loop still uses the consumers
         self._parts = parts
         self._outputs = outputs
         # For calls that have no timeout, or that the loop should not wait for.
         self._thread = Threads("commit", parts.mailbox)
-        self._thread_busy = False
         self._due_s = self._not_before_s = 0.0
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
@@ -38,24 +35,28 @@ class Committer(ABC):
         """Whether tickets wait for an answer that only polling this topic's consumer brings."""
         return False
 
-    def tick(self, *, settling: bool = False) -> None:
-        self._send()
-        now = time.monotonic()
-        due = settling or self._parts.coordinator.awaits_commit or now >= self._due_s
-        if due and not self._thread_busy and now >= self._not_before_s:
-            self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
-            self._commit(settling)
+    def tick(self, *, hurry: bool = False) -> None:
+        hurry = hurry or self._parts.coordinator.awaits_commit or self._parts.books.backed_up
+        if self._commit_is_due(hurry):
+            self._commit()
 
-    def settle(self, ledgers: Collection[Ledger], wait_s: float) -> bool:
-        """Commit all that was sent for these partitions. Whether that worked in time."""
-        deadline = time.monotonic() + wait_s
-        while (ledgers and self._committing()) or not self._parts.books.settled(ledgers):
-            if time.monotonic() >= deadline:
-                self._parts.metrics.handover_failures.inc()
-                return False
-            self.tick(settling=True)
-            self._parts.mailbox.handle(0.002)
-        return True
+    def settle_revoked(self, topic: str, ledgers: Collection[Ledger], wait_s: float) -> bool:
+        """Inside a rebalance callback: commit all that was sent. Whether that worked in time."""
+
+        def turn() -> None:
+            if self._commit_is_due(hurry=True):
+                self._commit_during_revoke(topic)
+
+        return self._settle([topic], ledgers, wait_s, turn)
+
+    def settle_all(self, wait_s: float, poll: Callable[[], None]) -> bool:
+        """The last commit. `poll` keeps a rebalance moving, which a commit may be queued behind."""
+
+        def turn() -> None:
+            self.tick(hurry=True)
+            poll()
+
+        return self._settle(self.consumers, list(self._parts.books.ledgers.values()), wait_s, turn)
 
     def close(self, wait_s: float) -> bool:
         """Leave the group. Whether that ended in time."""
@@ -75,15 +76,46 @@ class Committer(ABC):
         """Hand released results to the producer, if that happens between commits."""
 
     @abstractmethod
-    def _commit(self, settling: bool) -> None:
-        """Commit what has changed, and report to `_ended`."""
+    def _commit(self) -> None:
+        """Begin to commit what has changed, and report to `_ended` later."""
 
-    def _committing(self) -> bool:
-        return self._thread_busy
+    @abstractmethod
+    def _committing(self, topics: Collection[str]) -> bool:
+        """Whether a commit for one of these topics has yet to end."""
 
-    def _on_thread(self, commit: Commit, carry_out: Callable[[], KafkaError | None]) -> None:
-        self._thread_busy = True
-        self._thread.submit(carry_out, partial(self._ended, commit, time.monotonic()))
+    def _commit_during_revoke(self, topic: str) -> None:
+        self._commit()
+
+    def _commit_is_due(self, hurry: bool) -> bool:
+        self._send()
+        now = time.monotonic()
+        if now < self._not_before_s or (now < self._due_s and not hurry):
+            return False
+        self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
+        return True
+
+    def _settle(
+        self,
+        topics: Collection[str],
+        ledgers: Collection[Ledger],
+        wait_s: float,
+        turn: Callable[[], None],
+    ) -> bool:
+        deadline = time.monotonic() + wait_s
+        while (ledgers and self._committing(topics)) or not self._parts.books.settled(ledgers):
+            if time.monotonic() >= deadline:
+                self._parts.metrics.handover_failures.inc()
+                return False
+            turn()
+            self._parts.mailbox.handle(0.002)
+        return True
+
+    def _poll(self, producer: Producer) -> None:
+        """Serves logs and reports. The client raises a fatal error here, not in its callback."""
+        try:
+            producer.poll(0)
+        except KafkaException as failure:
+            self.on_client_error(failure.args[0])
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         if not error.fatal() and error.code() != KafkaError._FATAL:
@@ -104,7 +136,6 @@ class Committer(ABC):
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
         parts, now = self._parts, time.monotonic()
-        self._thread_busy = False
         parts.metrics.stage.labels("commit").observe(now - started_s)
         parts.metrics.commits.labels("refused" if refusal else "ok").inc()
         if refusal is None:

@@ -4,10 +4,11 @@ A `read_committed` reader could not see them sooner anyway. This way an aborted 
 simply written again, and a killed worker seldom leaves one open to block readers.
 """
 
+import math
 import struct
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
@@ -17,6 +18,7 @@ from worker.errors import StopError
 from worker.kafka.cluster import explain
 from worker.kafka.committer import Committer, offsets_by_topic
 from worker.kafka.outputs import Outputs
+from worker.kafka.overstay import OverstayError, call_within
 from worker.messages.types import Output
 from worker.runtime.parts import Parts
 
@@ -24,6 +26,7 @@ from worker.runtime.parts import Parts
 _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
 _CALL_TIMEOUT_S = 5
 _FIRST_CONTACT_S = 60
+_MAX_REPLACEMENTS = 10
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 _MEMBERSHIP_MAGIC = b"CGMDv2:"
 
@@ -41,44 +44,77 @@ def is_member(membership: bytes) -> bool:
     return bool(generation > 0 and member)
 
 
+def _in_doubt(cause: str) -> StopError:
+    return StopError(
+        f"A transaction ended in doubt ({cause}). Start the worker again: it resumes from "
+        "whatever Kafka committed."
+    )
+
+
 class ExactlyOnce(Committer):
     def __init__(self, parts: Parts, outputs: Outputs) -> None:
         super().__init__(parts, outputs)
         # One ID a process needs no setting, since the offsets do the fencing.
         self._identity = {"transactional.id": f"{parts.settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[Output, KafkaError]] = []
-        self._closed = False
+        self._transacting = self._closed = False
+        self._replacements = 0  # since the last commit
+        self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
+
+    def close(self, wait_s: float) -> bool:
+        self._closed = True
+        return super().close(wait_s)
+
+    def _start_producer(self, deadline: float = math.inf) -> None:
+        """Starting under the same ID aborts whatever an earlier producer left open."""
+        self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
         try:
-            self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
+            self._insist(self._producer.init_transactions, deadline)
+        except OverstayError:
+            raise StopError("Kafka's client hung as it started transactions. Restart.") from None
         except KafkaException as failure:
             raise explain(failure.args[0]) or StopError(
                 f"Kafka cannot start transactions ({failure.args[0].str()}). With fewer than three "
                 "brokers, lower transaction.state.log.replication.factor and .min.isr."
             ) from None
 
-    def close(self, wait_s: float) -> bool:
-        self._closed = True
-        return super().close(wait_s)
-
-    def _start_producer(self, deadline: float = float("inf")) -> None:
-        self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
-        self._insist(self._producer.init_transactions, deadline)
+    def _replace_producer(self) -> None:
+        self._replacements += 1
+        if self._replacements > _MAX_REPLACEMENTS:
+            raise StopError(
+                f"{_MAX_REPLACEMENTS} transactions in a row hung or ran out of time. Check the "
+                "brokers, or raise -X transaction.timeout.ms."
+            )
+        self._start_producer()
 
     def _send(self) -> None:
-        if not self._thread_busy:
-            self._producer.poll(0)  # serves logs and errors
+        self._poll(self._producer)
+
+    def _committing(self, topics: Collection[str]) -> bool:
+        return self._transacting
+
+    def _commit_is_due(self, hurry: bool) -> bool:
+        return not self._transacting and super()._commit_is_due(hurry)
+
+    def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
+        self._transacting = False
+        super()._ended(commit, started_s, refusal)
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         return None if error.code() in _FENCED else super()._fatal(error)
 
-    def _commit(self, settling: bool) -> None:
+    def _commit(self) -> None:
         # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
         commit = self._parts.books.transaction(memberships)
         digest = self._parts.coordinator.model.identity.digest
         if commit.checkpoints:
-            self._on_thread(commit, partial(self._transact, commit, memberships, digest))
+            self._transacting = True
+            self._thread.submit(
+                partial(self._transact, commit, memberships, digest),
+                partial(self._ended, commit, time.monotonic()),
+            )
 
     def _transact(
         self, commit: Commit, memberships: dict[str, bytes], digest: str
@@ -93,12 +129,22 @@ class ExactlyOnce(Committer):
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction
                 self._insist(partial(send, offsets, memberships[topic]))
-            self._insist(self._producer.commit_transaction)
+            self._commit_transaction()
+        except OverstayError:
+            self._replace_producer()
+            return KafkaError(KafkaError._TIMED_OUT, "the client hung, and has been replaced")
         except KafkaException as failure:
             error: KafkaError = failure.args[0]
             self._roll_back(error)
             return error
         return None
+
+    def _commit_transaction(self) -> None:
+        try:
+            self._insist(self._producer.commit_transaction)
+        except OverstayError:
+            raise _in_doubt("the client hung") from None
+        self._replacements = 0
 
     def _produce(self, output: Output) -> None:
         while True:
@@ -127,26 +173,22 @@ class ExactlyOnce(Committer):
             if error.fatal():
                 raise KafkaException(error)
             self._insist(self._producer.abort_transaction)
+        except OverstayError:
+            self._replace_producer()
         except KafkaException as failure:
-            if failure.args[0].code() not in _FENCED:
-                raise (
-                    explain(error)
-                    or explain(failure.args[0])
-                    or StopError(
-                        f"A transaction ended in doubt ({failure.args[0].str()}). Start the worker "
-                        "again: it resumes from whatever Kafka committed."
-                    )
-                ) from None
+            last = failure.args[0]
+            if last.code() not in _FENCED:
+                raise explain(error) or explain(last) or _in_doubt(last.str()) from None
             # No one shares the ID, so the broker fenced it when it aborted an overdue transaction.
-            self._start_producer()
+            self._replace_producer()
         for output, refusal in self._undelivered:
             self._outputs.refused(output, refusal)
 
-    def _insist(self, call: Callable[[float], object], deadline: float = float("inf")) -> None:
+    def _insist(self, call: Callable[[float], object], deadline: float = math.inf) -> None:
         """A call that timed out has an unknown outcome, which only repeating it can settle."""
         while True:
             try:
-                call(_CALL_TIMEOUT_S)
+                call_within(call, _CALL_TIMEOUT_S)
                 return
             except KafkaException as failure:
                 error = failure.args[0]

@@ -1,7 +1,6 @@
 """A consumer's rebalance callbacks: opening ledgers, and handing partitions over."""
 
 import logging
-import time
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
@@ -16,6 +15,7 @@ _log = logging.getLogger(__name__)
 # Handing over needs only acknowledgements and a commit: tickets not yet labelled are left to the
 # next owner. So this is reached only when Kafka is in trouble.
 _HANDOVER_TIMEOUT_S = 10
+_HANDOVER_WHILE_STOPPING_S = 3
 
 
 class Membership:
@@ -40,9 +40,9 @@ class Membership:
 
     def on_revoke(self, _: Consumer, places: list[TopicPartition]) -> None:
         if ledgers := self._give_up(places):
-            wait_s = min(_HANDOVER_TIMEOUT_S, self._parts.stop_by_s - time.monotonic())
+            wait_s = _HANDOVER_WHILE_STOPPING_S if self._parts.stopping else _HANDOVER_TIMEOUT_S
             try:
-                if not self._committer.settle(ledgers, wait_s):
+                if not self._committer.settle_revoked(self._topic, ledgers, wait_s):
                     _log.warning("The last commit before a revoke failed; the next owner redoes it")
             finally:
                 self._close("revoked", ledgers)

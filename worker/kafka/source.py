@@ -4,19 +4,21 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
-from worker.errors import UsageError
+from worker.errors import StopError, UsageError
 from worker.kafka.backfill import Backfill
 from worker.kafka.cluster import Cluster
 from worker.kafka.committer import Committer
 from worker.kafka.config import client_config
 from worker.kafka.membership import Membership
 from worker.kafka.records import to_record
+from worker.kafka.topic_watch import TopicWatch
 from worker.runtime.parts import Parts
 
 _log = logging.getLogger(__name__)
@@ -24,7 +26,9 @@ _log = logging.getLogger(__name__)
 # Pausing throws away what was fetched, so a short stall only reads nothing. A longer one must
 # pause and go on polling, or the group would drop the worker.
 _PAUSE_AFTER_S = 1.0
-_LAG_EVERY_S = 1.0
+_WATCH_EVERY_S = 1.0
+# librdkafka passes over a batch that it cannot read, which would look like any other gap.
+_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
 _DEFAULTS = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 20_000,
@@ -54,7 +58,10 @@ class KafkaSource:
         self._paused: set[int] = set()
         self._read_s = time.monotonic()
         self._stalled = False
-        self._lag_at_s = 0.0
+        self._watch = TopicWatch(cluster.admin, topic)
+        self._watch.refresh([])
+        self._topic_id: str | None = None
+        self._watch_at_s = 0.0
         until = parts.settings.run.until
         self._backfill = None
         if until is not None:
@@ -68,7 +75,9 @@ class KafkaSource:
         now = time.monotonic()
         if self._backfill and not self._backfill.may_read():
             limit = 0
-        self._report_lag(now)
+        if now >= self._watch_at_s:
+            self._watch_at_s = now + _WATCH_EVERY_S
+            self._watch_topic()
         if limit:
             self._read_s = now
         self._stalled = now - self._read_s >= _PAUSE_AFTER_S
@@ -81,6 +90,7 @@ class KafkaSource:
             messages = self._fetch(limit, wait_s)
         except KafkaException as failure:
             self._committer.on_client_error(failure.args[0])
+            self._rewind(self._membership.ledgers)  # the failed call dropped what it had taken
             return []
         jobs = self._enter(self._without_stale(messages))
         if jobs:
@@ -92,6 +102,11 @@ class KafkaSource:
         if not self._backfill or not all(self._at_end(a) and not a.open for a in ledgers):
             return False
         return self._backfill.finished()
+
+    def poll_without_reading(self) -> None:
+        """For the last commit: serves callbacks. No `read` may follow, as records are dropped."""
+        with contextlib.suppress(KafkaException):
+            self._consumer.consume(1, 0)
 
     def leave(self) -> None:
         self._membership.left = True
@@ -131,6 +146,7 @@ class KafkaSource:
             self._consumer.pause([TopicPartition(self.topic, number) for number in pause])
         if resume := (self._paused & ledgers.keys()) - wanted:
             self._consumer.resume([TopicPartition(self.topic, number) for number in resume])
+            self._rewind(resume)  # librdkafka's own idea of where to resume can be stale
         self._paused = (self._paused | pause) - resume
 
     def _without_stale(self, messages: list[Message]) -> list[Message]:
@@ -138,55 +154,80 @@ class KafkaSource:
         assigned, self._membership.just_assigned = self._membership.just_assigned, set()
         if not assigned:
             return messages
-        for number in assigned & {message.partition() for message in messages}:
-            if ledger := self._membership.ledgers.get(number):
-                # It fails only where fetching has not begun, and then begins at that offset.
-                with contextlib.suppress(KafkaException):
-                    self._consumer.seek(TopicPartition(self.topic, number, ledger.next_offset))
+        self._rewind(
+            number for number in assigned if any(m.partition() == number for m in messages)
+        )
         return [message for message in messages if message.partition() not in assigned]
 
+    def _rewind(self, partitions: Iterable[int]) -> bool:
+        """Fetch from each ledger's next offset. That fails only where fetching has not begun."""
+        done = True
+        for number in partitions:
+            if ledger := self._membership.ledgers.get(number):
+                try:
+                    self._consumer.seek(TopicPartition(self.topic, number, ledger.next_offset))
+                except KafkaException:
+                    done = False
+        return done
+
     def _enter(self, messages: list[Message]) -> list[Job]:
-        now, jobs = time.monotonic(), []
+        now, jobs, ledgers = time.monotonic(), [], dict(self._membership.ledgers)
         for message in messages:
             error = message.error()
             if error and error.code() != KafkaError._PARTITION_EOF:
-                self._committer.on_client_error(error)
+                self._on_error(message, error)
                 continue
-            ledger = self._membership.ledgers.get(message.partition())  # type: ignore[arg-type]
+            ledger = ledgers.get(message.partition())  # type: ignore[arg-type]
             offset = message.offset()
             if ledger is None or offset is None:
                 continue
-            if offset != ledger.next_offset:
-                ledger = self._jump(ledger, offset)
+            if offset < ledger.next_offset:
+                self._read_again([ledgers.pop(ledger.partition)], offset)
+                continue
+            if offset > ledger.next_offset:
+                self._count_deleted(ledger, offset)
             end = self._end_of(ledger.partition)
-            if error or offset >= end:
-                ledger.skip_to(int(min(offset, end)))
-            elif job := ledger.enter(to_record(message), now):
+            if not error and offset < end and (job := ledger.enter(to_record(message), now)):
                 jobs.append(job)
+            if error or offset + 1 >= end:
+                ledger.reach_end(int(min(offset, end) if error else end))
         return jobs
 
-    def _jump(self, ledger: Ledger, offset: int) -> Ledger:
-        """Most gaps are compaction or transaction markers. Two other kinds are worth a warning."""
-        place = {"topic": self.topic, "partition": ledger.partition, "offset": ledger.next_offset}
-        if offset < ledger.next_offset:
-            _log.warning("The partition's log went back; reading it again", extra=place)
-            return self._membership.restart(ledger, offset)
-        if not self._at_end(ledger):
-            deleted = min(offset, self._watermarks(ledger)[0]) - ledger.next_offset
-            if deleted > 0:
-                self._parts.metrics.overtaken.labels(self.topic).inc(deleted)
-                _log.warning("Retention deleted unread records", extra=place | {"count": deleted})
-        return ledger
+    def _on_error(self, message: Message, error: KafkaError) -> None:
+        if error.code() in _UNREADABLE:
+            raise StopError(
+                f"Cannot read {self.topic}:{message.partition()} at offset {message.offset()} "
+                f"({error.str()}). Nothing is committed past it. Mend the partition's log, or "
+                "reset the group's offset beyond the damage."
+            )
+        self._committer.on_client_error(error)
+
+    def _read_again(self, ledgers: list[Ledger], offset: int) -> bool:
+        numbers = [self._membership.restart(ledger, offset).partition for ledger in ledgers]
+        place = {"topic": self.topic, "partitions": numbers, "offset": offset}
+        _log.warning("The log went back or the topic is new; reading it again", extra=place)
+        return self._rewind(numbers)
+
+    def _count_deleted(self, ledger: Ledger, offset: int) -> None:
+        """Most gaps are compaction or transaction markers. One below the log's start is not."""
+        deleted = min(offset, self._watermarks(ledger)[0]) - ledger.next_offset
+        if deleted > 0 and not self._at_end(ledger):
+            self._parts.metrics.overtaken.labels(self.topic).inc(deleted)
+            place = {"topic": self.topic, "partition": ledger.partition, "count": deleted}
+            _log.warning("Retention deleted unread records", extra=place)
 
     def _watermarks(self, ledger: Ledger) -> tuple[int, int]:
         """As of the last fetch; negative before the first."""
         place = TopicPartition(self.topic, ledger.partition)
         return self._consumer.get_watermark_offsets(place, cached=True)
 
-    def _report_lag(self, now: float) -> None:
-        if now < self._lag_at_s:
-            return
-        self._lag_at_s = now + _LAG_EVERY_S
-        for number, ledger in self._membership.ledgers.items():
-            lag = self._watermarks(ledger)[1] - ledger.committed_offset
-            self._parts.metrics.lag.labels(self.topic, str(number)).set(max(0, lag))
+    def _watch_topic(self) -> None:
+        ledgers, watch = self._membership.ledgers, self._watch
+        watch.refresh(ledgers)
+        is_new = self._topic_id not in (None, watch.topic_id)
+        if not is_new or self._read_again(list(ledgers.values()), 0):
+            self._topic_id = watch.topic_id
+        for number, ledger in ledgers.items():
+            end = max(self._watermarks(ledger)[1], watch.end_offsets.get(number, 0))
+            lag = max(0, end - ledger.committed_offset)
+            self._parts.metrics.lag.labels(self.topic, str(number)).set(lag)

@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass
 
 from worker.batching.scheduler import Batch
+from worker.delivery.coordinator import runs_alone
 from worker.delivery.job import Job
 from worker.errors import SlowDownError, StopError
 from worker.models.types import Prediction
 from worker.telemetry.logs import describe_without_text
 
-# Another batch may be holding the memory that the probe needs, so it gets a few chances.
+# A passing fault should not end the process, so the probe gets a few chances.
 _PROBE_PAUSES_S = (0.0, 0.2, 1.0)
 
 
@@ -36,17 +37,23 @@ def run_batch(batch: Batch[Job]) -> Run:
     except Exception as error:
         outcome = Failure(describe_without_text(error), isinstance(error, SlowDownError))
     seconds = time.monotonic() - started
-    if isinstance(outcome, Failure) and len(batch.tickets) == 1:
-        for pause_s in _PROBE_PAUSES_S:
-            time.sleep(pause_s)
-            try:
-                model.probe()
-                break
-            except Exception as error:
-                cause = describe_without_text(error)
-        else:
-            raise StopError(
-                f"The model fails on a known-good ticket too ({cause}), so the model or the device "
-                "is broken. Unfinished tickets stay in their topic. Check the device and restart."
-            )
+    if isinstance(outcome, Failure) and runs_alone(batch):
+        probe_device(batch)
     return Run(batch, seconds, outcome)
+
+
+def probe_device(batch: Batch[Job]) -> Batch[Job]:
+    """Raises StopError unless the batch's model labels a known-good ticket."""
+    model = batch.tickets[0].model
+    assert model is not None
+    for pause_s in _PROBE_PAUSES_S:
+        time.sleep(pause_s)
+        try:
+            model.probe()
+            return batch
+        except Exception as error:
+            cause = describe_without_text(error)
+    raise StopError(
+        f"The model fails on a known-good ticket too ({cause}), so the model or the device is "
+        "broken. Unfinished tickets stay in their topic. Check the device and restart."
+    )

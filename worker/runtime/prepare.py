@@ -12,6 +12,7 @@ from worker.messages.decode import Decoder
 from worker.messages.types import Decoded, Record, Rejection, Ticket
 from worker.models.types import Classifier, Encoded
 from worker.settings import Settings
+from worker.telemetry.health import Health
 from worker.telemetry.logs import describe_without_text
 from worker.telemetry.metrics import Metrics
 
@@ -27,6 +28,7 @@ class Preparer:
         settings: Settings,
         model: Classifier,
         metrics: Metrics,
+        health: Health,
         closing: threading.Event,
         fallback_id: Callable[[Record], str] | None = None,
     ) -> None:
@@ -36,18 +38,19 @@ class Preparer:
         self._skipped = frozenset(settings.run.skip)
         self._model = model
         self._metrics = metrics
+        self._health = health
         self._closing = closing
         self._fallback_id = fallback_id
 
     def prepare(self, jobs: list[Job]) -> list[Job]:
-        with self._metrics.stage.labels("decode").time():
+        with self._health.working(), self._metrics.stage.labels("decode").time():
             for job in jobs:
                 job.content = self._decode(job.record)
                 if job.content is None:
                     return []  # the worker is stopping, and the records stay unfinished
         tickets = [(job, job.content) for job in jobs if isinstance(job.content, Ticket)]
         if tickets:
-            with self._metrics.stage.labels("tokenize").time():
+            with self._health.working(), self._metrics.stage.labels("tokenize").time():
                 self._tokenize(tickets)
         return jobs
 
@@ -63,6 +66,7 @@ class Preparer:
                 _log.warning("Waiting to decode: %s", error)
                 if self._closing.wait(backoff_s):
                     return None
+                self._health.moved_on()
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
     def _tokenize(self, tickets: list[tuple[Job, Ticket]]) -> None:

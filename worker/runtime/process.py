@@ -1,10 +1,12 @@
 """Running a worker as a process: signals, and the deadlines that only an exit can keep."""
 
+import contextlib
 import faulthandler
 import logging
 import math
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -16,17 +18,14 @@ from worker.telemetry.logs import logs_are_json
 
 _log = logging.getLogger("worker")
 _WATCH_EVERY_S = 0.25
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def serve(worker: Worker) -> int:
     """The exit status."""
     # A thread that returns from the engine gets the GIL back in 1 ms rather than 5.
     sys.setswitchinterval(0.001)
-    with _Watchdog(worker) as watchdog:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, watchdog.on_stop_signal)
-        if hasattr(signal, "SIGHUP"):
-            signal.signal(signal.SIGHUP, lambda *_: worker.reload())
+    with _Watchdog(worker):
         status = _run(worker)
         if not worker.threads_ended:
             _exit(status)  # finalising Python under a thread in native code can abort
@@ -55,40 +54,55 @@ def _exit(status: int) -> NoReturn:
 
 
 class _Watchdog:
+    """Hears signals on a thread of its own: Python would run a handler only on the main one,
+    which may be blocked in librdkafka."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._exit_by_s = math.inf
-        self._done = threading.Event()
+        self._signals, self._sender = socket.socketpair()
+        self._signals.settimeout(_WATCH_EVERY_S)
+        self._sender.setblocking(False)
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
-    def __enter__(self) -> "_Watchdog":
+    def __enter__(self) -> None:
+        signal.set_wakeup_fd(self._sender.fileno())
+        for number in _SIGNALS:
+            signal.signal(number, lambda *_: None)
         self._thread.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
+        signal.set_wakeup_fd(-1)
+        self._sender.close()
         self._thread.join()
+        self._signals.close()
         faulthandler.cancel_dump_traceback_later()
 
-    def on_stop_signal(self, number: int, _: object) -> None:
-        if not self._worker.started:
-            os._exit(0)
-        if number == signal.SIGINT and self._exit_by_s < math.inf:
-            os._exit(1)  # a second Ctrl-C means now
-        timeout_s = self._worker.settings.run.drain_timeout_s
-        self._exit_by_s = min(self._exit_by_s, time.monotonic() + timeout_s - _WATCH_EVERY_S)
-        self._worker.stop()
-
     def _watch(self) -> None:
-        announced = False
-        while not self._done.wait(_WATCH_EVERY_S):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                if not (heard := self._signals.recv(1)):
+                    return
+                self._on_signal(heard[0])
             if self._worker.started:
                 # An engine that hangs holding the GIL stops this thread too, but not this timer.
                 limit_s = self._worker.settings.run.inference_timeout_s + 5
                 faulthandler.dump_traceback_later(limit_s, exit=True, file=2)
-            if self._exit_by_s < math.inf and not announced:
-                announced = True
-                _log.info("Draining")
             if time.monotonic() >= self._exit_by_s:
                 _log.error("Out of time to stop. Unfinished tickets stay in their topic")
                 _exit(1)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGHUP:
+            self._worker.reload()
+        elif number not in _SIGNALS:
+            return
+        elif not self._worker.started:
+            _exit(0)
+        elif self._exit_by_s == math.inf:
+            _log.info("Draining")
+            timeout_s = self._worker.settings.run.drain_timeout_s
+            self._exit_by_s = time.monotonic() + timeout_s - _WATCH_EVERY_S
+            self._worker.stop()
+        elif number == signal.SIGINT:
+            _exit(1)  # a second Ctrl-C means now

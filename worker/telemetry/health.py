@@ -1,6 +1,9 @@
 """Whether the loop and the device are moving. A broker that is away is not ill health."""
 
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
 
 from worker.batching.scheduler import Batch
 from worker.delivery.job import Job
@@ -16,13 +19,27 @@ class Health:
         self.batch_started_s: dict[Batch[Job], float] = {}
         self._inference_timeout_s = inference_timeout_s
         self._beat_s: float | None = None
+        self._work_started_s: dict[int, float] = {}  # by thread
 
     def beat(self) -> None:
         self._beat_s = time.monotonic()
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Holds other work, such as tokenizing, to a batch's time limit."""
+        self.moved_on()
+        try:
+            yield
+        finally:
+            del self._work_started_s[threading.get_ident()]
+
+    def moved_on(self) -> None:
+        self._work_started_s[threading.get_ident()] = time.monotonic()
+
     def longest_batch_s(self) -> float:
         now = time.monotonic()
-        return now - min(self.batch_started_s.copy().values(), default=now)
+        started = [*self.batch_started_s.copy().values(), *self._work_started_s.copy().values()]
+        return now - min(started, default=now)
 
     def maybe_hanging(self) -> list[Batch[Job]]:
         before_s = time.monotonic() - _MAY_BE_HANGING_AFTER_S
