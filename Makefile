@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/ticket-worker demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -rs
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

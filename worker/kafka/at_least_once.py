@@ -11,7 +11,7 @@ from worker.delivery.books import Commit
 from worker.delivery.job import Job
 from worker.errors import StopError
 from worker.kafka.committer import Committer, offsets_by_topic
-from worker.kafka.outputs import Outputs
+from worker.kafka.outputs import Outputs, produce
 from worker.messages.types import Output
 from worker.runtime.parts import Parts
 
@@ -62,13 +62,7 @@ class AtLeastOnce(Committer):
             job = outbox[0]
             if output := self._outputs.of(job, digest):
                 try:
-                    self._producer.produce(
-                        output.topic,
-                        output.value,
-                        output.key,
-                        headers=output.headers,  # type: ignore[arg-type]
-                        on_delivery=partial(self._report, job, output),
-                    )
+                    produce(self._producer, output, partial(self._report, job, output))
                 except BufferError:
                     return  # the rest wait, in order, for acknowledgements to make room
                 except KafkaException as error:

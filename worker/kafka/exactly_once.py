@@ -17,7 +17,7 @@ from worker.delivery.books import Commit
 from worker.errors import StopError
 from worker.kafka.cluster import explain
 from worker.kafka.committer import Committer, offsets_by_topic
-from worker.kafka.outputs import Outputs
+from worker.kafka.outputs import Outputs, produce
 from worker.kafka.overstay import OverstayError, call_within
 from worker.messages.types import Output
 from worker.runtime.parts import Parts
@@ -149,13 +149,7 @@ class ExactlyOnce(Committer):
     def _produce(self, output: Output) -> None:
         while True:
             try:
-                self._producer.produce(
-                    output.topic,
-                    output.value,
-                    output.key,
-                    headers=output.headers,  # type: ignore[arg-type]
-                    on_delivery=partial(self._report, output),
-                )
+                produce(self._producer, output, partial(self._report, output))
                 return
             except BufferError:
                 self._producer.poll(0.01)

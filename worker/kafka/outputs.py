@@ -1,6 +1,8 @@
 """A finished job as the record to write, and what a refusal of that record means."""
 
-from confluent_kafka import KafkaError
+from collections.abc import Callable
+
+from confluent_kafka import KafkaError, Message, Producer
 
 from worker.delivery.job import Job
 from worker.errors import StopError
@@ -19,6 +21,13 @@ _NO_TOPIC = (
     KafkaError._UNKNOWN_TOPIC,
     KafkaError._UNKNOWN_PARTITION,
 )
+
+
+def produce(
+    producer: Producer, output: Output, on_delivery: Callable[[KafkaError | None, Message], None]
+) -> None:
+    topic, key, value, headers = output
+    producer.produce(topic, value, key, headers=headers, on_delivery=on_delivery)  # type: ignore[arg-type]
 
 
 class Outputs:
