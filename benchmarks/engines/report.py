@@ -35,7 +35,7 @@ def table(result: dict[str, Any]) -> str:
     lines = [
         f"{result['model']['name']}: {result['timed_tickets']} tickets a round, "
         f"{result['mean_tokens']:.0f} tokens on average\n",
-        "| Engine | Tickets/s (range) | Share of the limit | Labels equal to fp32 "
+        "| Engine | Tickets/s (range) | Of the library limit | Labels equal to fp32 "
         "| Score change from batch-mates |",
         "|---|--:|--:|--:|--:|",
     ]
