@@ -28,8 +28,10 @@ docs: install
 # Our pins override theirs, so that all use one Kafka client.
 bench-install: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
+	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --constraint constraints.txt \
+		--editable '.[registry]'
 	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --override constraints.txt \
-		--editable . --group bench
+		--group bench
 
 # The examples hold no HTML. --no-html leaves that rule to the settings of whoever runs the model.
 model: install
