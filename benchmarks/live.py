@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import socket
 import statistics
 import subprocess
@@ -69,6 +70,7 @@ class Process:
             stdout=self._log,
             stderr=self._log,
             env=os.environ | (env or {}),
+            start_new_session=True,  # so that its own children can be ended too
             cwd=Path(__file__).parents[1],
         )
 
@@ -79,7 +81,8 @@ class Process:
         self.popen.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(30)
-        self.popen.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
         self._log.close()
 
     def log(self) -> str:

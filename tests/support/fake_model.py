@@ -38,6 +38,8 @@ class FakeModel:
         self.batch_sizes = []
 
     def encode(self, texts):
+        if "STALL" in texts:
+            self.gate.wait(120)
         if any("UNTOKENIZABLE" in text for text in texts):
             raise ValueError(texts)
         return [Encoded(tokens_of(text), False) for text in texts]

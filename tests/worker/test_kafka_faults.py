@@ -6,7 +6,7 @@ import signal
 import threading
 
 import pytest
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.support.fake_model import FakeModel
@@ -121,7 +121,7 @@ def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
     assert "went back" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["hangs", "overdue"])
+@pytest.mark.parametrize("fault", ["hangs", "overdue", "cannot abort"])
 def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, fault):
     released, struck = threading.Event(), []
 
@@ -135,8 +135,15 @@ def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, f
         def send_offsets_to_transaction(self, *args):
             if self.results and not struck:
                 struck.append(self.flush(60))
+                if fault == "cannot abort":
+                    raise KafkaException(KafkaError(KafkaError._TRANSPORT, txn_requires_abort=True))
                 released.wait(None if fault == "hangs" else 4)
             super().send_offsets_to_transaction(*args)
+
+        def abort_transaction(self, timeout):
+            if fault == "cannot abort":  # as a restarted broker answers
+                raise KafkaException(KafkaError(KafkaError.INVALID_TXN_STATE, fatal=True))
+            super().abort_transaction(timeout)
 
     monkeypatch.setattr("worker.kafka.exactly_once.Producer", Unlucky)
     if fault == "hangs":

@@ -9,8 +9,6 @@ from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 
 MAX_HELD_BYTES = 64 << 20
-# Results wait for the broker far longer than tickets wait for a fast device.
-_SENT_WINDOWS = 16
 
 
 @dataclass
@@ -20,15 +18,16 @@ class Commit:
 
 
 class Books:
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: int, sent_windows: int = 2) -> None:
         self.window = window  # open records a topic may have
+        self._max_sent = sent_windows * window  # results of a topic that may wait for the broker
         self.ledgers: dict[tuple[str, int], Ledger] = {}
         self.outbox: deque[Job] = deque()
 
     @property
     def backed_up(self) -> bool:
         """So many results wait that reading would stop before the next commit is due."""
-        return len(self.outbox) >= _SENT_WINDOWS * self.window // 2
+        return len(self.outbox) >= self._max_sent // 2
 
     def of_topic(self, topic: str) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.topic == topic]
@@ -38,7 +37,7 @@ class Books:
         ledgers = self.of_topic(topic)
         if sum(ledger.held_bytes for ledger in ledgers) >= MAX_HELD_BYTES:
             return 0
-        if sum(len(ledger.sent) for ledger in ledgers) >= _SENT_WINDOWS * self.window:
+        if sum(len(ledger.sent) for ledger in ledgers) >= self._max_sent:
             return 0
         return max(0, self.window - sum(len(ledger.open) for ledger in ledgers))
 

@@ -27,7 +27,10 @@ _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
 _CALL_TIMEOUT_S = 5
 _FIRST_CONTACT_S = 60
 _MAX_REPLACEMENTS = 10
+# No one shares the ID, so only the broker's abort of an overdue transaction can fence it.
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+# As answers to a commit. Repeating one that went through would have succeeded.
+_ABORTED = (*_FENCED, KafkaError.INVALID_TXN_STATE)
 _MEMBERSHIP_MAGIC = b"CGMDv2:"
 
 
@@ -101,7 +104,8 @@ class ExactlyOnce(Committer):
         super()._ended(commit, started_s, refusal)
 
     def _fatal(self, error: KafkaError) -> StopError | None:
-        return None if error.code() in _FENCED else super()._fatal(error)
+        """A producer that has failed for good fails its next transaction, which replaces it."""
+        return None if error.code() in _ABORTED else super()._fatal(error)
 
     def _commit(self) -> None:
         # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
@@ -120,6 +124,7 @@ class ExactlyOnce(Committer):
         self, commit: Commit, memberships: dict[str, bytes], digest: str
     ) -> KafkaError | None:
         self._undelivered.clear()
+        asked_to_commit = False
         try:
             self._producer.begin_transaction()
             with self._parts.metrics.stage.labels("produce").time():
@@ -129,13 +134,14 @@ class ExactlyOnce(Committer):
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction
                 self._insist(partial(send, offsets, memberships[topic]))
+            asked_to_commit = True
             self._commit_transaction()
         except OverstayError:
             self._replace_producer()
             return KafkaError(KafkaError._TIMED_OUT, "the client hung, and has been replaced")
         except KafkaException as failure:
             error: KafkaError = failure.args[0]
-            self._roll_back(error)
+            self._roll_back(error, asked_to_commit)
             return error
         return None
 
@@ -161,7 +167,7 @@ class ExactlyOnce(Committer):
         if error and self._outputs.is_about_the_record(error):
             self._undelivered.append((output, error))
 
-    def _roll_back(self, error: KafkaError) -> None:
+    def _roll_back(self, error: KafkaError, asked_to_commit: bool) -> None:
         """Return only when the transaction is certain not to have committed."""
         try:
             if error.fatal():
@@ -171,9 +177,10 @@ class ExactlyOnce(Committer):
             self._replace_producer()
         except KafkaException as failure:
             last = failure.args[0]
-            if last.code() not in _FENCED:
-                raise explain(error) or explain(last) or _in_doubt(last.str()) from None
-            # No one shares the ID, so the broker fenced it when it aborted an overdue transaction.
+            if stop := explain(error) or explain(last):
+                raise stop from None
+            if asked_to_commit and error.code() not in _ABORTED and last.code() not in _FENCED:
+                raise _in_doubt(last.str()) from None
             self._replace_producer()
         for output, refusal in self._undelivered:
             self._outputs.refused(output, refusal)
@@ -190,5 +197,6 @@ class ExactlyOnce(Committer):
                     raise
                 if self._closed:
                     raise StopError("The worker stopped with a transaction in doubt.") from None
-                self._producer.poll(0.05)
+                time.sleep(0.05)
+                self._poll(self._producer)
                 self.on_client_error(error)

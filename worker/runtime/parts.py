@@ -17,6 +17,9 @@ from worker.telemetry.observer import Observer
 
 _MIN_WINDOW = 256
 _WINDOW_BATCHES = 4
+# Results wait for a whole transaction, or only for an acknowledgement. In the second case, those
+# that wait out a long outage are repeated, so there should be few.
+_SENT_WINDOWS = {"exactly-once": 16, "at-least-once": 2}
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Parts:
         limits = governor.use(model)
         window = settings.run.max_in_flight or default_window(limits, model.traits.concurrency)
         coordinator = Coordinator(
-            Books(window),
+            Books(window, _SENT_WINDOWS[settings.run.guarantee]),
             Scheduler[Job](limits, settings.batching.lanes()),
             model,
             settings.run.max_attempts,
