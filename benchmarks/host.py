@@ -38,8 +38,8 @@ def tokenizer_rate(corpus: Path, threads: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--tickets", type=int, default=24_000, help="in each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tickets", type=int, default=12_000, help="in each round")
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     texts = live.cycle(read_corpus(args.corpus), args.tickets)
     with live.broker() as brokers, contextlib.ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import logging
 import math
 import os
@@ -25,6 +26,9 @@ def serve(worker: Worker) -> int:
     """The exit status."""
     # A thread that returns from the engine gets the GIL back in 1 ms rather than 5.
     sys.setswitchinterval(0.001)
+    # Records die by reference counting. At the default of 700, a window of them keeps the
+    # collector walking torch's heap for nothing.
+    gc.set_threshold(100_000)
     with _Watchdog(worker):
         status = _run(worker)
         if not worker.threads_ended:

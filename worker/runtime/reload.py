@@ -1,6 +1,7 @@
 """Loading a model again while the old one serves."""
 
 import contextlib
+import gc
 import logging
 import queue
 import threading
@@ -49,6 +50,7 @@ class Reloader:
         while self._requests.get():
             _log.info("Loading the model again")
             self.loading = True
+            gc.collect()  # a model that was replaced earlier may still be held by its own cycles
             try:
                 mailbox.post(partial(self._switch, switch, self._load()))
             except Exception as error:
