@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("counts", help="A table of tickets per minute.")
     parser.add_argument("corpus", help="JSON Lines of tickets.")
     parser.add_argument("profile", help="From `ticket-worker tune`.")
-    parser.add_argument("--budget-ms", default="250")
+    parser.add_argument("--budget-ms", default="500")
     parser.add_argument("--peak-replicas", type=int, default=12)
     args = parser.parse_args()
     per_second = read_counts(args.counts).per_second

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
@@ -43,13 +44,19 @@ class Bench:
         with self._worker("--profile", self._args.profile.resolve(), "--max-wait-ms", 0) as rig:
             results = {"backlog": {"per_s": _pair(rig.rate(self._texts), self._capacity)}}
             for load in self._args.loads:
+                busy_before_s = rig.process.metric("device_busy_seconds_total")
                 arrivals_s, latencies_s = self._offer(rig, load)
+                busy_s = rig.process.metric("device_busy_seconds_total") - busy_before_s
                 found, predicted = live.latencies_ms(latencies_s), self._simulated(arrivals_s)
+                # A shared machine's speed wanders. This tells that from a fault of the simulation.
+                rescaled = self._simulated(arrivals_s, busy_s / predicted.busy_s)
                 seconds = np.add(arrivals_s, latencies_s).max() - arrivals_s[0]
                 results[f"{load:.0%}"] = {
                     "per_s": _pair(len(arrivals_s) / seconds, predicted.tickets_per_s),
                     "p50_ms": _pair(found["p50_ms"], 1000 * np.median(predicted.latencies_s)),
                     "p99_ms": _pair(found["p99_ms"], predicted.p99_ms),
+                    "busy_s": _pair(busy_s, predicted.busy_s),
+                    "p99_ms_at_the_run_s_own_speed": _pair(found["p99_ms"], rescaled.p99_ms),
                 }
         return results
 
@@ -65,9 +72,11 @@ class Bench:
         arrivals_s = live.poisson_arrivals(load * self._capacity, self._args.seconds)
         return arrivals_s, rig.latencies_s(live.cycle(self._texts, len(arrivals_s)), arrivals_s)
 
-    def _simulated(self, arrivals_s: list[float]) -> Outcome:
+    def _simulated(self, arrivals_s: list[float], slowdown: float = 1) -> Outcome:
         arrivals = Arrivals(np.array(arrivals_s), np.resize(self._tokens, len(arrivals_s)))
-        setup = self._profile, self._limits, Delivery.of(Settings()), arrivals
+        variation = tuple(slowdown * ratio for ratio in self._profile.variation)
+        profile = dataclasses.replace(self._profile, variation=variation)
+        setup = profile, self._limits, Delivery.of(Settings()), arrivals
         runs = [simulate(*setup, seed) for seed in range(SEEDS)]
         return sorted(runs, key=lambda outcome: outcome.p99_ms)[SEEDS // 2]
 
@@ -103,9 +112,9 @@ def main() -> None:
     parser.add_argument("profile", type=Path, help="Measured first, unless it exists.")
     parser.add_argument("--tickets", type=int, help="Use only this many of the corpus.")
     parser.add_argument("--spare-cores", type=int, default=1, help="Kept free of the worker.")
-    parser.add_argument("--seconds", type=float, default=25, help="At each load.")
+    parser.add_argument("--seconds", type=float, default=20, help="At each load.")
     parser.add_argument("--loads", type=float, nargs="*", default=[0.3, 0.6, 0.85])
-    parser.add_argument("--budgets-ms", type=float, nargs="*", default=[250])
+    parser.add_argument("--budgets-ms", type=float, nargs="*", default=[500])
     parser.add_argument("--guarantee", default="at-least-once", help="For the budgets.")
     args = parser.parse_args()
     with live.broker() as brokers:

@@ -26,7 +26,9 @@ def assert_ms(outcome, expected):
 def test_the_mean_wait_is_what_queueing_theory_gives():
     """Pollaczek and Khinchine: with a fixed service time s, load / (2 (1 - load)) times s."""
     times_s = np.random.default_rng(0).exponential(0.01 / 0.6, 30_000).cumsum()
-    assert run(times_s).latencies_s.mean() - 0.01 == pytest.approx(0.0075, rel=0.06)
+    outcome = run(times_s)
+    assert outcome.busy_s == pytest.approx(300)
+    assert outcome.latencies_s.mean() - 0.01 == pytest.approx(0.0075, rel=0.06)
 
 
 def test_a_batch_closes_by_size_or_by_age():
@@ -46,8 +48,8 @@ def test_exactly_once_holds_a_label_until_the_next_commit():
 
 
 def test_the_tokenizer_takes_a_cpu_s_cores_and_caps_a_gpu():
-    host = Host(token_cpu_s=1e-5, token_wall_s=1e-5)
+    host = Host(token_cpu_s=1e-5, token_wall_s=1e-5, polling_cores=0.05)
     on_cpu = run([0] * 2000, profile=profile_of(host=host))
     on_gpu = run([0] * 2000, size=64, profile=profile_of(GPU, device="cuda", host=host))
-    assert on_cpu.tickets_per_s == pytest.approx(1 / 0.0109, rel=0.01)
+    assert on_cpu.tickets_per_s == pytest.approx(0.95 / 0.0109, rel=0.01)
     assert on_gpu.tickets_per_s == pytest.approx(1 / 0.0009, rel=0.01)

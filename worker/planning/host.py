@@ -18,6 +18,7 @@ from worker.settings.batching import BatchingSettings
 
 _TICKETS = 2000
 _LARGE_BATCH = 32
+_POLLING_S = 0.5
 
 
 def measure_host(model: Classifier, texts: Sequence[str]) -> Host:
@@ -29,10 +30,14 @@ def measure_host(model: Classifier, texts: Sequence[str]) -> Host:
     cpu_s, wall_s = time.process_time() - cpu_s, time.perf_counter() - wall_s
     batched_s, singly_s = (_pipeline_cpu_s(model, texts, size) for size in (_LARGE_BATCH, 1))
     batch_s = max(0.0, singly_s - batched_s) / (1 - 1 / _LARGE_BATCH)
-    return Host(batch_s, max(0.0, singly_s - batch_s), cpu_s / tokens, wall_s / tokens)
+    polling_cores = min(0.5, _pipeline_cpu_s(model, texts[:1], 1, _POLLING_S) / _POLLING_S)
+    ticket_s = max(0.0, singly_s - batch_s)
+    return Host(batch_s, ticket_s, cpu_s / tokens, wall_s / tokens, polling_cores)
 
 
-def _pipeline_cpu_s(model: Classifier, texts: Sequence[str], batch_size: int) -> float:
+def _pipeline_cpu_s(
+    model: Classifier, texts: Sequence[str], batch_size: int, pause_s: float = 0
+) -> float:
     """For each ticket."""
     settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
     values = (orjson.dumps({"id": "1", "text": text}) for text in texts)
@@ -43,16 +48,17 @@ def _pipeline_cpu_s(model: Classifier, texts: Sequence[str], batch_size: int) ->
         if isinstance(job.content, Ticket) and job.prediction:
             writer.value(job.content, job.prediction, False, model.identity, {})
 
-    free = _FreeModel(model, texts[0])
+    free = _FreeModel(model, texts[0], pause_s)
     started_s = time.process_time()
     label_records(records, settings, free, emit)
     return (time.process_time() - started_s) / len(records)
 
 
 class _FreeModel:
-    """Gives every ticket the tokens and the result of one, at once."""
+    """Gives every ticket the tokens and the result of one, using no CPU."""
 
-    def __init__(self, model: Classifier, text: str) -> None:
+    def __init__(self, model: Classifier, text: str, pause_s: float) -> None:
+        self._pause_s = pause_s
         self.identity, self.labels, self.cleaning = model.identity, model.labels, model.cleaning
         self.max_tokens, self.rejected_engines = model.max_tokens, model.rejected_engines
         self.traits = dataclasses.replace(model.traits, batches_itself=False)
@@ -63,6 +69,8 @@ class _FreeModel:
         return self._encoded * len(texts)
 
     def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+        if self._pause_s:
+            time.sleep(self._pause_s)
         return self._predicted * len(batch)
 
     def probe(self) -> None:

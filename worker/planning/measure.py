@@ -38,7 +38,7 @@ class Effort:
     sample_s: float
 
 
-FULL = Effort(step=2, reach=4, passes=3, point_s=0.05, sample_s=5.0)
+FULL = Effort(step=2, reach=4, passes=3, point_s=0.05, sample_s=10.0)
 SHORT = Effort(step=4, reach=2, passes=3, point_s=0.005, sample_s=0.5)
 
 

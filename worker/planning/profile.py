@@ -38,6 +38,7 @@ class Host:
     ticket_cpu_s: float = 0.0  # decoding, the books and the label
     token_cpu_s: float = 0.0  # tokenizing
     token_wall_s: float = 0.0  # the same, spread over the cores
+    polling_cores: float = 0.0  # what the loop takes while it waits for a batch
 
 
 class Knee(NamedTuple):
@@ -121,8 +122,8 @@ def _profile(document: dict[str, Any]) -> Profile:
     positive += [value for point in profile.points for value in vars(point).values()]
     if not profile.points or not profile.variation or not all(0 < n < 1e6 for n in positive):
         raise ValueError("a measurement is missing or out of range")
-    if min(vars(profile.host).values()) < 0:
-        raise ValueError("a time is negative")
+    if not all(0 <= cost < 1 for cost in vars(profile.host).values()):
+        raise ValueError("a cost is out of range")
     return profile
 
 

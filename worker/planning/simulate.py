@@ -29,6 +29,7 @@ class Outcome:
     seconds: float  # from the first arrival to the last result
     batches: int
     tokens: int
+    busy_s: float  # as `device_busy_seconds_total` counts it
 
     @property
     def tickets_per_s(self) -> float:
@@ -43,7 +44,7 @@ def simulate(
     profile: Profile, limits: Limits, delivery: Delivery, arrivals: Arrivals, seed: int = 0
 ) -> Outcome:
     if not len(arrivals.times_s):
-        return Outcome(np.empty(0), 0, 0, 0)
+        return Outcome(np.empty(0), 0, 0, 0, 0)
     # Drawn for each ticket rather than each batch, so that all settings meet the same luck.
     variation = np.random.default_rng(seed).choice(profile.variation, len(arrivals.tokens))
     replica = _Replica(profile, limits, variation.tolist())
@@ -55,7 +56,9 @@ def simulate(
         interval_s = delivery.commit_interval_ms / 1000
         done_s = np.ceil(done_s / interval_s) * interval_s
     latencies_s = done_s - arrivals.times_s + delivery.transit_ms / 1000
-    return Outcome(latencies_s, seconds, replica.batches, int(arrivals.tokens.sum()))
+    return Outcome(
+        latencies_s, seconds, replica.batches, int(arrivals.tokens.sum()), replica.busy_s
+    )
 
 
 def _prepared_s(profile: Profile, arrivals: Arrivals) -> Floats:
@@ -72,6 +75,7 @@ class _Replica:
 
     def __init__(self, profile: Profile, limits: Limits, variation: list[float]) -> None:
         self.batches = 0
+        self.busy_s = 0.0
         self._profile = profile
         self._scheduler = Scheduler[_Ticket](limits)
         self._streams = profile.subject.concurrency
@@ -93,6 +97,7 @@ class _Replica:
                 next_s = min(next_s, max(now, ready_s[read]))
             if read > started and len(running) < self._streams:
                 next_s = min(next_s, scheduler.next_due_s())
+            self.busy_s += (next_s - now) * len(running) / self._streams
             work, now = work + (next_s - now) * speed, next_s
             if now == ends_s:
                 for ticket in heapq.heappop(running)[2].tickets:
@@ -115,7 +120,8 @@ class _Replica:
         longest = batch.tickets[lengths.index(max(lengths))]
         work_s = engine_s * self._variation[longest.index] + host.batch_cpu_s
         if profile.subject.device == "cpu":
-            # The engine's cores also decode and tokenize.
+            # The engine's cores also decode, tokenize and poll.
             host_s = len(lengths) * host.ticket_cpu_s + sum(lengths) * host.token_cpu_s
             work_s += host_s * self._streams / profile.subject.threads
+            work_s /= 1 - host.polling_cores / profile.subject.threads
         return work_s
