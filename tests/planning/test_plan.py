@@ -39,7 +39,7 @@ def day_of(*per_s):
 
 
 def planned(day, offers=(CPU_OFFER,), budget_ms=300, **goal):
-    return make_plan(day, offers, Goal(budget_ms, Delivery(10, 100, False), **goal), 5000)
+    return make_plan(day, offers, Goal(budget_ms, Delivery(10, 100, False), 0.85, **goal), 5000)
 
 
 def replicas(option):

@@ -29,8 +29,8 @@ SETTINGS = (
     *texts.TOKEN_SETTINGS,
 )
 EXAMPLES = """\
-  ticket-worker plan day.json --latency-budget-ms 250 --profile cpu.json --price-per-hour 0.08
-  ticket-worker plan counts.csv --sample tickets.jsonl --latency-budget-ms 250 \\
+  ticket-worker plan day.json --latency-budget-ms 500 --profile cpu.json --price-per-hour 0.08
+  ticket-worker plan counts.csv --sample tickets.jsonl --latency-budget-ms 500 \\
     --profile cpu.json --price-per-hour 0.08 --profile gpu.json --price-per-hour 0.80 \\
     --out plan.toml --page plan.html"""
 

@@ -20,7 +20,7 @@ SETTINGS = (ModelSettings, *TEXT_SETTINGS)
 EXAMPLES = """\
   ticket-worker tune --out cpu.json
   ticket-worker tune --device cuda --sample tickets.jsonl --out gpu.json
-  ticket-worker run --profile cpu.json --latency-budget-ms 250"""
+  ticket-worker run --profile cpu.json --latency-budget-ms 500"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
