@@ -21,7 +21,7 @@ x-sender: &sender
 
 services:
   kafka:
-    image: apache/kafka:4.3.2
+    image: apache/kafka:4.1.1
     ports: ["127.0.0.1:${KAFKA_PORT:-9092}:9092"]
     volumes: ["kafka:/var/lib/kafka/data"]
     environment:

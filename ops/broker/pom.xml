@@ -7,7 +7,8 @@
   <version>0</version>
   <packaging>pom</packaging>
   <properties>
-    <kafka.version>4.3.2</kafka.version>
+    <!-- Later ones can lose a transaction's marker in a crash: see docs/reliability.md. -->
+    <kafka.version>4.1.1</kafka.version>
   </properties>
   <dependencies>
     <dependency>

@@ -41,7 +41,7 @@ def test_workers_wait_out_a_broker_that_is_away(broker, make_rig, fault):
         broker.thaw()
         broker.start()
     for guarantee, (rig, _, worker) in runs.items():
-        worker.wait_for("labels_total", len(records))
+        worker.wait_for("labels_total", len(records) // 2)
         wait_until(lambda rig=rig: rig.lag() == 0)
         worker.stop()
         assert len(rig.label_counts()) == len(records)
@@ -121,7 +121,7 @@ def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
     assert "went back" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["hangs", "overdue", "cannot abort"])
+@pytest.mark.parametrize("fault", ["hangs", "overdue", "cannot abort", "unheard"])
 def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, fault):
     released, struck = threading.Event(), []
 
@@ -133,12 +133,18 @@ def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, f
             super().produce(*args, **kwargs)
 
         def send_offsets_to_transaction(self, *args):
-            if self.results and not struck:
+            if self.results and not struck and fault != "unheard":
                 struck.append(self.flush(60))
                 if fault == "cannot abort":
                     raise KafkaException(KafkaError(KafkaError._TRANSPORT, txn_requires_abort=True))
                 released.wait(None if fault == "hangs" else 4)
             super().send_offsets_to_transaction(*args)
+
+        def commit_transaction(self, timeout):
+            super().commit_transaction(timeout)
+            if self.results and not struck:  # it went through, and the answer is lost
+                struck.append(True)
+                raise KafkaException(KafkaError(KafkaError._FATAL, fatal=True))
 
         def abort_transaction(self, timeout):
             if fault == "cannot abort":  # as a restarted broker answers
@@ -148,9 +154,26 @@ def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, f
     monkeypatch.setattr("worker.kafka.exactly_once.Producer", Unlucky)
     if fault == "hangs":
         monkeypatch.setattr("worker.kafka.overstay._GRACE_S", 0.5)
-    rig.send(tickets(50))
+    rig.send(tickets(600))
     brief = ["transaction.timeout.ms=2000"] * (fault == "overdue")
     worker = rig.drain(guarantee="exactly-once", kafka_property=brief)
     released.set()
     assert worker.total("commits_total", outcome="refused") >= 1
-    rig.assert_labelled_once(tickets(50))
+    rig.assert_labelled_once(tickets(600))
+
+
+def test_an_offset_that_a_transaction_holds_keeps_only_its_partition_waiting(brokers, make_rig):
+    rig = make_rig(brokers, partitions=2)
+    rig.send([{"value": ticket(f"{p}-{n}")[1], "partition": p} for p in (0, 1) for n in range(3)])
+    producer = Producer({"bootstrap.servers": brokers, "transactional.id": rig.kafka.group})
+    producer.init_transactions(60)
+    producer.begin_transaction()
+    with contextlib.closing(Consumer({"group.id": rig.kafka.group, "log_level": 0})) as outsider:
+        offsets = [TopicPartition(rig.topic, 0, 2)]
+        producer.send_offsets_to_transaction(offsets, outsider.consumer_group_metadata(), 60)
+    worker = rig.start()
+    worker.wait_for("labels_total", 3)
+    assert sorted(rig.label_counts()) == ["1-0", "1-1", "1-2"]
+    producer.commit_transaction(60)
+    wait_until(lambda: rig.lag() == 0)
+    assert sorted(rig.label_counts()) == ["0-2", "1-0", "1-1", "1-2"]

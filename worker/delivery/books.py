@@ -46,7 +46,7 @@ class Books:
 
     def close(self, ledgers: Collection[Ledger]) -> None:
         """Forget partitions, with those of their results that no producer has yet."""
-        for ledger in ledgers:
+        for ledger in filter(self._holds, ledgers):
             del self.ledgers[ledger.topic, ledger.partition]
         self.outbox = deque(job for job in self.outbox if self._holds(job.ledger))
 

@@ -22,6 +22,7 @@ _RETRY_AFTER_S = 0.05
 class Committer(ABC):
     def __init__(self, parts: Parts, outputs: Outputs) -> None:
         self.consumers: dict[str, Consumer] = {}
+        self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
         self._parts = parts
         self._outputs = outputs
         # For calls that have no timeout, or that the loop should not wait for.

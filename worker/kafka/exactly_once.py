@@ -25,12 +25,19 @@ from worker.runtime.parts import Parts
 # The broker's default of 60 s is how long a killed worker's transaction would block readers.
 _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
 _CALL_TIMEOUT_S = 5
+# After a broker restart a producer may never find its coordinator again, where a new one does.
+_PATIENCE_S = 12
 _FIRST_CONTACT_S = 60
 _MAX_REPLACEMENTS = 10
-# No one shares the ID, so only the broker's abort of an overdue transaction can fence it.
-_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
-# As answers to a commit. Repeating one that went through would have succeeded.
-_ABORTED = (*_FENCED, KafkaError.INVALID_TXN_STATE)
+# What a producer dies of when the broker has aborted its overdue transaction.
+_OVERDUE = (
+    KafkaError._FENCED,
+    KafkaError.PRODUCER_FENCED,
+    KafkaError.INVALID_PRODUCER_EPOCH,
+    KafkaError.INVALID_TXN_STATE,
+)
+_REPLACED = KafkaError(KafkaError._TIMED_OUT, "the producer got no further, and was replaced")
+_IN_DOUBT = KafkaError(KafkaError._TIMED_OUT, "its outcome is unknown; reading the offsets again")
 _MEMBERSHIP_MAGIC = b"CGMDv2:"
 
 
@@ -45,13 +52,6 @@ def is_member(membership: bytes) -> bool:
     (generation,) = struct.unpack_from("=i", membership, len(_MEMBERSHIP_MAGIC))
     _group, member = membership[len(_MEMBERSHIP_MAGIC) + 4 :].split(b"\0")[:2]
     return bool(generation > 0 and member)
-
-
-def _in_doubt(cause: str) -> StopError:
-    return StopError(
-        f"A transaction ended in doubt ({cause}). Start the worker again: it resumes from "
-        "whatever Kafka committed."
-    )
 
 
 class ExactlyOnce(Committer):
@@ -69,17 +69,24 @@ class ExactlyOnce(Committer):
         return super().close(wait_s)
 
     def _start_producer(self, deadline: float = math.inf) -> None:
-        """Starting under the same ID aborts whatever an earlier producer left open."""
-        self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
-        try:
-            self._insist(self._producer.init_transactions, deadline)
-        except OverstayError:
-            raise StopError("Kafka's client hung as it started transactions. Restart.") from None
-        except KafkaException as failure:
-            raise explain(failure.args[0]) or StopError(
-                f"Kafka cannot start transactions ({failure.args[0].str()}). With fewer than three "
-                "brokers, lower transaction.state.log.replication.factor and .min.isr."
-            ) from None
+        """Starting under the same ID ends whatever transaction an earlier producer left open."""
+        cause = "no answer"
+        while time.monotonic() < deadline:
+            self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
+            try:
+                self._insist(self._producer.init_transactions)
+                return
+            except OverstayError:
+                continue
+            except KafkaException as failure:
+                if stop := explain(failure.args[0]):
+                    raise stop from None
+                cause = failure.args[0].str()
+                break
+        raise StopError(
+            f"Kafka cannot start transactions ({cause}). With fewer than three brokers, lower "
+            "transaction.state.log.replication.factor and transaction.state.log.min.isr."
+        )
 
     def _replace_producer(self) -> None:
         self._replacements += 1
@@ -101,11 +108,15 @@ class ExactlyOnce(Committer):
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
         self._transacting = False
+        if refusal is _IN_DOUBT:
+            # Kafka knows, now that a new producer has ended it. So go on from what it holds.
+            for start_over in self.on_doubt:
+                start_over()
         super()._ended(commit, started_s, refusal)
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         """A producer that has failed for good fails its next transaction, which replaces it."""
-        return None if error.code() in _ABORTED else super()._fatal(error)
+        return None if error.code() in _OVERDUE else super()._fatal(error)
 
     def _commit(self) -> None:
         # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
@@ -135,22 +146,19 @@ class ExactlyOnce(Committer):
                 send = self._producer.send_offsets_to_transaction
                 self._insist(partial(send, offsets, memberships[topic]))
             asked_to_commit = True
-            self._commit_transaction()
-        except OverstayError:
-            self._replace_producer()
-            return KafkaError(KafkaError._TIMED_OUT, "the client hung, and has been replaced")
-        except KafkaException as failure:
-            error: KafkaError = failure.args[0]
-            self._roll_back(error, asked_to_commit)
-            return error
-        return None
-
-    def _commit_transaction(self) -> None:
-        try:
             self._insist(self._producer.commit_transaction)
+            self._replacements = 0
+            return None
         except OverstayError:
-            raise _in_doubt("the client hung") from None
-        self._replacements = 0
+            refusal = None
+        except KafkaException as failure:
+            refusal = self._abort(failure.args[0])
+        for output, error in self._undelivered:
+            self._outputs.refused(output, error)
+        if refusal:
+            return refusal
+        self._replace_producer()
+        return _IN_DOUBT if asked_to_commit else _REPLACED
 
     def _produce(self, output: Output) -> None:
         while True:
@@ -167,36 +175,31 @@ class ExactlyOnce(Committer):
         if error and self._outputs.is_about_the_record(error):
             self._undelivered.append((output, error))
 
-    def _roll_back(self, error: KafkaError, asked_to_commit: bool) -> None:
-        """Return only when the transaction is certain not to have committed."""
+    def _abort(self, error: KafkaError) -> KafkaError | None:
+        """`error` if the transaction is aborted and the producer can go on; else None."""
+        if stop := explain(error):
+            raise stop
+        if error.fatal():
+            return None
         try:
-            if error.fatal():
-                raise KafkaException(error)
             self._insist(self._producer.abort_transaction)
-        except OverstayError:
-            self._replace_producer()
-        except KafkaException as failure:
-            last = failure.args[0]
-            if stop := explain(error) or explain(last):
-                raise stop from None
-            if asked_to_commit and error.code() not in _ABORTED and last.code() not in _FENCED:
-                raise _in_doubt(last.str()) from None
-            self._replace_producer()
-        for output, refusal in self._undelivered:
-            self._outputs.refused(output, refusal)
+        except (OverstayError, KafkaException):
+            return None
+        return error
 
-    def _insist(self, call: Callable[[float], object], deadline: float = math.inf) -> None:
-        """A call that timed out has an unknown outcome, which only repeating it can settle."""
-        while True:
+    def _insist(self, call: Callable[[float], object]) -> None:
+        """Repeat a call for as long as it asks for that and patience lasts."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            if self._closed:
+                raise StopError("The worker stopped inside a transaction.")
             try:
                 call_within(call, _CALL_TIMEOUT_S)
                 return
             except KafkaException as failure:
-                error = failure.args[0]
-                if not error.retriable() or time.monotonic() > deadline:
+                if not failure.args[0].retriable():
                     raise
-                if self._closed:
-                    raise StopError("The worker stopped with a transaction in doubt.") from None
-                time.sleep(0.05)
                 self._poll(self._producer)
-                self.on_client_error(error)
+                self.on_client_error(failure.args[0])
+                time.sleep(0.05)
+        raise OverstayError

@@ -13,7 +13,7 @@ _TICK_S = 0.25
 
 
 class OverstayError(Exception):
-    """The call still runs, on a thread that is given up. Its client is of no more use."""
+    """A call got no answer in time, and may still be running. Its client is of no more use."""
 
 
 def call_within(call: Callable[[float], object], timeout_s: float) -> None:

@@ -78,6 +78,7 @@ class KafkaSource:
         if now >= self._watch_at_s:
             self._watch_at_s = now + _WATCH_EVERY_S
             self._watch_topic()
+        self._membership.open_one_waiting(self._consumer)
         if limit:
             self._read_s = now
         self._stalled = now - self._read_s >= _PAUSE_AFTER_S
