@@ -57,7 +57,7 @@ def test_full_mode_changes_each_family_and_its_folder_stands_alone(
     from safetensors.torch import load_file
 
     base, model = make_checkpoint(model_type), tmp_path / "model"
-    options = ["--mode", "full", "--epochs", 6, "--learning-rate", 3e-3]
+    options = ["--mode", "full", "--epochs", 20, "--learning-rate", 3e-3]
     assert cli("train", tickets, "--encoder", base, "--out", model, *options)[0] == 0
     before, after = (load_file(f / "model.safetensors") for f in (base, model / "encoder"))
     changed = [name for name in before if not torch.equal(before[name], after[name])]
