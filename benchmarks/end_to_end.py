@@ -87,7 +87,7 @@ def memory(brokers: str, texts: Sequence[str], model: str | None, count: int) ->
         worker.wait_ready()
         results = {"ready_s": time.monotonic() - started}
         for done in (count // 10, count):
-            worker.wait_until(lambda done=done: worker.metric("labels_total") >= done, 0.5)
+            worker.wait_until(lambda done=done: worker.metric("labels_total") >= done, 0.5, count)
             results[f"mib_after_{done}"] = worker.metric("process_resident_memory_bytes") / 2**20
     return results | {"ratio": results[f"mib_after_{count}"] / results[f"mib_after_{count // 10}"]}
 

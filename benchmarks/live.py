@@ -88,8 +88,8 @@ class Process:
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
 
-    def wait_until(self, condition: Any, pause_s: float = 0.1) -> None:
-        deadline = time.monotonic() + TIMEOUT_S
+    def wait_until(self, condition: Any, pause_s: float = 0.1, limit_s: float = TIMEOUT_S) -> None:
+        deadline = time.monotonic() + limit_s
         while not condition():
             if self.popen.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The process ended or stalled:\n{self.log()[-4000:]}")
