@@ -155,6 +155,8 @@ class ExactlyOnce(Committer):
             refusal = self._abort(failure.args[0])
         for output, error in self._undelivered:
             self._outputs.refused(output, error)
+        if refusal is None or refusal.code() == KafkaError._TIMED_OUT:
+            self._outputs.require_topics()
         if refusal:
             return refusal
         self._replace_producer()

@@ -15,6 +15,7 @@ from worker.settings import Settings
 _SMALLEST_LETTER_BYTES = 1024
 _BATCH_BYTES = 256 << 10
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_RECREATE = "Create it again, or start the worker with --create-topics"
 _NO_TOPIC = (
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.UNKNOWN_TOPIC_ID,
@@ -33,6 +34,7 @@ def produce(
 class Outputs:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
         self._kafka = kafka = settings.kafka
+        self._cluster = cluster
         self._labels = LabelWriter(settings.messages)
         self._letters = DeadLetterWriter(settings.messages, kafka.dlq_topic, kafka.group)
         assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
@@ -69,6 +71,20 @@ class Outputs:
             )
         return None
 
+    def require_topics(self) -> None:
+        """Records for a deleted topic may only time out, which looks like an outage."""
+        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+            if self._is_gone(topic):
+                raise StopError(
+                    f"The topic {topic} is gone. Unfinished tickets are not committed. {_RECREATE}."
+                )
+
+    def _is_gone(self, topic: str) -> bool:
+        try:
+            return self._cluster.describe(topic) is None
+        except StopError:
+            return False  # Kafka is away, and the worker waits for it
+
     @staticmethod
     def is_about_the_record(error: KafkaError) -> bool:
         """Whether the same record would be refused again, unlike after an abort or an outage."""
@@ -88,7 +104,7 @@ class Outputs:
         if too_large:
             remedy = "Raise its max.message.bytes, or set -X producer.batch.size below that"
         elif error.code() in _NO_TOPIC:
-            remedy = "Create it again, or start the worker with --create-topics"
+            remedy = _RECREATE
         else:
             remedy = "Check the topic's settings and the brokers, then start the worker again"
         raise explain(error) or StopError(
