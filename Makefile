@@ -33,10 +33,9 @@ bench-install: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --override constraints.txt \
 		--group bench
 
-# The examples hold no HTML. --no-html leaves that rule to the settings of whoever runs the model.
 model: install
 	$(BIN)/ticket-worker train examples/builtin/train.jsonl --out worker/models/builtin \
-		--name support-tickets --mode full --rank 48 --no-html --device cpu --threads 1
+		--name support-tickets --mode full --rank 48 --device cpu --threads 1
 
 kafka:
 	$(PYTHON) ops/broker/broker.py

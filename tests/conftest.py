@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,12 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the public data in ../shared")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _log_handlers_end_with_their_test():
+    """A command's handler holds that test's standard error, which is closed afterwards."""
+    yield
+    for handler in logging.root.handlers[:]:
+        if type(handler) is logging.StreamHandler:
+            logging.root.removeHandler(handler)

@@ -29,8 +29,6 @@ __all__ = [
 ]
 
 _TEXT_SETTINGS = {setting.name for setting in settings_of(ModelSettings)} | {
-    "html",
-    "drop_quotes",
     "min_confidence",
     "max_value_bytes",
     "max_batch_size",

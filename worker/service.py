@@ -1,13 +1,13 @@
 """The worker: checks the cluster, loads the model, runs the pipeline, and stops in good order."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
 from collections.abc import Callable
-from functools import partial
 
-from worker.errors import StopError, UsageError
+from worker.errors import StopError
 from worker.kafka.at_least_once import AtLeastOnce
 from worker.kafka.cluster import Cluster
 from worker.kafka.committer import Committer
@@ -29,6 +29,7 @@ _log = logging.getLogger("worker")
 
 # Shares of --drain-timeout-s: labelling what was read, the last commit, and leaving the group.
 _DRAIN_SHARE, _COMMIT_SHARE, _LEAVE_SHARE = 0.6, 0.25, 0.1
+UNFINISHED = "Stopped before --until was reached. Run it again, in the same group, for the rest."
 
 
 class Worker:
@@ -43,7 +44,7 @@ class Worker:
         self.metrics.healthy.set_function(lambda: self.health.problem() is None)
         self.threads_ended = True  # false if one hung, and only ending the process can stop it
         self._governor = Governor(settings, self.metrics)
-        self._load_model = partial(load, settings.model)
+        self._load_model = load
         self._reloader = Reloader(self._load, self.metrics)
         self._parts: Parts | None = None
         self._stop_by_s = math.inf
@@ -68,8 +69,9 @@ class Worker:
                 self.settings, self._load(), self.metrics, self.health, self._governor
             )
             parts.stop_by_s = min(parts.stop_by_s, self._stop_by_s)
-            if not parts.stopping:
-                self._serve(parts, cluster)
+            finished = not parts.stopping and self._serve(parts, cluster)
+        if self.settings.run.must_finish and not finished:
+            raise StopError(UNFINISHED)
 
     def stop(self) -> None:
         """Finish what was read, commit, and make `run` return."""
@@ -85,29 +87,26 @@ class Worker:
 
     def _load(self) -> Classifier:
         saved = self._governor.saved_profile()  # a wrong file is found before the slow part
-        model = self._load_model()
+        wanted = self.settings.model
+        if self._parts:
+            # A GPU with no room for a second model must refuse it, and not send it to the CPU.
+            wanted = dataclasses.replace(wanted, device=self._parts.coordinator.model.traits.device)
+        model = self._load_model(wanted)
         self._governor.study(model, saved)
         return model
 
     def _checked_cluster(self) -> Cluster:
         """Before the model loads, so that a wrong address or topic is found at once."""
         kafka, inputs = self.settings.kafka, self.settings.input_topics
-        outputs = [kafka.output_topic, kafka.dlq_topic]
-        if len({*inputs, *outputs}) < len(inputs) + len(outputs):
-            raise UsageError(
-                "The input, output and dead-letter topics must all differ, or the worker would "
-                "read or mix its own results. Check --input-topic, --output-topic and --dlq-topic."
-            )
-        for topic, partition, offset in self.settings.run.skip:
-            if topic not in inputs:
-                raise UsageError(f"--skip {topic}:{partition}:{offset} names no input topic.")
+        self.settings.check_topics()
         cluster = Cluster(kafka)
         if self.settings.run.create_topics:
             cluster.create_topics(inputs, self.settings.messages.max_value_bytes)
-        cluster.require_topics([*inputs, *outputs])
+        cluster.require_topics([*inputs, kafka.output_topic, kafka.dlq_topic])
         return cluster
 
-    def _serve(self, parts: Parts, cluster: Cluster) -> None:
+    def _serve(self, parts: Parts, cluster: Cluster) -> bool:
+        """Whether the sources ended before a stop came."""
         exactly_once = self.settings.run.guarantee == "exactly-once"
         outputs = Outputs(self.settings, cluster)
         committer = (ExactlyOnce if exactly_once else AtLeastOnce)(parts, outputs)
@@ -131,11 +130,13 @@ class Worker:
                 with contextlib.suppress(Exception):
                     self._last_commit(parts, committer, sources, min(2.0, leave_s))
                 raise
+            finished = not parts.stopping
             self._last_commit(
                 parts, committer, sources, self.settings.run.drain_timeout_s * _COMMIT_SHARE
             )
         self.threads_ended &= not self._reloader.loading
         _log.info("Stopped")
+        return finished
 
     def _announce(self, parts: Parts) -> None:
         model, limits = parts.coordinator.model, parts.coordinator.scheduler.limits

@@ -167,6 +167,14 @@ def test_older_gpus_and_fp32_are_left_to_the_padded_engine(weights, monkeypatch)
         CudaRuntime(torch.device("cuda", 0))
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_products_are_not_split_by_the_batchs_shape(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    CudaRuntime(torch.device("cuda", 0))
+    assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction_split_k
+    assert torch.backends.cuda.preferred_blas_library().name == "Cublaslt"
+
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -41,6 +41,15 @@ SOURCE = """
     class Boastful(ByLength):
         tolerance = 0.01
 
+    class Crowded(ByLength):
+        pads, max_batch_size, max_batch_tokens = False, 64, 16384
+
+        def run(self, batch):
+            return super().run(batch if len(batch) < 32 else batch[::-1])
+
+    class Modest(ByLength):
+        tolerance = None
+
     class Idle(ByLength):
         concurrency = 0
 """
@@ -80,7 +89,7 @@ def test_an_engine_that_batches_itself_gets_single_tickets_with_no_wait(plug):
     ("name", "error", "cause"),
     [
         ("Sociable", StopError, "batch-mates changed"),
-        ("Forgetful", StopError, "for 6 tickets"),
+        ("Forgetful", StopError, "for 30 tickets"),
         ("Boastful", StopError, "from the reference"),
         ("Idle", UsageError, "limits that cannot work"),
         ("Missing", UsageError, "Cannot import"),
@@ -89,3 +98,12 @@ def test_an_engine_that_batches_itself_gets_single_tickets_with_no_wait(plug):
 def test_it_is_held_to_the_same_checks(plug, name, error, cause):
     with pytest.raises(error, match=cause):
         plug(name)
+
+
+def test_the_check_reaches_a_full_batch(plug):
+    with pytest.raises(StopError, match="batch-mates"):
+        plug("Crowded")
+
+
+def test_a_tolerance_of_none_is_no_tolerance(plug):
+    assert plug("Modest").identity.engine == "my_engines:Modest"

@@ -2,17 +2,17 @@ import json
 
 from worker.messages.decode import Decoder
 from worker.messages.types import Record
-from worker.models.types import ModelIdentity, Prediction
+from worker.models.types import Cleaning, ModelIdentity, Prediction
 from worker.settings.messages import MessageSettings
 
 MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")
 PREDICTION = Prediction([("billing", 0.97), ("account", 0.02), ("other", 0.0099999998)])
 
 
-def decode(value, key=None, **settings):
+def decode(value, key=None, drop_quotes=False, **settings):
     """Decode bytes, or anything else as JSON."""
     data = value if value is None or isinstance(value, bytes) else json.dumps(value).encode()
-    return Decoder(MessageSettings(**settings)).decode(key, data)
+    return Decoder(MessageSettings(**settings), Cleaning(drop_quotes=drop_quotes)).decode(key, data)
 
 
 def record(value=b"{}", key=None, headers=None, offset=7, **others):

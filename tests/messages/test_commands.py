@@ -250,3 +250,11 @@ def test_export_mend_and_send(brokers, dlq, run, tmp_path):
     [sent] = records(brokers, target)
     assert Decoder(MessageSettings()).decode(sent.key, sent.value) == Ticket("T-1", "café")
     assert {("traceparent", b"00"), ("replay.count", b"1")} <= set(sent.headers)
+
+
+def test_an_exported_letter_with_no_id_is_not_given_its_line_number(brokers, dlq, run, tmp_path):
+    target, path = make_topic(brokers), tmp_path / "mend.jsonl"
+    dlq.add(letter(record(b'{"text":"no ID"}')))
+    dlq("export", path)
+    run("send", path, "--to", target)
+    assert [sent.key for sent in records(brokers, target)] == [None]

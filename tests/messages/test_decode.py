@@ -194,10 +194,10 @@ def test_a_deadline_may_be_absent_but_not_unreadable():
         assert (rejection.reason, rejection.id) == ("invalid_deadline", "1")
 
 
-def test_the_models_cleaning_is_added_to_the_settings():
+def test_text_is_cleaned_by_the_rules_given():
     value = json.dumps({"id": 1, "text": "<p>New</p><blockquote>Old</blockquote>"}).encode()
-    settings = MessageSettings(html=False)
-    assert Decoder(settings).decode(None, value).text.startswith("<p>")
+    settings = MessageSettings()
+    assert Decoder(settings, Cleaning(html=False)).decode(None, value).text.startswith("<p>")
     assert (
         Decoder(settings, Cleaning(html=True, drop_quotes=True)).decode(None, value).text == "New"
     )

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import subprocess
 import sys
 
 import openpyxl
@@ -151,6 +152,7 @@ def test_numbers_in_a_workbook(read):
         ("id,text,text\n1,a,b\n", "two columns are named text"),
         ("id,text\n1.23457E+11,Hi\n", "rounded the ID in row 2"),
         (workbook([["id", "text"], [1.2345678901234567e18, "a"]]), "rounded the ID in row 2"),
+        (workbook([["id", "text"], [1234567890123450, "a"]]), "rounded the ID in row 2"),
         (json.dumps(OBJECTS)[:-9], "item 2 of its JSON is cut short"),
         ('[\n{"text":"a},\n{"text":"b"}]', "item 1 of its JSON has a line break"),
         (LINES.encode("utf-16")[:-1], "UTF-16 is broken"),
@@ -197,3 +199,36 @@ def test_an_exported_dead_letter_comes_back_byte_for_byte(key, value, header):
     line = exported.line({"reason": "invalid_json"}, key, value, [("h", header)])
     [record] = jsontext.records(iter([line.decode()]), 1 << 20, expect_lines=True)
     assert (record.key, record.value, record.headers) == (key, value, [("h", header)])
+
+
+def test_a_missing_text_column_lists_the_header_and_no_ticket(read):
+    export = ',Ticket ID,Description\n0,T-1,"My card 4111 was charged twice,\n{pasted: json}"\n'
+    with pytest.raises(StopError, match=r"found: 'Ticket ID', 'Description'\)"):
+        read(export, "export.csv")
+    with pytest.raises(StopError, match="found: none"):
+        read("41,My card 4111 was charged twice\n", "export.csv")
+
+
+def test_a_named_column_that_is_absent_is_warned_of(read, caplog):
+    assert read("id,text\n1,Hi\n", text_field=("Text",), copy_field=("id",))
+    assert not caplog.text
+    read("id,text\n1,Hi\n", text_field=("text", "Descripton"), only=(("Stauts", "open"),))
+    assert "named Descripton" in caplog.text and "named Stauts" in caplog.text
+
+
+def test_a_freshdesk_export_keeps_its_ids(read):
+    export = "Ticket ID,Subject,Description\n907,Hi,There\n"
+    assert read(export, preset="freshdesk") == [Ticket("907", "Hi\nThere")]
+
+
+def test_a_process_can_exit_while_a_thread_waits_on_its_input():
+    script = """if True:
+        import threading, time
+        from worker.messages.files import read_records
+        from worker.settings.messages import MessageSettings
+        records = read_records("-", MessageSettings())
+        threading.Thread(target=next, args=[records], daemon=True).start()
+        time.sleep(0.3)
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
+        assert process.wait(60) == 0

@@ -16,6 +16,7 @@ from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
 from worker.messages.presets import PRESETS
 from worker.messages.types import Rejection, Skipped, Ticket, Tombstone
+from worker.models.types import Cleaning
 from worker.settings.messages import MessageSettings
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "15000"))
@@ -24,13 +25,13 @@ EVERYTHING = {
     "copy_field": ("text", "after", "due"),
     "key_id_field": "id",
     "deadline_field": "due",
-    "drop_quotes": True,
 }
+ALL_RULES = Cleaning(html=True, drop_quotes=True)
 DECODERS = [
     Decoder(MessageSettings()),
-    Decoder(MessageSettings(**EVERYTHING), lanes=[Lane("vip", match=("op", "c"))]),
+    Decoder(MessageSettings(**EVERYTHING), ALL_RULES, lanes=[Lane("vip", match=("op", "c"))]),
     Decoder(MessageSettings(only=(("op", "c"),))),
-    *(Decoder(MessageSettings(preset=name, drop_quotes=True)) for name in PRESETS),
+    *(Decoder(MessageSettings(preset=name), ALL_RULES) for name in PRESETS),
 ]
 LABELS = LabelWriter(MessageSettings())
 LETTERS = DeadLetterWriter(MessageSettings(), "dlq", "workers")

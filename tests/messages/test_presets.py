@@ -1,8 +1,11 @@
+import datetime
 import json
+import uuid
 
 import pytest
 
 from tests.messages.helpers import decode
+from worker.messages.paths import FieldPath
 from worker.messages.types import Skipped, Ticket, Tombstone
 
 TICKET = Ticket("41", "Late\nWhere is it?")
@@ -105,3 +108,24 @@ def test_debezium_events_that_hold_no_text():
     assert decode({"op": "t", "source": SOURCE}, preset="debezium") == Skipped("filtered")
     untouched = {"op": "u", "after": ROW | {"text": "__debezium_unavailable_value"}}
     assert "REPLICA IDENTITY FULL" in decode(untouched, preset="debezium").detail
+
+
+def test_a_column_named_source_does_not_hide_the_table():
+    event = {"op": "c", "after": ROW | {"source": "email"}, "source": SOURCE}
+    only = (("source.table", "tickets"), ("source", "email"))
+    assert decode(event, preset="debezium", only=only) == TICKET
+    delete = {"op": "d", "before": {"id": 41}, "source": SOURCE}
+    assert decode(delete, preset="debezium", only=only) == Tombstone("41")
+
+
+def test_the_null_after_another_tables_delete_erases_no_label():
+    only = (("source.table", "tickets"),)
+    assert decode(None, b'{"id":41}', preset="debezium", only=only) == Skipped("filtered")
+    by_column = (("status", "open"),)
+    assert decode(None, b'{"id":41}', preset="debezium", only=by_column) == Tombstone("41")
+
+
+def test_only_matches_avros_logical_types():
+    row = {"brand": uuid.UUID(int=1), "day": datetime.date(2026, 3, 2)}
+    assert FieldPath("brand").has_any(row, {"00000000-0000-0000-0000-000000000001"})
+    assert FieldPath("day").has_any(row, {"2026-03-02"})

@@ -12,9 +12,11 @@ from worker.engines.weights import HeadLayer
 from worker.errors import StopError, UsageError
 from worker.models import atomic
 from worker.models.checkpoint import open_checkpoint
-from worker.models.embedding import Embedder
+from worker.models.embedding import embed
 from worker.models.folder import MANIFEST_FILE, LowRank, Manifest, read_folder, write_folder
+from worker.models.model import open_model
 from worker.models.types import Cleaning
+from worker.settings.model import ModelSettings
 
 MANIFEST = Manifest("mine", ("a", "b", "ç"), None, 48, normalize=True)
 TEXTS = ["my card was charged twice", "hi"]
@@ -52,18 +54,17 @@ def write(tmp_path, encoder):
 
 def test_a_head_fitted_on_embeddings_scores_the_same_in_the_worker(write, encoder):
     delta = {QUERY: LowRank(numbers(64, 2), numbers(2, 64) / 10)}
-    path = write(delta=delta, temperature=2.0, cleaning=Cleaning(html=True))
-    options = {"normalize": True, "max_tokens": 48, "device": "cpu"}
-    rows = Embedder(open_checkpoint(str(encoder)).with_delta(delta), **options).embed(TEXTS)
-    assert (
-        np.abs(rows - Embedder(open_checkpoint(str(encoder)), **options).embed(TEXTS)).max() > 0.005
-    )
+    path = write(delta=delta, temperature=2.0, cleaning=Cleaning(html=False))
+    checkpoint = open_checkpoint(str(encoder))
+    tickets = [ticket.token_ids for ticket in checkpoint.tokenizer(48).encode(TEXTS)]
+    rows = embed(checkpoint.with_delta(delta), tickets, "cpu")
+    assert np.abs(rows - embed(checkpoint, tickets, "cpu")).max() > 0.005
     expected = (read_folder(path).head(torch.from_numpy(rows)) / 2).softmax(-1)
     for engine in ("packed", "reference"):
         classifier = load(path, engine=engine)
         np.testing.assert_allclose(classifier.scores(classifier.encode(TEXTS)), expected, atol=0.01)
     assert (classifier.identity.name, classifier.labels) == ("mine", MANIFEST.labels)
-    assert (classifier.cleaning, classifier.max_tokens) == (Cleaning(html=True), 48)
+    assert (classifier.cleaning, classifier.max_tokens) == (Cleaning(html=False), 48)
 
 
 def test_the_digest_follows_all_that_changes_an_answer_and_nothing_else(write):
@@ -126,7 +127,7 @@ def test_a_write_replaces_the_whole_folder_or_nothing(write, monkeypatch, can_ex
 def test_a_folder_of_other_things_is_not_replaced(write, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/thesis.txt").write_text("years of work")
-    with pytest.raises(UsageError, match="not a model folder"):
+    with pytest.raises(UsageError, match="not part of a model"):
         write()
     assert (tmp_path / "model/thesis.txt").exists()
 
@@ -164,3 +165,31 @@ def test_parts_fitted_on_another_encoder_are_refused(write):
         load(write([HeadLayer(numbers(3, 32), numbers(3))]))
     with pytest.raises(StopError, match="does not fit"):
         load(write(delta={QUERY: LowRank(numbers(32, 2), numbers(2, 32))}))
+
+
+def test_a_cleaning_flag_overrides_the_folder_and_shows_in_the_digest(write):
+    path = str(write(cleaning=Cleaning(html=False, drop_quotes=True)))
+    flags = [{}, {"html": False}, {"html": True}, {"drop_quotes": False}]
+    models = [open_model(ModelSettings(model=path, **given)) for given in flags]
+    rules = [(model.cleaning.html, model.cleaning.drop_quotes) for model in models]
+    assert rules == [(False, True), (False, True), (True, True), (False, False)]
+    assert models[0].digest == models[1].digest
+    assert len({model.digest for model in models}) == 3
+
+
+def test_a_folder_that_also_holds_other_files_is_not_replaced(write):
+    path = write()
+    (path / ".DS_Store").touch()
+    write()
+    (path / "report.html").write_text("mine")
+    with pytest.raises(UsageError, match=r"holds report\.html"):
+        write()
+    assert (path / "report.html").read_text() == "mine"
+
+
+def test_damage_that_no_check_foresaw_is_still_a_message(write):
+    encoder = write() / "encoder"
+    (encoder / "model.safetensors").unlink()
+    (encoder / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(StopError, match=r"Cannot load .*weight_map"):
+        open_model(ModelSettings(model=str(encoder.parent)))

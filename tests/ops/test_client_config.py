@@ -153,6 +153,8 @@ def test_a_misplaced_secret_is_not_repeated(tmp_path):
     path.write_text("# comment\nhunter2\n")
     messages = [
         refusal("hunter2"),
+        refusal("security.protocol=SASL_SSL,sasl.password=hunter2"),
+        refusal("debug=broker,sasl.password=hunter2"),
         refusal("sasl.pasword=hunter2"),
         refusal(kafka_secret=("sasl.password=hunter2",)),
         refusal(kafka_config=str(path)),

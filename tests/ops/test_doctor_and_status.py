@@ -113,3 +113,22 @@ def test_time_to_drain_allows_for_arrivals():
     assert pace(at(0, None, 1000), at(2, 300, 1100)) == Pace(50, 100, 16)
     assert pace(at(0, 200, 1000), at(2, 300, 1100)).drain_s is None
     assert pace(at(0, 900, 1000), at(2, 1200, 1200)).drain_s == 0
+
+
+def test_doctor_refuses_the_settings_that_run_would(brokers, doctor, tmp_path):
+    kafka = make_topics(brokers)
+    same, *_ = doctor(replace(kafka, dlq_topic=kafka.output_topic))
+    assert same.startswith("fail settings") and "must all differ" in same
+    [profile] = doctor(kafka, f"--profile={tmp_path / 'absent.json'}")
+    assert profile.startswith("fail settings") and "absent.json" in profile
+
+
+def test_status_keeps_to_a_named_topic_that_is_also_the_default(brokers, capsys):
+    group, old = unique(), make_topic(brokers)
+    with closing(Consumer({"bootstrap.servers": brokers, "group.id": group})) as consumer:
+        consumer.commit(offsets=[TopicPartition(old, 0, 0)], asynchronous=False)
+    status = ["status", f"--brokers={brokers}", f"--group={group}", "--interval-s=0.1", "--json"]
+    main(status)
+    assert old in capsys.readouterr().out
+    main([*status, "--input-topic=tickets"])
+    assert old not in capsys.readouterr().out

@@ -129,7 +129,9 @@ def test_plan_writes_json_a_config_for_run_and_a_page(command, tmp_path, capsys)
     assert (result["version"], result["tickets"], result["mean_tokens"]) == (1, 3600, 90)
     assert result["plan"]["cost_per_1000"] == pytest.approx(0.9 / 30 / 3.6)
     assert [hour["start"] for hour in result["plan"]["hours"]] == ["09:00"]
-    batching = load_settings({}, config_path=str(config)).batching
+    written = load_settings({}, config_path=str(config))
+    assert written.model.expect_digest == profile_of().subject.digest
+    batching = written.batching
     assert result["plan"]["settings"].items() <= vars(batching).items()
     assert batching.latency_budget_ms == 300
     tree = lxml.html.fromstring(page.read_bytes())

@@ -60,7 +60,10 @@ def test_a_reload_switches_between_batches_and_a_bad_one_changes_nothing(rig):
     old, new = FakeModel("a" * 12, concurrency=1, max_batch_size=1), Reworded("b" * 12)
     loads = [old, StopError("not a model"), new]
 
-    def load(_):
+    devices = []
+
+    def load(settings):
+        devices.append(settings.device)
         if isinstance(loaded := loads.pop(0), Exception):
             raise loaded
         return loaded
@@ -78,6 +81,7 @@ def test_a_reload_switches_between_batches_and_a_bad_one_changes_nothing(rig):
     answers = {(a["model"]["digest"], a["label"]) for a in rig.labels() if a["id"] != "running"}
     assert answers == {("b" * 12, label_of("new"))}
     assert [a["model"]["digest"] for a in rig.labels() if a["id"] == "running"] == ["a" * 12]
+    assert devices == ["auto", "cpu", "cpu"]  # a reload stays where the first model went
     assert worker.total("model_info") == 1
 
 
@@ -131,3 +135,13 @@ def test_a_dry_run_counts_reasons_and_leaves_no_trace(rig, capsys, monkeypatch):
 def test_no_command_imports_torch_before_it_needs_a_model():
     program = "import sys, worker.cli as c; c.build_parser(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_a_backfill_that_must_finish_fails_when_it_is_cut_short(rig):
+    rig.send(tickets(200))
+    slow = rig.start(until="end", must_finish=True, max_rate=10)
+    slow.wait_for("labels_total")
+    slow.worker.stop()
+    assert "before --until" in str(slow.ended())
+    rig.drain(must_finish=True)
+    rig.assert_labelled_once(tickets(200))

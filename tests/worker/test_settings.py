@@ -104,3 +104,14 @@ def test_bash_completes_commands_flags_and_choices(capsys, typed, offered):
         _shtab_ticket_worker; echo ${{COMPREPLY[@]}}"""
     script = capsys.readouterr().out + press_tab
     assert subprocess.check_output(["bash"], input=script, text=True).split() == [offered]
+
+
+def test_a_secret_that_lost_its_equals_sign_is_not_repeated(capsys):
+    assert main(["run", "-X", "sasl.password", "hunter2"]) == 2
+    assert "hunter2" not in capsys.readouterr().err
+
+
+def test_a_table_of_conditions_may_list_several_values(tmp_path):
+    (path := tmp_path / "worker.toml").write_text('[only]\ntype = ["a", "b"]\nsource.live = true')
+    only = load_settings({}, config_path=str(path)).messages.only
+    assert only == (("type", "a"), ("type", "b"), ("source.live", "true"))

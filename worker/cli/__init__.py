@@ -16,7 +16,7 @@ from typing import Any
 from worker import __version__
 from worker.errors import StopError, UsageError
 from worker.settings.declare import Setting, settings_of
-from worker.settings.load import GROUPS, SETTINGS, load_settings, unknown_setting
+from worker.settings.load import GROUPS, SETTINGS, settings_from, stated_values, unknown_setting
 from worker.telemetry.logs import configure_logging
 
 COMMANDS = {
@@ -118,21 +118,25 @@ def _module(command: str) -> ModuleType:
 
 def _dispatch(argv: list[str]) -> int:
     args, extra = build_parser(argv[:1]).parse_known_args(argv)
-    if extra:
-        raise _unexpected(extra[0].partition("=")[0], args.command)
     given = {
         name.removeprefix(_SETTING_PREFIX): value
         for name, value in vars(args).items()
         if name.startswith(_SETTING_PREFIX)
     }
-    settings = load_settings(given, os.environ, getattr(args, "config", None))
+    if extra:
+        may_be_secret = any(SETTINGS[name].declaration.secret for name in given if given[name])
+        raise _unexpected(extra[0].partition("=")[0], args.command, may_be_secret)
+    args.stated = stated_values(given, os.environ, getattr(args, "config", None))
+    settings = settings_from(args.stated)
     configure_logging(settings.telemetry)
     status: int = _module(args.command).main(args, settings)
     return status
 
 
-def _unexpected(word: str, command: str) -> UsageError:
+def _unexpected(word: str, command: str, may_be_secret: bool) -> UsageError:
     flags = [setting.flag for setting in SETTINGS.values()]
+    if may_be_secret and not word.startswith("--"):
+        return UsageError(f"`{command}` got a word with no flag. Write a property as KEY=VALUE.")
     if word in flags or not word.startswith("-"):
         return UsageError(f"`{command}` does not take {word}. See ticket-worker {command} --help.")
     return unknown_setting(word, flags)

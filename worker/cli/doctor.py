@@ -11,6 +11,7 @@ from rich.text import Text
 from worker.cli.terminal import console, one_line
 from worker.errors import UsageError
 from worker.kafka.checkup import Finding, attempt, check_cluster
+from worker.messages.decode import Decoder
 from worker.settings import Settings
 from worker.settings.load import GROUPS
 
@@ -37,14 +38,25 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.replicas is not None and args.replicas < 1:
         raise UsageError(f"--replicas: expected at least 1, got {args.replicas}.")
     of_model = () if args.skip_model else attempt("model", lambda: _check_model(settings))
+    of_settings = attempt("settings", lambda: _check_settings(settings))
     failed = False
-    for finding in chain(check_cluster(settings, args.replicas), of_model):
+    for finding in chain(of_settings, check_cluster(settings, args.replicas), of_model):
         failed |= finding.verdict == "fail"
         if args.json:
             print(orjson.dumps({"schema": 1, **asdict(finding)}).decode(), flush=True)
         else:
             _show(finding)
     return int(failed)
+
+
+def _check_settings(settings: Settings) -> list[Finding]:
+    settings.check_topics()
+    Decoder(settings.messages)  # builds the schema registry's client, and asks it nothing
+    if settings.batching.profile:
+        from worker.planning.profile import load_profile  # imports numpy
+
+        load_profile(settings.batching.profile)
+    return []
 
 
 def _check_model(settings: Settings) -> Iterator[Finding]:

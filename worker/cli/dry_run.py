@@ -34,7 +34,7 @@ def dry_run(settings: Settings, count: int) -> int:
 
 
 def _outcomes(records: list[Record], settings: Settings) -> list[Outcome]:
-    decoder = Decoder(settings.messages)
+    decoder = Decoder(settings.messages, settings.model.cleaning())
     decoded = [decoder.decode(record.key, record.value) for record in records]
     if not any(isinstance(content, Ticket) for content in decoded):
         # With a wrong --text-field, the answer need not wait for a model.

@@ -57,7 +57,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     file = LabelledFile(args.file, settings.messages, args.label_field)
     has_truth = args.against is None or file.has_labels()
     # A wrong field says so before a model loads.
-    file.examples(settings.messages.cleaning, need_labels=has_truth)
+    file.examples(settings.model.cleaning(), need_labels=has_truth)
 
     from worker.training import evaluate
 

@@ -5,16 +5,9 @@ import sys
 from collections.abc import Iterable
 
 from worker.cli.terminal import one_line
+from worker.settings.messages import TEXT_SETTINGS
 
-READING_SETTINGS = (
-    "preset",
-    "text_field",
-    "only",
-    "html",
-    "drop_quotes",
-    "max_value_bytes",
-    "max_depth",
-)
+READING_SETTINGS = (*TEXT_SETTINGS, "html", "drop_quotes")
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

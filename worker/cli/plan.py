@@ -19,13 +19,15 @@ from worker.planning.profile import load_profile
 from worker.planning.rating import Goal
 from worker.planning.trace import load_trace
 from worker.settings import Settings
+from worker.settings.messages import TEXT_SETTINGS
 
 SETTINGS = (
     "latency_budget_ms",
     "delivery_ms",
     "guarantee",
     "commit_interval_ms",
-    *texts.TEXT_SETTINGS,
+    "id_field",
+    *TEXT_SETTINGS,
     *texts.TOKEN_SETTINGS,
 )
 EXAMPLES = """\

@@ -17,12 +17,14 @@ from worker.planning.trace import trace_records
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import SETTINGS as DECLARED
+from worker.settings.messages import TEXT_SETTINGS
 
 SETTINGS = (
     *CONNECTION_SETTINGS,
     "input_topic",
     "group",
-    *texts.TEXT_SETTINGS,
+    "id_field",
+    *TEXT_SETTINGS,
     "key_id_field",
     "schema_registry_url",
     "schema_registry_property",

@@ -38,7 +38,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         raise UsageError(f"--interval-s: expected 0.1 to 3600, got {args.interval_s:g}.")
     group = Group(Cluster(settings.kafka), settings.kafka.group)
     topics = list(settings.input_topics)
-    if settings.input_topics == Settings().input_topics:
+    if not args.stated.keys() & {"input_topic", "lane", "urgent_topic"}:
         topics = group.topics() or topics
     before = group.snapshot(topics)
     time.sleep(args.interval_s)

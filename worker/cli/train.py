@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     recipe, out = _recipe(args), Path(args.out).expanduser()
-    cleaning = settings.messages.cleaning
+    cleaning = settings.model.cleaning()
     examples = LabelledFile(args.file, settings.messages, args.label_field).examples(cleaning)
     warn(describe_left_out(examples.left_out))
     data = prepare(examples.rows, recipe.seed)

@@ -6,17 +6,17 @@ import dataclasses
 from rich.table import Table
 
 from worker.cli.terminal import console, one_line, progress
-from worker.models.types import Cleaning
 from worker.planning import measure, stored
 from worker.planning.derive import Delivery, derive
 from worker.planning.host import measure_host
 from worker.planning.profile import KNEE_WITHIN, Profile
-from worker.planning.texts import TEXT_SETTINGS, sample_texts
+from worker.planning.texts import sample_texts
 from worker.runtime.reload import load_model
 from worker.settings import Settings
+from worker.settings.messages import TEXT_SETTINGS
 from worker.settings.model import ModelSettings
 
-SETTINGS = (ModelSettings, *TEXT_SETTINGS)
+SETTINGS = (ModelSettings, "id_field", *TEXT_SETTINGS)
 EXAMPLES = """\
   ticket-worker tune --out cpu.json
   ticket-worker tune --device cuda --sample tickets.jsonl --out gpu.json
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     stored.check_outputs([args.out], [args.sample, args.config])
-    texts = sample_texts(args.sample, settings.messages, Cleaning())
+    texts = sample_texts(args.sample, settings.messages, settings.model.cleaning())
     model = load_model(settings.model)
     subject = measure.subject_of(model, settings.model.threads)
     with progress() as bar:

@@ -72,9 +72,12 @@ def check_engine(
         with ThreadPoolExecutor(engine.traits.concurrency) as pool:
             together = np.concatenate(list(pool.map(run_alone, range(len(tickets)))))
     else:
-        together = run_strictly(engine, tickets, classes)
-    change = np.abs(scoring(together) - scoring(alone)).max()
-    logit_change = np.abs(together - alone).max() / scoring.temperature
+        # A GPU picks its kernels by the batch's size, so a full one is the hardest case.
+        full = [*tickets] * _copies_in_a_full_batch(engine, tickets)
+        together = run_strictly(engine, full, classes)
+    expected = np.resize(alone, together.shape)
+    change = np.abs(scoring(together) - scoring(expected)).max()
+    logit_change = np.abs(together - expected).max() / scoring.temperature
     if change > INDEPENDENCE_TOLERANCE or logit_change > _INDEPENDENCE_LOGIT_TOLERANCE:
         raise CheckError(
             f"batch-mates changed a ticket's score by {change:.4f} and its logits by "
@@ -87,3 +90,9 @@ def check_engine(
         raise CheckError(
             f"a score is {error:.4f} from the reference engine's, and {engine.tolerance} is allowed"
         )
+
+
+def _copies_in_a_full_batch(engine: Engine, tickets: Batch) -> int:
+    traits, lengths = engine.traits, [len(ticket) for ticket in tickets]
+    tokens = len(lengths) * max(lengths) if traits.pads else sum(lengths)
+    return max(1, min(traits.max_batch_size // len(tickets), traits.max_batch_tokens // tokens))

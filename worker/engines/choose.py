@@ -54,12 +54,12 @@ def choose_engine(model: Model, name: str, device: str, threads: int) -> tuple[E
 
 def float_engine(weights: Weights, device: str, threads: int) -> Engine:
     """The packed float engine for bare weights, which have no reference to be checked against."""
-    for place in _devices(device):
-        try:
-            return _packed(weights, _float_type(place), place, threads)
-        except EngineUnavailableError as error:
-            reason = error
-    raise UsageError(f"The packed engine does not run on {device}: {reason}. Use --device cpu.")
+    place = _devices(device)[0]
+    try:
+        return _packed(weights, _float_type(place), place, threads)
+    except EngineUnavailableError as error:
+        log.warning("Embedding on the CPU, since on %s %s.", place, error)
+        return _packed(weights, _float_type(CPU), CPU, threads)
 
 
 def _float_type(device: torch.device) -> torch.dtype:
@@ -96,9 +96,10 @@ def _devices(name: str) -> list[torch.device]:
         return [torch.device("cuda", 0), CPU] if count else [CPU]
     index = int(name.partition(":")[2] or 0)
     if index >= count:
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
         raise UsageError(
-            f"--device {name} is not there: torch finds {count} CUDA devices. Check the driver and "
-            f"CUDA_VISIBLE_DEVICES, or use --device auto."
+            f"--device {name} is not there: torch finds {count} CUDA devices, and is built for "
+            f"{build}. Check the driver's version and CUDA_VISIBLE_DEVICES, or use --device auto."
         )
     return [torch.device("cuda", index)]
 

@@ -51,9 +51,11 @@ class CudaRuntime:
 
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise EngineUnavailableError("variable-length attention needs an Ampere GPU or newer")
-        # Partial sums in half precision would make a row depend on how many rows there are.
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        # Partial sums in half precision, or split by the batch's shape, would make a row depend on
+        # how many rows there are. Only cuBLASLt can be told not to split.
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
         self.device = device
         self.attention = varlen_attention(varlen_attn)
 

@@ -50,7 +50,8 @@ class PluggedEngine:
         if not callable(getattr(self._engine, "run", None)):
             raise UsageError(f"--engine {reference} has no method run(batch).")
         self.name = str(getattr(self._engine, "name", reference))
-        self.tolerance: float = getattr(self._engine, "tolerance", math.inf)
+        tolerance = getattr(self._engine, "tolerance", None)
+        self.tolerance: float = math.inf if tolerance is None else tolerance
         self.traits = _traits(self._engine, context.device, reference)
 
     def run(self, batch: Batch) -> Logits:

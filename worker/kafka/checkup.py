@@ -76,8 +76,6 @@ class _Checkup:
         return Finding("connection", "ok", detail + signed_in)
 
     def _topic(self, name: str, operation: AclOperation) -> Iterator[Finding]:
-        if operation == AclOperation.WRITE and name in self._settings.input_topics:
-            raise StopError(f"{name} is an input topic too. Write to another topic.")
         if self._settings.run.create_topics and self._cluster.describe(name) is None:
             yield Finding("topics", "ok", f"{name} is missing; --create-topics will create it.")
             return

@@ -116,6 +116,8 @@ def _checked(key: str, value: str, place: str) -> Property:
     if _SECRET.search(name):
         keep_secret(value)
     if complaint := _complaint(name, value):
+        if "=" in value and not _SECRET.search(name):  # it may hold a secret, which would be quoted
+            complaint = "its value seems to hold another property. Give one to a line or a flag."
         raise UsageError(f"{origin}: {complaint}")
     if only_for and only_for not in kinds_taking(name):
         raise UsageError(f"{origin}: only a {kinds_taking(name)[0]} has {name}. Drop the prefix.")

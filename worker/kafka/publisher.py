@@ -1,4 +1,4 @@
-"""Publishing to one topic, for `send`, `demo` and `dlq replay`."""
+"""Publishing to one topic, for `send` and `demo`."""
 
 import dataclasses
 import time
@@ -9,9 +9,11 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from worker.errors import RetryError, StopError
 from worker.kafka.cluster import DEAD_LETTER_HEADROOM_BYTES, explain
 from worker.kafka.config import client_config, refusal
+from worker.kafka.redaction import redact
 from worker.messages.decode import Decoder
 from worker.messages.files import FileRecord
 from worker.messages.types import Headers
+from worker.models.types import Cleaning
 from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings
 
@@ -90,7 +92,7 @@ class TopicWriter:
         if error.code() == KafkaError._INVALID_ARG:
             return refusal(KafkaException(error))
         return explain(error) or StopError(
-            f"Cannot write to {topic}: {error.str()}. Check the topic and the brokers."
+            f"Cannot write to {topic}: {redact(error.str())}. Check the topic and the brokers."
         )
 
 
@@ -107,7 +109,7 @@ class Publisher:
         self.too_large: list[int] = []  # the lines that were not sent
         self._max_value_bytes = messages.max_value_bytes
         self._decoder = Decoder(
-            dataclasses.replace(messages, only=(), tombstones="pass", html=False, drop_quotes=False)
+            dataclasses.replace(messages, only=(), tombstones="pass"), Cleaning(html=False)
         )
         max_record_bytes = messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
         self._writer = TopicWriter(kafka, topic or kafka.input_topic[0], max_record_bytes)
@@ -134,8 +136,9 @@ class Publisher:
     def _key(self, record: FileRecord) -> bytes | None:
         if record.key is not None:
             return record.key
+        row_id = None if record.is_exported else str(record.line)
         try:
-            decoded = self._decoder.decode(None, record.value, str(record.line))
+            decoded = self._decoder.decode(None, record.value, row_id)
         except RetryError as error:
             raise StopError(str(error)) from None
         ticket_id: str | None = getattr(decoded, "id", None)

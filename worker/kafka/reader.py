@@ -7,7 +7,7 @@ from contextlib import closing
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from worker.errors import StopError
-from worker.kafka.cluster import Cluster, explain
+from worker.kafka.cluster import Cluster, explain, failure
 from worker.kafka.config import client_config
 from worker.kafka.records import to_record
 from worker.messages.types import Record
@@ -44,8 +44,7 @@ def read_topic(
             else:
                 yield from _read_to(consumer, topic, {n: end for n, (_, end) in spans.items()})
         except KafkaException as failed:
-            error = failed.args[0]
-            raise explain(error) or StopError(f"Cannot read {topic}: {error.str()}.") from None
+            raise failure(failed.args[0], f"read {topic}") from None
 
 
 def _span(consumer: Consumer, topic: str, partition: int, start: str | int) -> tuple[int, int]:

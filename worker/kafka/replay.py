@@ -19,6 +19,7 @@ from worker.errors import StopError, UsageError
 from worker.kafka.cluster import Cluster, explain
 from worker.kafka.config import client_config
 from worker.kafka.reader import read_topic
+from worker.kafka.redaction import redact
 from worker.messages.dead_letters import record_bytes
 from worker.messages.letters import DeadLetter
 from worker.settings.kafka import KafkaSettings
@@ -153,8 +154,9 @@ class Replay:
     def _stop(self, error: KafkaError) -> StopError:
         if error.code() in (KafkaError._FENCED, KafkaError.PRODUCER_FENCED):
             return StopError("Another replay has started, and this one gave way to it.")
+        cause = redact(error.str())
         return explain(error) or StopError(
-            f"Cannot replay to {self._target}: {error.str()}. Run it again to send the rest."
+            f"Cannot replay to {self._target}: {cause}. Run it again to send the rest."
         )
 
 

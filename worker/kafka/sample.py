@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from worker.errors import StopError
 from worker.kafka import positions
-from worker.kafka.cluster import Cluster, explain
+from worker.kafka.cluster import Cluster, failure
 from worker.kafka.config import client_config
 from worker.kafka.records import to_record
 from worker.messages.types import Record
@@ -39,9 +38,8 @@ def sample_records(settings: Settings, count: int) -> Sample:
             if records := _read(consumer, starts, count):
                 return Sample(records, pending=True)
             return Sample(_read(consumer, _newest(consumer, partitions, count), count), False)
-        except KafkaException as failure:
-            error = failure.args[0]
-            raise explain(error) or StopError(f"Cannot read the input: {error.str()}.") from None
+        except KafkaException as failed:
+            raise failure(failed.args[0], "read the input") from None
 
 
 def _next_for_group(

@@ -6,7 +6,6 @@ from worker.messages import jsonvalue
 
 # Stands for a long Postgres column that an update did not touch.
 UNAVAILABLE = "__debezium_unavailable_value"
-_ENVELOPE_FIELDS = ("op", "source")
 _NOT_ABOUT_A_ROW = ("t", "m")  # a truncated table, and a logical-decoding message
 
 
@@ -26,6 +25,8 @@ def read_change(document: dict[str, Any], max_depth: int) -> Change:
     if isinstance(row, str):  # the MongoDB connector's
         row = jsonvalue.parse(row.encode(errors="replace"), max_depth, exact=True)
     fields = {**envelope, **row} if isinstance(row, dict) else dict(envelope)
+    if isinstance(source := envelope.get("source"), dict) and fields["source"] is not source:
+        fields = {f"source.{name}": value for name, value in source.items()} | fields
     if envelope is not document:
         fields.setdefault("payload", envelope)
     return Change("delete" if deleted else "write", fields)
@@ -41,4 +42,5 @@ def without_schema(document: dict[str, Any]) -> dict[str, Any]:
 
 def is_envelope_path(written: str) -> bool:
     """Whether a delete has this field. Of the row, it may hold no more than the primary key."""
-    return written.removeprefix("payload.").split(".")[0] in _ENVELOPE_FIELDS
+    path = written.removeprefix("payload.")
+    return path == "op" or path.startswith("source.")

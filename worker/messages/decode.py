@@ -15,17 +15,20 @@ from worker.messages.values import ValueReader, is_framed
 from worker.models.types import Cleaning
 from worker.settings.messages import MessageSettings
 
-_NO_RULES = Cleaning()
+_USUAL_RULES = Cleaning()
 _ALWAYS_SHORT_ENOUGH = 64  # ASCII characters in an ID
 
 Condition = tuple[FieldPath, frozenset[str]]
 
 
 class Decoder:
-    """Thread-safe. `cleaning` is the model's own rules, added to those of the settings."""
+    """Thread-safe."""
 
     def __init__(
-        self, settings: MessageSettings, cleaning: Cleaning = _NO_RULES, lanes: Sequence[Lane] = ()
+        self,
+        settings: MessageSettings,
+        cleaning: Cleaning = _USUAL_RULES,
+        lanes: Sequence[Lane] = (),
     ) -> None:
         self._settings = settings
         self._values = ValueReader(settings)
@@ -33,12 +36,12 @@ class Decoder:
         self._id = presets.id_path(settings)
         key_id = settings.key_id_field or (self._id.written if self._is_debezium else None)
         self._key_id = FieldPath(key_id) if key_id else None
-        rules = Cleaning(
-            cleaning.html or settings.html, cleaning.drop_quotes or settings.drop_quotes
-        )
-        self._text = TextReader(presets.text_paths(settings), rules)
+        self._text = TextReader(presets.text_paths(settings), cleaning)
         self._copied = [FieldPath(path) for path in settings.copy_field]
         self._only = _conditions(settings.only)
+        self._filters_events = self._is_debezium and any(
+            debezium.is_envelope_path(path.written) for path, _ in self._only
+        )
         self._lanes = [(lane.name, *_conditions([lane.match])[0]) for lane in lanes if lane.match]
         self._deadline = FieldPath(settings.deadline_field) if settings.deadline_field else None
         self._reads_numbers = bool(self._copied or self._only or self._lanes)
@@ -48,6 +51,9 @@ class Decoder:
     ) -> Decoded:
         """Raises RetryError while the schema registry is away, and StopError if it refuses us."""
         try:
+            if value is None and self._filters_events:
+                # It names no table. The delete event before it does, and has the same effect.
+                return Skipped("filtered")
             if value is None:
                 return self._deletion({}, key)
             return self._decode(key, value, fallback_id, self._reads_numbers)

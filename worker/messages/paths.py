@@ -3,9 +3,11 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
+from datetime import date, time
 from decimal import Decimal
 from operator import methodcaller
 from typing import Any
+from uuid import UUID
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _FIELD_NAME = re.compile(r"[A-Za-z_$@][\w$.-]{0,39}", re.ASCII)
@@ -121,4 +123,6 @@ def _spelling(value: Any) -> str | None:
         return value
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    return str(value) if isinstance(value, int | float | Decimal) else None
+    if isinstance(value, date | time):  # these and UUIDs are Avro's logical types
+        return value.isoformat()
+    return str(value) if isinstance(value, int | float | Decimal | UUID) else None

@@ -22,10 +22,11 @@ _INTERCOM = ("data.item.", "")
 _PLAIN = Preset("id", ("subject", "text"))
 PRESETS = {
     "zendesk": Preset(
-        _under(_ZENDESK, "id"), (_under(_ZENDESK, "subject"), _under(_ZENDESK, "description"))
+        _under(_ZENDESK, "id") + "|ticket_id",
+        (_under(_ZENDESK, "subject"), _under(_ZENDESK, "description")),
     ),
     "freshdesk": Preset(
-        _under(_FRESHDESK, "id"),
+        _under(_FRESHDESK, "id") + "|ticket_id",
         (_under(_FRESHDESK, "subject"), _under(_FRESHDESK, "description", "description_text")),
     ),
     "jira": Preset(

@@ -1,6 +1,8 @@
 """Read a model's files, with errors that name the file."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} is not a whole safetensors file ({error}). Copy it again; in a git clone, "
             f"run `git lfs pull`."
         ) from None
+
+
+@contextlib.contextmanager
+def naming_failures(model: str) -> Iterator[None]:
+    """Files can be damaged in more ways than we check for, and libraries raise anything."""
+    try:
+        yield
+    except StopError:
+        raise
+    except Exception as error:
+        raise StopError(f"Cannot load {model} ({brief(error)}).") from error
 
 
 def brief(error: BaseException) -> str:

@@ -28,6 +28,8 @@ HEAD_FILE = "head.safetensors"
 DELTA_FILE = "delta.safetensors"
 ENCODER_FOLDER = "encoder"
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+_OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
 
 
 class LowRank(NamedTuple):
@@ -68,8 +70,16 @@ def is_model_folder(path: Path) -> bool:
 
 def check_writable(path: Path) -> None:
     """Refuse a place that holds anything but an earlier model. Call it before long work."""
-    if path.exists() and not (path.is_dir() and (is_model_folder(path) or not any(path.iterdir()))):
+    if not path.exists():
+        return
+    if not path.is_dir():
         raise UsageError(f"{path} exists and is not a model folder. Name a new or empty folder.")
+    ours = _OWN_NAMES if is_model_folder(path) else ()
+    if others := sorted({entry.name for entry in path.iterdir()} - {*ours, *_LITTER}):
+        raise UsageError(
+            f"{path} would be replaced whole, and holds {others[0]}, which is not part of a model. "
+            "Name a new or empty folder."
+        )
 
 
 def write_folder(

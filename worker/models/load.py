@@ -4,7 +4,7 @@ from worker.engines.choose import choose_engine
 from worker.engines.hardware import release_free_memory, restoring_torch_threads, usable_cores
 from worker.errors import StopError
 from worker.models.classifier import EngineClassifier
-from worker.models.files import brief
+from worker.models.files import naming_failures
 from worker.models.model import open_model
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.settings.model import ModelSettings
@@ -15,13 +15,11 @@ def load_classifier(settings: ModelSettings) -> EngineClassifier:
     threads = settings.threads or usable_cores()
     limit_tokenizer_threads(threads)
     try:
-        with restoring_torch_threads(threads):
+        with (
+            naming_failures(settings.model or "the built-in model"),
+            restoring_torch_threads(threads),
+        ):
             return _load(settings, threads)
-    except StopError:
-        raise
-    except Exception as error:
-        name = settings.model or "the built-in model"
-        raise StopError(f"Cannot load {name} ({brief(error)}).") from error
     finally:
         release_free_memory()
 

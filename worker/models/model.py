@@ -10,6 +10,7 @@ from worker.engines.weights import Head, Weights
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.digest import digest_of
+from worker.models.files import naming_failures
 from worker.models.folder import (
     BUILTIN_FOLDER,
     ENCODER_FOLDER,
@@ -80,7 +81,8 @@ def open_model(settings: ModelSettings) -> Model:
     location = locate(settings.model or str(BUILTIN_FOLDER), allow_pickle=settings.allow_pickle)
     read = _from_folder if is_model_folder(location.path) else _from_checkpoint
     folder_before = location.path.stat().st_ino
-    model = read(location, settings)
+    with naming_failures(location.name):
+        model = read(location, settings)
     if location.path.stat().st_ino != folder_before:
         raise StopError(f"{location.path} was replaced while it was being read. Try again.")
     return model
@@ -91,12 +93,12 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
     manifest = folder.manifest
     source = manifest.encoder or Location(location.path / ENCODER_FOLDER, manifest.name, None)
     checkpoint = open_checkpoint(source, allow_pickle=settings.allow_pickle)
-    window = _window(min(manifest.max_tokens, checkpoint.max_tokens), settings)
+    window = settings.window(min(manifest.max_tokens, checkpoint.max_tokens))
     return Model(
         name=manifest.name,
         labels=manifest.labels,
         scoring=Scoring(manifest.temperature, manifest.multi_label),
-        cleaning=manifest.cleaning,
+        cleaning=settings.cleaning(manifest.cleaning),
         tokenizer=checkpoint.tokenizer(window),
         stored=checkpoint,
         head=folder.head,
@@ -122,8 +124,8 @@ def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
         name=location.name,
         labels=labels,
         scoring=Scoring(multi_label=multi_label),
-        cleaning=Cleaning(),
-        tokenizer=checkpoint.tokenizer(_window(checkpoint.max_tokens, settings)),
+        cleaning=settings.cleaning(),
+        tokenizer=checkpoint.tokenizer(settings.window(checkpoint.max_tokens)),
         stored=checkpoint,
     )
 
@@ -132,9 +134,3 @@ def _labels(config: dict[str, Any]) -> tuple[str, ...]:
     names = config.get("id2label") or {}
     count = len(names) or config.get("num_labels", 2)
     return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
-
-
-def _window(limit: int, settings: ModelSettings) -> int:
-    if (settings.max_ticket_tokens or 0) > limit:
-        raise UsageError(f"--max-ticket-tokens is above the model's window of {limit} tokens.")
-    return settings.max_ticket_tokens or limit

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 class Cleaning:
     """How text is cleaned before tokenizing. A trained model's folder holds its own rules."""
 
-    html: bool = False
+    html: bool = True
     drop_quotes: bool = False
 
 

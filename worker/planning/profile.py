@@ -118,7 +118,8 @@ def _profile(document: dict[str, Any]) -> Profile:
         float(document["speed_alone"]),
         _typed(Host, document["host"]),
     )
-    positive = [profile.speed_alone, profile.subject.concurrency, *profile.variation]
+    subject = profile.subject
+    positive = [profile.speed_alone, subject.concurrency, subject.threads, *profile.variation]
     positive += [value for point in profile.points for value in vars(point).values()]
     if not profile.points or not profile.variation or not all(0 < n < 1e6 for n in positive):
         raise ValueError("a measurement is missing or out of range")

@@ -38,6 +38,10 @@ def as_config(plan: Plan, settings: Settings) -> str:
     values = {
         "model": settings.model.model,
         "max_ticket_tokens": settings.model.max_ticket_tokens,
+        "html": settings.model.html,
+        "drop_quotes": settings.model.drop_quotes,
+        # A profile names its model only by this, so without it the file could run another.
+        "expect_digest": subject.digest,
         # Other names belong to an engine that `auto` fell back to, or to a user's own.
         "engine": subject.engine if subject.engine in ENGINES else None,
         "device": subject.device,
@@ -53,6 +57,8 @@ def as_config(plan: Plan, settings: Settings) -> str:
         f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items() if v is not None
     ]
     about = f"# From `ticket-worker plan`, for {json.dumps(plan.chosen.offer.profile.name)}."
+    if subject.engine not in ENGINES:
+        about += "\n# Add the `engine` that the profile was taken with."
     return "\n".join([about, *lines, ""])
 
 

@@ -14,18 +14,7 @@ from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
 
 MAX_SAMPLE = 20_000
-# The settings that decide which records are tickets, and what their text is.
-TEXT_SETTINGS = (
-    "preset",
-    "id_field",
-    "text_field",
-    "only",
-    "html",
-    "drop_quotes",
-    "max_value_bytes",
-    "max_depth",
-)
-TOKEN_SETTINGS = ("model", "max_ticket_tokens", "allow_pickle")
+TOKEN_SETTINGS = ("model", "max_ticket_tokens", "html", "drop_quotes", "allow_pickle")
 
 
 class Encoder(Protocol):

@@ -14,7 +14,7 @@ import time
 from typing import NoReturn
 
 from worker.errors import StopError
-from worker.service import Worker
+from worker.service import UNFINISHED, Worker
 from worker.telemetry.logs import logs_are_json
 
 _log = logging.getLogger("worker")
@@ -102,7 +102,9 @@ class _Watchdog:
         elif number not in _SIGNALS:
             return
         elif not self._worker.started:
-            _exit(0)
+            if must_finish := self._worker.settings.run.must_finish:
+                _log.error(UNFINISHED)
+            _exit(int(must_finish))
         elif self._exit_by_s == math.inf:
             _log.info("Draining")
             timeout_s = self._worker.settings.run.drain_timeout_s

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from worker.errors import UsageError
 from worker.settings.batching import BatchingSettings
 from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings
@@ -24,3 +25,15 @@ class Settings:
         """Every topic that the worker reads, those of its lanes included."""
         of_lanes = [topic for lane in self.batching.lanes() for topic in lane.topics]
         return tuple(dict.fromkeys([*self.kafka.input_topic, *of_lanes]))
+
+    def check_topics(self) -> None:
+        """What only a worker needs: other commands may name one topic twice."""
+        topics = [*self.input_topics, self.kafka.output_topic, self.kafka.dlq_topic]
+        if len(set(topics)) < len(topics):
+            raise UsageError(
+                "The input, output and dead-letter topics must all differ, or the worker would "
+                "read or mix its own results. Check --input-topic, --output-topic and --dlq-topic."
+            )
+        for topic, partition, offset in self.run.skip:
+            if topic not in self.input_topics:
+                raise UsageError(f"--skip {topic}:{partition}:{offset} names no input topic.")

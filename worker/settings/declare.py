@@ -119,8 +119,9 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={str(value).lower() if isinstance(value, bool) else value}"
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            yield f"{prefix}{key}={str(item).lower() if isinstance(item, bool) else item}"
 
 
 def settings_of(group: type) -> list[Setting]:

@@ -28,7 +28,13 @@ def load_settings(
     config_path: str | None = None,
 ) -> Settings:
     """Settings from `given` (by name, raw or typed), then the environment, then the file."""
-    environment = environment or {}
+    return settings_from(stated_values(given, environment or {}, config_path))
+
+
+def stated_values(
+    given: Mapping[str, Any], environment: Mapping[str, str], config_path: str | None
+) -> dict[str, Any]:
+    """The settings that the user has stated, by name."""
     config_path = config_path or environment.get(CONFIG_VARIABLE)
     values = _from_file(Path(config_path)) if config_path else {}
     values |= _from_environment(environment)
@@ -37,6 +43,10 @@ def load_settings(
             raise unknown_setting(name, SETTINGS)
         if raw is not None:
             values[name] = SETTINGS[name].convert(_one_item(name, raw), SETTINGS[name].flag)
+    return values
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
     return Settings(
         **{
             name: group(**{s.name: values[s.name] for s in settings_of(group) if s.name in values})

@@ -2,8 +2,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from worker.errors import UsageError
-from worker.models.types import Cleaning
 from worker.settings.declare import setting
+
+# The settings that decide which records are tickets, and where their text is.
+TEXT_SETTINGS = ("preset", "text_field", "only", "max_value_bytes", "max_depth")
 
 
 def _condition(raw: object) -> tuple[str, str]:
@@ -41,12 +43,6 @@ class MessageSettings:
     deadline_field: str | None = setting(
         None, "When the label is due, in RFC 3339 or epoch time.", metavar="PATH"
     )
-    html: bool = setting(
-        True, "Turn HTML into text. A model that was trained this way always does."
-    )
-    drop_quotes: bool = setting(
-        False, "Drop quoted replies. A model that was trained this way always does."
-    )
     tombstones: Literal["pass", "skip"] = setting(
         "pass", "Pass deletions to the output topic, or only count them."
     )
@@ -73,8 +69,3 @@ class MessageSettings:
     def __post_init__(self) -> None:
         if self.schema_registry_property and not self.schema_registry_url:
             raise UsageError("--schema-registry-property needs --schema-registry-url.")
-
-    @property
-    def cleaning(self) -> Cleaning:
-        """The rules that these settings ask for, as a trained model's folder keeps them."""
-        return Cleaning(html=self.html, drop_quotes=self.drop_quotes)

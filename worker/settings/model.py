@@ -1,6 +1,8 @@
 import re
 from dataclasses import dataclass
 
+from worker.errors import UsageError
+from worker.models.types import Cleaning
 from worker.settings.declare import setting
 
 ENGINES = (
@@ -58,6 +60,12 @@ class ModelSettings:
     max_ticket_tokens: int | None = setting(
         None, "Cut a ticket to this many tokens. Default: the model's window.", minimum=8
     )
+    html: bool | None = setting(
+        None, "Turn HTML into text. Default: as the model was trained, or else on."
+    )
+    drop_quotes: bool | None = setting(
+        None, "Drop quoted replies. Default: as the model was trained, or else off."
+    )
     top_k: int = setting(3, "How many of the best classes a label lists.", minimum=1)
     expect_digest: str | None = setting(
         None, "Refuse a model with any other digest.", metavar="DIGEST", parse=_digest
@@ -65,3 +73,17 @@ class ModelSettings:
     allow_pickle: bool = setting(
         False, "Read pytorch_model.bin, tensors only, from a checkpoint that has no safetensors."
     )
+
+    def cleaning(self, trained_with: Cleaning | None = None) -> Cleaning:
+        """A model's own rules, or the usual ones, except where these settings say otherwise."""
+        rules = trained_with or Cleaning()
+        return Cleaning(
+            rules.html if self.html is None else self.html,
+            rules.drop_quotes if self.drop_quotes is None else self.drop_quotes,
+        )
+
+    def window(self, limit: int) -> int:
+        """The tokens to read of a ticket, for a model that can read `limit`."""
+        if (self.max_ticket_tokens or 0) > limit:
+            raise UsageError(f"--max-ticket-tokens is above the model's window of {limit} tokens.")
+        return self.max_ticket_tokens or limit

@@ -2,6 +2,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from worker.errors import UsageError
 from worker.settings.declare import setting
 from worker.settings.times import parse_time_ms
 
@@ -36,6 +37,9 @@ class RunSettings:
     )
     until: str | int | None = setting(
         None, "Label up to there, then exit.", metavar="end|TIME", parse=_end
+    )
+    must_finish: bool = setting(
+        False, "With --until, exit with 1 if a signal stops the worker before it gets there."
     )
     max_rate: float | None = setting(
         None, "Read at most this many records a second.", minimum=0.001
@@ -72,3 +76,7 @@ class RunSettings:
         metavar="TOPIC:PARTITION:OFFSET",
         parse=_position,
     )
+
+    def __post_init__(self) -> None:
+        if self.must_finish and self.until is None:
+            raise UsageError("--must-finish needs --until.")

@@ -15,10 +15,11 @@ from worker import __version__
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch
 from worker.engines.scores import Scoring
-from worker.errors import StopError
+from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
-from worker.models.embedding import Embedder
-from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, write_folder
+from worker.models.embedding import embed
+from worker.models.files import naming_failures
+from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, is_model_folder, write_folder
 from worker.models.locate import TOKENIZER_FILES
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.types import Cleaning
@@ -26,7 +27,7 @@ from worker.settings.model import ModelSettings
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress
-from worker.training.recipe import Recipe, window_for
+from worker.training.recipe import Recipe
 
 # Given a stage's name and size, it returns what to call with each finished amount.
 Stages: TypeAlias = Callable[[str, int], Callable[[int], None]]
@@ -48,7 +49,13 @@ class Trained:
 def train(data: Dataset, recipe: Recipe, settings: ModelSettings, stages: Stages) -> Trained:
     threads = settings.threads or usable_cores()
     limit_tokenizer_threads(threads)
-    checkpoint = open_checkpoint(recipe.encoder, allow_pickle=settings.allow_pickle)
+    if is_model_folder(Path(recipe.encoder)):
+        raise UsageError(
+            f"--encoder {recipe.encoder} is a trained model. Name a pretrained encoder, and train "
+            "it on the old tickets and the new ones together."
+        )
+    with naming_failures(recipe.encoder):
+        checkpoint = open_checkpoint(recipe.encoder, allow_pickle=settings.allow_pickle)
     try:
         with restoring_torch_threads(threads):
             return _Trainer(data, recipe, settings, stages, checkpoint).run()
@@ -84,7 +91,7 @@ class _Trainer:
     ) -> None:
         self._data, self._recipe, self._settings, self._stages = data, recipe, settings, stages
         self._base = checkpoint
-        self._window = window_for(checkpoint.max_tokens, settings)
+        self._window = settings.window(checkpoint.max_tokens)
         encoded = checkpoint.tokenizer(self._window).encode(data.texts)
         self._tickets: Batch = [ticket.token_ids for ticket in encoded]
         self._classes, self._folds = torch.tensor(data.classes), torch.tensor(data.folds)
@@ -110,9 +117,8 @@ class _Trainer:
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads
-        embedder = Embedder(checkpoint, normalize=True, device=device, threads=threads)
         advance = self._stages("Embedding", len(self._tickets))
-        rows = torch.tensor(embedder.embed_tokens(self._tickets, advance))
+        rows = torch.tensor(embed(checkpoint, self._tickets, device, threads, advance))
         if not rows.isfinite().all():
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return rows

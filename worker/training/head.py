@@ -21,7 +21,6 @@ _WEIGHT_SCALE = 10.0
 @dataclass(frozen=True)
 class FittedHead:
     layer: HeadLayer
-    looseness: float
     temperature: float
     # Each validation ticket's logits, from a fit that had not seen it, and its class.
     validation: tuple[Tensor, Tensor] | None
@@ -35,7 +34,7 @@ def fit_head(
 ) -> FittedHead:
     """Choose on the tickets that each mask in `held_out` marks, then fit on all of them."""
     if sum(int(mask.sum()) for mask in held_out) < MIN_VALIDATION:
-        return FittedHead(regress(rows, classes, USUAL_LOOSENESS), USUAL_LOOSENESS, 1.0, None)
+        return FittedHead(regress(rows, classes, USUAL_LOOSENESS), 1.0, None)
     truth = torch.cat([classes[mask] for mask in held_out])
     trials = []
     for looseness in LOOSENESS:
@@ -49,7 +48,7 @@ def fit_head(
         loss = float(functional.cross_entropy(logits / temperature, truth))
         trials.append((loss, looseness, temperature, logits))
     _, looseness, temperature, logits = min(trials, key=lambda trial: trial[0])
-    return FittedHead(regress(rows, classes, looseness), looseness, temperature, (logits, truth))
+    return FittedHead(regress(rows, classes, looseness), temperature, (logits, truth))
 
 
 def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from worker.errors import UsageError
-from worker.settings.model import ModelSettings
-
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 DEFAULT_EPOCHS = 4
 
@@ -22,9 +19,3 @@ class Recipe:
     def summary(self) -> dict[str, Any]:
         tuning = {"epochs": self.epochs, "learning_rate": self.learning_rate, "rank": self.rank}
         return {"mode": self.mode, "seed": self.seed, **(tuning if self.mode == "full" else {})}
-
-
-def window_for(encoder_tokens: int, settings: ModelSettings) -> int:
-    if (settings.max_ticket_tokens or 0) > encoder_tokens:
-        raise UsageError(f"--max-ticket-tokens is above the encoder's window of {encoder_tokens}.")
-    return settings.max_ticket_tokens or encoder_tokens

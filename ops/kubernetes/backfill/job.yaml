@@ -28,7 +28,8 @@ spec:
       containers:
         - name: worker
           image: ticket-worker:cpu
-          args: [run, --until, end]
+          # An evicted pod that exited with 0 would complete the Job.
+          args: [run, --until, end, --must-finish]
           envFrom:
             - configMapRef: {name: ticket-worker}
           resources:

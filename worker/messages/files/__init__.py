@@ -60,7 +60,11 @@ def read_records(
 
 def _opened(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
     if path == "-":
-        return contextlib.nullcontext(sys.stdin.buffer)
+        # Not its buffer: Python aborts at exit if a thread is still waiting inside that.
+        raw = getattr(sys.stdin.buffer, "raw", None)
+        return contextlib.nullcontext(
+            open(raw.fileno(), "rb", closefd=False) if raw else sys.stdin.buffer
+        )
     try:
         return Path(path).open("rb")
     except OSError as error:
@@ -103,7 +107,9 @@ def _is_table(lines: Iterator[str], suffix: str, columns: Columns) -> tuple[bool
     for line in lines:
         seen.append(line)
         opening = line.lstrip()[:2]
-        if opening.startswith("{") or opening == "[{":
+        # Below the first line of a table, JSON is what someone pasted into a cell.
+        may_be_json = suffix not in _TABLE_SUFFIXES or not "".join(seen[:-1]).strip()
+        if may_be_json and (opening.startswith("{") or opening == "[{"):
             return False, chain(seen, lines)
         if opening.startswith("[") and suffix not in _TABLE_SUFFIXES:
             return False, chain(seen, lines)

@@ -1,5 +1,6 @@
 """A table's header and rows, whether they come from text or from a workbook."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -13,6 +14,9 @@ from worker.settings.messages import MessageSettings
 MAX_ROWS_ABOVE_HEADER = 50
 _IGNORED_IN_NAMES = re.compile(r"[\s_\ufeff\u200b-]+")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+[Ee]\+\d\d")
+_NAME = re.compile(r"(?=.{1,40}$)[^\W\d][\w.#/()-]*( [\w#/()-]+){0,2}")
+
+_log = logging.getLogger(__name__)
 
 
 class Columns:
@@ -22,10 +26,11 @@ class Columns:
         self._texts = presets.text_paths(settings)
         self._id = presets.id_path(settings)
         self._id_is_named = settings.id_field is not None
-        others = [*settings.copy_field, *(path for path, _ in settings.only), *extra_fields]
+        others = [*settings.copy_field, *dict(settings.only)]
         others += filter(None, [settings.deadline_field])
-        paths = [*map(FieldPath, others), self._id, *self._texts]
+        paths = [*map(FieldPath, [*others, *extra_fields]), self._id, *self._texts]
         self._wanted = {_loose(choice): choice for path in paths for choice in path.choices}
+        self._named = [*map(FieldPath, [*settings.text_field, *others])]
         self._text_names = {_loose(choice) for path in self._texts for choice in path.choices}
 
     def fit(self, cells: Sequence[str]) -> int:
@@ -34,8 +39,7 @@ class Columns:
         return len(names & self._wanted.keys()) if names & self._text_names else 0
 
     def no_header(self, rows: Iterable[Sequence[str]]) -> FileError:
-        widest = max(rows, key=lambda cells: sum(map(bool, cells)), default=())
-        found = ", ".join(ascii(cell[:30]) for cell in widest[:20] if cell) or "none"
+        found = _listed(max(map(_names_among, rows), key=len, default=[]))
         return FileError(
             f"no column is named {' or '.join(map(str, self._texts))} (columns found: {found}). "
             "Name the right one with --text-field, or add a header row"
@@ -70,9 +74,13 @@ class Columns:
         for wanted in self._wanted.values():
             if names.count(wanted) > 1:
                 raise FileError(f"two columns are named {wanted}. Rename one")
+        found = _listed([name for name in written if name])
         if self._id_is_named and not set(self._id.choices) & set(names):
-            found = ", ".join(ascii(name[:30]) for name in written[:20])
             raise FileError(f"no column is named {self._id} (found: {found}). Check --id-field")
+        for path in self._named:
+            # No error, since the settings may be those of a topic whose records have more.
+            if not set(path.choices) & set(names):
+                _log.warning("No column is named %s (found: %s), so it is empty", path, found)
         return names
 
     def _require_whole_id(self, row: dict[str, str], number: int) -> None:
@@ -82,6 +90,15 @@ class Columns:
                 f"a spreadsheet has rounded the ID in row {number} to {ticket_id}. "
                 "Export again with that column formatted as text"
             )
+
+
+def _names_among(cells: Sequence[str]) -> list[str]:
+    """The row may be a ticket, so a cell that could be prose is left out."""
+    return [name for cell in cells if _NAME.fullmatch(name := cell.strip())]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(ascii(name[:30]) for name in names[:20]) or "none"
 
 
 def _loose(name: str) -> str:

@@ -48,7 +48,8 @@ def read(number: int, data: bytes) -> FileRecord | None:
         headers = [
             (name.encode().decode(), _bytes(text)) for name, text in entry.get("headers", [])
         ]
-        return FileRecord(number, _bytes(entry.get("key")), _bytes(entry["value"]), headers or None)
+        key, value = _bytes(entry.get("key")), _bytes(entry["value"])
+        return FileRecord(number, key, value, headers or None, is_exported=True)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise FileError(
             f"the dead letter in line {number} needs a `value` of whole characters, and `headers` "

@@ -9,6 +9,7 @@ class FileRecord:
     key: bytes | None
     value: bytes | None
     headers: Headers | None = None  # like a key, only in an exported dead letter
+    is_exported: bool = False  # then its line is no ID: that would be some other ticket's
 
 
 class FileError(Exception):

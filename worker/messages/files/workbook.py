@@ -74,6 +74,8 @@ def _text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():
         return str(int(value)) if abs(value) < 10**_EXACT_DIGITS else f"{value:.14E}"
+    if isinstance(value, int) and (rest := str(abs(value))[_EXACT_DIGITS:]) and not int(rest):
+        return f"{value:.14E}"  # a spreadsheet keeps a longer number with zeros for the rest
     if isinstance(value, date | time):
         return value.isoformat()
     return "" if value is None else str(value)
