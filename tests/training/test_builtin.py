@@ -26,7 +26,7 @@ def test_no_held_out_ticket_is_among_the_examples(examples):
 
 
 def test_it_labels_long_sarcastic_and_off_topic_tickets(evaluate):
-    assert evaluate(HELD_OUT)["accuracy"] >= 0.8
+    assert evaluate(HELD_OUT)["accuracy"] >= 0.9
 
 
 def test_it_labels_what_people_wrote(evaluate, shared):
