@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -21,6 +22,8 @@ from worker.runtime.throttle import Throttle
 _BUSY_TURN_S = 0.004
 _IDLE_TURN_S = 0.05
 _REPORT_EVERY_S = 0.5
+# The tokenizer gains from many records at once, and the next stage from getting some soon.
+_PREPARE_AT_ONCE = 512
 
 
 class Pipeline:
@@ -40,6 +43,7 @@ class Pipeline:
         self._throttle = Throttle(parts.settings.run.max_rate, time.monotonic())
         # One thread a topic keeps its records in order, and a backlog out of another's way.
         self._preparing = {source.topic: Threads("prepare", parts.mailbox) for source in sources}
+        self._unprepared: defaultdict[str, deque[Job]] = defaultdict(deque)
         self._device = Threads("inference", parts.mailbox)
         self._report_at_s = 0.0
         self.use_model(self._coordinator.model)
@@ -97,7 +101,15 @@ class Pipeline:
         return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
 
     def _prepare(self, topic: str, jobs: list[Job]) -> None:
-        self._preparing[topic].submit(partial(self._preparer.prepare, jobs), self._prepared)
+        waiting = self._unprepared[topic]
+        waiting.extend(jobs)
+        for _ in range(0, len(jobs), _PREPARE_AT_ONCE):
+            self._preparing[topic].submit(partial(self._prepare_next, waiting), self._prepared)
+
+    def _prepare_next(self, waiting: deque[Job]) -> list[Job]:
+        """On the topic's thread. Small reads that came while it was busy go as one."""
+        jobs = [waiting.popleft() for _ in range(min(len(waiting), _PREPARE_AT_ONCE))]
+        return self._preparer.prepare(jobs) if jobs else []
 
     def _prepared(self, jobs: list[Job]) -> None:
         self._coordinator.prepared(jobs, time.monotonic())
