@@ -1,8 +1,6 @@
 """The demo: a file goes through the embedded cluster and the real worker, and is read back."""
 
 import contextlib
-import dataclasses
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,25 +12,20 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from worker.errors import StopError
 from worker.kafka.config import client_config
-from worker.kafka.embedded import embedded_cluster
 from worker.kafka.publisher import Publisher
 from worker.kafka.records import to_record
 from worker.messages.files import FileRecord
 from worker.messages.types import Record
 from worker.models.types import Classifier
-from worker.service import Worker
+from worker.runtime.embedded import embedded_worker
 from worker.settings import Settings
 from worker.settings.kafka import KafkaSettings
-from worker.settings.running import RunSettings
-from worker.settings.telemetry import TelemetrySettings
 from worker.telemetry.metrics import Metrics
 
 KEPT = 200  # labels and dead letters kept for showing
 # Well inside what the embedded cluster keeps of a partition.
 _ROUND_RECORDS, _ROUND_BYTES = 1000, 1 << 20
 _SILENCE_S = 120
-# It sits out every idle fetch in full. Its classic protocol takes 3 s to form a group.
-_CLIENT_PROPERTIES = ("fetch.wait.max.ms=5", "consumer.group.protocol=consumer")
 
 
 @dataclass
@@ -63,20 +56,10 @@ def run_demo(
     on_progress: Callable[[int], object],
 ) -> Outcome:
     """Raises StopError unless every record that was sent came out, once."""
-    kafka = KafkaSettings(kafka_property=_CLIENT_PROPERTIES)
     with contextlib.ExitStack() as stack:
-        topics = [*kafka.input_topic, kafka.output_topic, kafka.dlq_topic]
-        kafka = dataclasses.replace(kafka, brokers=stack.enter_context(embedded_cluster(topics)))
-        settings = dataclasses.replace(
-            settings,
-            kafka=kafka,
-            run=RunSettings(),
-            telemetry=TelemetrySettings(http_port=0),
-            batching=dataclasses.replace(settings.batching, lane=(), urgent_topic=()),
-        )
-        worker = Worker(settings, lambda _: model)
+        worker, check_worker = stack.enter_context(embedded_worker(settings, model))
+        kafka = worker.settings.kafka
         reader = stack.enter_context(contextlib.closing(_Reader(kafka, Outcome(worker.metrics))))
-        check_worker = stack.enter_context(_running(worker))
         publisher = Publisher(kafka, settings.messages)
         outcome, started = reader.outcome, time.monotonic()
         for batch in _rounds(records):
@@ -99,33 +82,6 @@ def _rounds(records: Iterable[FileRecord]) -> Iterator[list[FileRecord]]:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-@contextlib.contextmanager
-def _running(worker: Worker) -> Iterator[Callable[[], None]]:
-    """Runs the worker until the block ends. Yields a call that raises what stopped it early."""
-    failures: list[Exception] = []
-
-    def run() -> None:
-        try:
-            worker.run()
-        except Exception as error:
-            failures.append(error)
-
-    def check() -> None:
-        if failures:
-            raise failures[0]
-
-    thread = threading.Thread(target=run, name="worker", daemon=True)
-    thread.start()
-    try:
-        while thread.is_alive() and not worker.metrics.total("rebalances_total"):
-            time.sleep(0.01)
-        yield check
-    finally:
-        worker.stop()
-        thread.join()
-    check()
 
 
 class _Reader:

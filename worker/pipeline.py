@@ -20,6 +20,8 @@ from worker.runtime.throttle import Throttle
 
 # A consumer cannot be waited on together with the mailbox, so a busy loop looks at it this often.
 _BUSY_TURN_S = 0.004
+# With one lane and no room on the device a new ticket could not start, and looking costs CPU.
+FULL_TURN_S = 0.016
 _IDLE_TURN_S = 0.05
 _REPORT_EVERY_S = 0.5
 # The tokenizer gains from many records at once, and the next stage from getting some soon.
@@ -46,6 +48,7 @@ class Pipeline:
         self._unprepared: defaultdict[str, deque[Job]] = defaultdict(deque)
         self._device = Threads("inference", parts.mailbox)
         self._report_at_s = 0.0
+        self._has_lanes = len(parts.settings.batching.lanes()) > 1
         self.use_model(self._coordinator.model)
 
     def run(self) -> None:
@@ -98,6 +101,8 @@ class Pipeline:
     def _patience_s(self) -> float:
         if self._idle():
             return 0  # the source did the waiting
+        if self._coordinator.device_is_taken() and not self._has_lanes:
+            return FULL_TURN_S
         return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
 
     def _prepare(self, topic: str, jobs: list[Job]) -> None:

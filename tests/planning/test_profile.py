@@ -7,7 +7,7 @@ from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, GPU, profile_of, saved
 from worker.cli import main, tune
 from worker.errors import StopError, UsageError
-from worker.planning import measure
+from worker.planning import measure, trickle
 from worker.planning.costs import Costs, Point, fit_costs
 from worker.planning.derive import Delivery, derive
 from worker.planning.profile import load_profile
@@ -126,11 +126,13 @@ def test_an_engine_that_batches_by_itself_gets_single_tickets_and_no_wait():
 def test_tune_saves_a_profile_with_no_text(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tune, "load_model", lambda _: FakeModel())
     monkeypatch.setattr(measure, "FULL", QUICK)
+    monkeypatch.setattr(trickle, "_SECONDS", 0.3)
     sample, out = tmp_path / "sample.csv", tmp_path / "profile.json"
     sample.write_text("text\nmy confidential parcel\n")
     assert main(["tune", "--sample", str(sample), "--out", str(sample)]) == 2
-    assert main(["tune", "--sample", str(sample), "--out", str(out)]) == 0
+    assert main(["tune", "--sample", str(sample), "--out", str(out), "--threads=2"]) == 0
     profile = load_profile(str(out))
+    assert profile.host.read_cpu_s > 0
     assert f"Knee: {profile.knee.size} tickets" in capsys.readouterr().out
     assert profile.host.ticket_cpu_s > 0 < profile.host.token_wall_s
     assert "confidential" not in out.read_text()

@@ -53,3 +53,9 @@ def test_the_tokenizer_takes_a_cpu_s_cores_and_caps_a_gpu():
     on_gpu = run([0] * 2000, size=64, profile=profile_of(GPU, device="cuda", host=host))
     assert on_cpu.tickets_per_s == pytest.approx(0.95 / 0.0109, rel=0.01)
     assert on_gpu.tickets_per_s == pytest.approx(1 / 0.0009, rel=0.01)
+
+
+def test_tickets_that_come_together_share_the_cost_of_a_read():
+    profile = profile_of(host=Host(read_cpu_s=0.002))
+    assert run([0, 1, 2], profile=profile).busy_s == pytest.approx(0.036)
+    assert run([0, 0, 0], profile=profile).busy_s == pytest.approx(0.032)

@@ -11,6 +11,7 @@ from worker.planning.derive import Delivery, derive
 from worker.planning.host import measure_host
 from worker.planning.profile import KNEE_WITHIN, Profile
 from worker.planning.texts import sample_texts
+from worker.planning.trickle import with_read_cost
 from worker.runtime.reload import load_model
 from worker.settings import Settings
 from worker.settings.messages import TEXT_SETTINGS
@@ -48,6 +49,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
             model, subject, texts, measure.FULL, lambda: bar.advance(task)
         )
     profile = dataclasses.replace(profile, host=measure_host(model, texts))
+    profile = with_read_cost(profile, model, texts)
     stored.save(args.out, profile.encode())
     _show(profile, settings)
     print(f"Saved {args.out}.")

@@ -61,7 +61,7 @@ class Coordinator:
                 self._admit(job)
 
     def next_batch(self, now: float) -> Batch[Job] | None:
-        if self._device_is_taken():
+        if self.device_is_taken():
             return None
         if self._quarantine.active:
             batch = self._next_trial()
@@ -77,9 +77,13 @@ class Coordinator:
                 job.attempts += 1
         return batch
 
+    def device_is_taken(self) -> bool:
+        full = len(self.running) >= self.model.traits.concurrency
+        return full or any(map(runs_alone, self.running))
+
     def next_due_s(self) -> float:
         """When to ask for a batch again, if no event comes first."""
-        blocked = self._quarantine.active or self._retries or self._device_is_taken()
+        blocked = self._quarantine.active or self._retries or self.device_is_taken()
         return math.inf if blocked else self.scheduler.next_due_s()
 
     def completed(self, batch: Batch[Job], results: Sequence[Prediction], seconds: float) -> None:
@@ -147,10 +151,6 @@ class Coordinator:
             if batch.tickets:
                 return batch
         return None
-
-    def _device_is_taken(self) -> bool:
-        full = len(self.running) >= self.model.traits.concurrency
-        return full or any(map(runs_alone, self.running))
 
     def _has_retry(self) -> bool:
         """Drops the tickets of partitions that have left from the next one."""

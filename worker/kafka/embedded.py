@@ -1,4 +1,4 @@
-"""librdkafka's in-process cluster. It serves the demo, and nothing that claims a guarantee."""
+"""librdkafka's in-process cluster. It serves `demo` and `tune`, and proves no guarantee."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

@@ -62,6 +62,8 @@ class _FreeModel:
         self.identity, self.labels, self.cleaning = model.identity, model.labels, model.cleaning
         self.max_tokens, self.rejected_engines = model.max_tokens, model.rejected_engines
         self.traits = dataclasses.replace(model.traits, batches_itself=False)
+        if pause_s:  # so that one batch fills the device
+            self.traits = dataclasses.replace(self.traits, concurrency=1)
         self._encoded = model.encode([text])
         self._predicted = model.predict(self._encoded)
 

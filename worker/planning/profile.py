@@ -39,6 +39,7 @@ class Host:
     token_cpu_s: float = 0.0  # tokenizing
     token_wall_s: float = 0.0  # the same, spread over the cores
     polling_cores: float = 0.0  # what the loop takes while it waits for a batch
+    read_cpu_s: float = 0.0  # what a ticket that comes alone costs beyond one of a backlog
 
 
 class Knee(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from worker.batching.lanes import DEFAULT_LANE
 from worker.batching.scheduler import Batch, Limits, Scheduler
+from worker.pipeline import FULL_TURN_S
 from worker.planning.day import Arrivals, Floats
 from worker.planning.derive import Delivery
 from worker.planning.profile import Profile
@@ -47,7 +48,9 @@ def simulate(
         return Outcome(np.empty(0), 0, 0, 0, 0)
     # Drawn for each ticket rather than each batch, so that all settings meet the same luck.
     variation = np.random.default_rng(seed).choice(profile.variation, len(arrivals.tokens))
-    replica = _Replica(profile, limits, variation.tolist())
+    # Tickets that come within one turn of the loop share a read.
+    is_first = np.diff(arrivals.times_s // FULL_TURN_S, prepend=-math.inf) > 0
+    replica = _Replica(profile, limits, variation.tolist(), is_first.tolist())
     done_s = np.array(
         replica.run(_prepared_s(profile, arrivals).tolist(), arrivals.tokens.tolist())
     )
@@ -73,7 +76,9 @@ class _Replica:
     """Running batches all move at one speed, which depends on how many they are. So the device
     has a clock of work done, and a batch ends when that clock reaches the batch's mark."""
 
-    def __init__(self, profile: Profile, limits: Limits, variation: list[float]) -> None:
+    def __init__(
+        self, profile: Profile, limits: Limits, variation: list[float], starts_read: list[bool]
+    ) -> None:
         self.batches = 0
         self.busy_s = 0.0
         self._profile = profile
@@ -82,6 +87,7 @@ class _Replica:
         self._speeds = [profile.speed(max(1, running)) for running in range(self._streams + 1)]
         self._window = default_window(limits, self._streams)
         self._variation = variation
+        self._starts_read = starts_read
 
     def run(self, ready_s: list[float], tokens: list[int]) -> list[float]:
         """When each ticket's batch ends."""
@@ -122,6 +128,7 @@ class _Replica:
         if profile.subject.device == "cpu":
             # The engine's cores also decode, tokenize and poll.
             host_s = len(lengths) * host.ticket_cpu_s + sum(lengths) * host.token_cpu_s
+            host_s += host.read_cpu_s * sum(self._starts_read[t.index] for t in batch.tickets)
             work_s += host_s * self._streams / profile.subject.threads
             work_s /= 1 - host.polling_cores / profile.subject.threads
         return work_s
