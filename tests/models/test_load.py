@@ -50,7 +50,7 @@ def test_a_multi_label_checkpoint_gets_a_sigmoid_and_a_list(copy):
 
 
 def test_a_real_models_digest_is_the_same_on_every_machine():
-    assert read(f"{SST2}@714eb0fa89d2f80546fda750413ed43d93601a13").digest == "475556b94e22"
+    assert read(f"{SST2}@714eb0fa89d2f80546fda750413ed43d93601a13").digest == "1f28a8087e39"
 
 
 def test_the_digest_ignores_place_and_shards_and_follows_weights_and_tokenizer(

@@ -20,7 +20,7 @@ def distinct(count, label):
 
 def read(path, label_field="label", **settings):
     settings = MessageSettings(**settings)
-    return LabelledFile(str(path), settings, label_field).examples(settings.cleaning)
+    return LabelledFile(str(path), settings, label_field).examples(Cleaning())
 
 
 def test_a_spreadsheet_export_gives_the_text_that_the_worker_sees(tmp_path):
