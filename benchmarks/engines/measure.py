@@ -17,11 +17,13 @@ from benchmarks.engines.peer_transformers import Transformers
 from benchmarks.engines.task import Contender, Task
 from worker.engines.bulk import run_all
 from worker.engines.protocol import Batch, Engine, EngineUnavailableError, Logits
+from worker.errors import StopError
 
 _BUDGETS = {"cpu": (1, 128, 512, 2048), "cuda": (4096, 8192, 16_384, 32_768)}
 _TUNING_TICKETS = 48
 _NAIVE_TICKETS = {"cpu": 16, "cuda": 256}  # each costs the same, so a few batches tell
 _ALONE_TICKETS = 32
+_FP32_ERROR = 0.001
 
 
 @dataclass
@@ -44,6 +46,8 @@ def say(text: str) -> None:
 def measure(
     task: Task, contenders: list[Contender], timed: list[str], scored: list[str], rounds: int
 ) -> dict[str, Any]:
+    scored_tokens = task.tokens(scored)
+    truth = _truth(task, scored_tokens)  # first, before any converter has had the weights
     entrants, skipped = [], {}
     for contender in contenders:
         say(f"Setting up {contender.name}")
@@ -51,11 +55,12 @@ def measure(
             entrants.append(_set_up(task, contender, timed))
         except EngineUnavailableError as reason:
             skipped[contender.name] = str(reason)
-    scored_tokens = task.tokens(scored)
-    truth = _truth(task, scored_tokens)
     for entrant in entrants:
-        say(f"Scoring {entrant.contender.name}")
+        name = entrant.contender.name
+        say(f"Scoring {name}")
         entrant.answers = _score(task, entrant, scored_tokens, truth)
+        if entrant.precision == "fp32" and not entrant.answers["score_error"] < _FP32_ERROR:
+            raise StopError(f"{name} disagrees with the fp32 reference: it runs other weights.")
     for number in range(rounds):
         say(f"Round {number + 1} of {rounds}")
         for entrant in entrants if number % 2 else reversed(entrants):

@@ -44,7 +44,8 @@ def _convert(encoder: Encoder, precision: str, folder: Path) -> None:
         layernorm_embedding=True,
     )
     layout.scale_embeddings = False
-    layout.embeddings[0].weight = encoder.word_embeddings.numpy()
+    # Copies, because the converter scales matrices in place and other contenders share these.
+    layout.embeddings[0].weight = encoder.word_embeddings.numpy().copy()
     layout.position_encodings.encodings = encoder.position_embeddings.numpy()
     norms, linears = [(layout.layernorm_embedding, encoder.embedding_norm)], []
     for theirs, ours in zip(layout.layer, encoder.layers, strict=True):
@@ -55,7 +56,7 @@ def _convert(encoder: Encoder, precision: str, folder: Path) -> None:
     for target, norm in norms:
         target.gamma, target.beta = norm.weight.numpy(), norm.bias.numpy()
     for target, linear in linears:
-        target.weight, target.bias = linear.weight.numpy(), linear.bias.numpy()
+        target.weight, target.bias = linear.weight.numpy().copy(), linear.bias.numpy()
     spec = transformer_spec.TransformerEncoderModelSpec(layout)
     spec.register_vocabulary([str(token) for token in range(len(encoder.word_embeddings))])
     spec.config.unk_token, spec.config.layer_norm_epsilon = "0", encoder.embedding_norm.epsilon

@@ -8,8 +8,13 @@ import pytest
 
 from benchmarks.engines import __main__ as benchmark
 from benchmarks.engines import limit
+from benchmarks.engines.measure import measure
+from benchmarks.engines.peer_transformers import Naive
 from benchmarks.engines.random_model import write_random_model
+from benchmarks.engines.task import Contender, Task
 from tests.support.models import read
+from worker.errors import StopError
+from worker.settings.model import ModelSettings
 
 
 def test_it_runs_on_random_weights_with_no_network(tmp_path, monkeypatch, capsys):
@@ -30,6 +35,18 @@ def test_it_runs_on_random_weights_with_no_network(tmp_path, monkeypatch, capsys
         assert len(row["tickets_per_s"]["rounds"]) == 2
         assert row["scored_tickets"] == 4 and row["score_error"] < 0.01
     assert "packed / naive" in capsys.readouterr().out
+
+
+def test_a_contender_that_changes_the_weights_stops_it(tiny, tmp_path, monkeypatch):
+    def spoil(task):
+        engine = Naive(task)
+        engine.module.classifier.bias.data[0] += 5
+        return engine
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    task = Task(ModelSettings(str(tiny)), read(tiny), "cpu", 1, [])
+    with pytest.raises(StopError, match="other weights"):
+        measure(task, [Contender("spoiler", "naive", "torch", spoil, "fp32")], ["a"], ["a"], 0)
 
 
 def test_the_limit_counts_only_the_products_that_the_head_reads(tiny):
