@@ -96,11 +96,13 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
     float query_scale = pack_rows(queries, width, scratch->queries);
     float to_exponent = query_scale * key_scale * LOG2_E / __builtin_sqrtf(width);
 
-    Tile scoring = {.input_stride = 2 * width,
+    Tile scoring = {.ahead = (uint8_t *)sums,
+                    .input_stride = 2 * width,
                     .panel_stride = 2 * width * LANES,
                     .sum_stride = padded,
                     .steps = width / 2};
     Tile blending = {.inputs = (uint8_t *)scratch->shares,
+                     .ahead = (uint8_t *)sums,
                      .sums = sums,
                      .input_stride = 2 * padded,
                      .panel_stride = 2 * round_up(tokens, 2) * LANES,
@@ -108,6 +110,15 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
                      .steps = round_up(tokens, 2) / 2};
     for (int first = 0; first < queries.count; first += TILE_ROWS) {
         int height = smaller(TILE_ROWS, queries.count - first);
+        /* A head is a thin column of wide rows, which the CPU does not foresee. */
+        for (int row = first; row < first + height; row++) {
+            for (int i = 0; i < width; i += LANES) {
+                prefetch_to_l1(row_of(out, row) + i);
+                prefetch_to_l2(row_of(queries, row) + width + i);
+                prefetch_to_l2(row_of(keys, row) + width + i);
+                prefetch_to_l2(row_of(values, row) + width + i);
+            }
+        }
         scoring.inputs = (uint8_t *)(scratch->queries + first * width);
         for (int token = 0; token < tokens; token += COLUMNS) {
             scoring.panels = (uint8_t *)(scratch->keys + token * width);

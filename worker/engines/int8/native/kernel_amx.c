@@ -25,7 +25,7 @@ static const struct {
 /* GCC's AMX intrinsics don't tell it which memory they touch. */
 INLINE void memory_barrier(void) { __asm__ volatile("" ::: "memory"); }
 
-INLINE void narrow_tile(const Tile *tile, const Linear *linear, int column) {
+INLINE void narrow_tile(Tile *tile, const Linear *linear, int column) {
     const uint8_t *inputs = tile->inputs, *panels = tile->panels;
     memory_barrier();
     /* A stride of 0 repeats the starts in every row. */
@@ -34,6 +34,7 @@ INLINE void narrow_tile(const Tile *tile, const Linear *linear, int column) {
     _tile_loadd(2, linear->starts + column, 0);
     _tile_loadd(3, linear->starts + column + LANES, 0);
     for (int step = 0; step < tile->steps; step += AMX_ROWS) {
+        prefetch_ahead(tile, AMX_ROWS);
         _tile_loadd(4, inputs, tile->input_stride);
         _tile_loadd(6, panels, LINE_BYTES);
         _tile_dpbusd(0, 4, 6);

@@ -43,6 +43,7 @@ static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linea
     volatile Ints *totals = (Ints *)tile.sums; /* in memory: there is no register left */
     EACH_SUM (row, v) totals[row * TILE_VECTORS + v] = splat_ints(0);
     for (int group = 0; group < groups; group++) {
+        prefetch_ahead(&tile, GROUP_STEPS);
         Ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_SUM (row, v) sums[row][v] = load_ints(starts + v * LANES);
         UNROLL for (int step = 0; step < GROUP_STEPS; step++) {

@@ -39,11 +39,10 @@ INLINE void finish_tile(const Tile *tile, const float *input_scales, const Linea
     }
 }
 
-/* Weights are too many to stay in cache. So each tile asks for its share of the next panels. */
-INLINE void prefetch_share(const void *memory, int bytes, int share, int shares) {
-    int lines = bytes / LINE_BYTES, each = (lines + shares - 1) / shares;
-    for (int line = share * each; line < smaller(lines, (share + 1) * each); line++) {
-        __builtin_prefetch((const uint8_t *)memory + line * LINE_BYTES, 0, 2);
+/* A tile's outputs lie far apart. Asked for now, they arrive while it multiplies. */
+INLINE void prefetch_outputs(Rows out, int column, int width) {
+    for (int row = 0; row < out.count; row++) {
+        for (int i = 0; i < width; i += LANES) prefetch_to_l1(row_of(out, row) + column + i);
     }
 }
 
@@ -58,18 +57,18 @@ static void multiply_rows(const Linear *linear, int first, int last, Rows out, F
                  .input_stride = bytes + LINE_BYTES,
                  .panel_stride = bytes * LANES,
                  .sum_stride = width,
-                 .steps = bytes / STEP_BYTES};
+                 .steps = bytes / STEP_BYTES,
+                 .ahead_stride = (width * STEP_BYTES + tiles - 1) / tiles};
     for (int column = first; column < last; column += width) {
         tile.panels = linear->panels + (ptrdiff_t)column * bytes;
         for (int i = 0, row = 0; i < tiles; i++, row += height) {
             tile.inputs = scratch->inputs + row * tile.input_stride;
-            if (column + width < last && tiles > 2) {
-                prefetch_share(tile.panels + width * bytes, width * bytes, i, tiles);
-            }
+            tile.ahead = tile.panels + width * bytes + i * tile.steps * tile.ahead_stride;
+            Rows rows = rows_from(out, row, smaller(height, out.count - row));
+            prefetch_outputs(rows, column, width);
             if (linear->narrow) narrow_tile(&tile, linear, column);
             else wide_tile(&tile);
-            finish_tile(&tile, scratch->input_scales + row, linear, column,
-                        rows_from(out, row, smaller(height, out.count - row)), finish);
+            finish_tile(&tile, scratch->input_scales + row, linear, column, rows, finish);
         }
     }
 }

@@ -121,6 +121,10 @@ INLINE int round_up(int count, int step) { return (count + step - 1) / step * st
 INLINE int row_bytes(const Linear *linear) { return linear->inputs * (linear->narrow ? 1 : 2); }
 INLINE int chunk_tokens(const Encoder *encoder) { return larger(CHUNK_TOKENS, encoder->window); }
 
+/* Hints, which may point past the end of an array: they never fault. */
+INLINE void prefetch_to_l1(const void *memory) { __builtin_prefetch(memory, 0, 3); }
+INLINE void prefetch_to_l2(const void *memory) { __builtin_prefetch(memory, 0, 2); }
+
 /* Code between these may use the named instructions. All other code runs on any x86-64. */
 #ifdef __clang__
 #define BEGIN_TARGET(names) \

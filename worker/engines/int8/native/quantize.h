@@ -62,10 +62,12 @@ INLINE float quantize_narrow(const float *row, const Linear *linear, float *mixe
         Lanes span[MIX_WIDTH / LANES];
         UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) {
             int at = i + j * LANES;
+            prefetch_to_l1(row + width + LANES + at); /* the next row */
             span[j] = multiply_add(load(row + at), load(gains + at), load(shifts + at));
         }
         mix(span);
-        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) store(mixed + i + j * LANES, span[j]);
+        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++)
+            store(mixed + i + j * LANES, span[j]);
     }
     float scale = narrow_scale(mixed, width, INPUT_GROUP_LIMIT);
     Lanes inverse = splat(1 / scale);

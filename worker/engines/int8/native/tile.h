@@ -17,7 +17,18 @@ typedef struct {
     ptrdiff_t input_stride, panel_stride; /* in bytes */
     ptrdiff_t sum_stride;                 /* in sums */
     int steps;
+    /* Weights are too many to stay in cache, so each tile asks for a share of the next panels.
+     * It does so as it goes, `ahead_stride` bytes a step: a burst of requests would stall it. */
+    const uint8_t *ahead;
+    ptrdiff_t ahead_stride;
 } Tile;
+
+INLINE void prefetch_ahead(Tile *tile, int steps) {
+    const uint8_t *end = tile->ahead + steps * tile->ahead_stride;
+    do prefetch_to_l2(tile->ahead);
+    while ((tile->ahead += LINE_BYTES) < end);
+    tile->ahead = end;
+}
 
 typedef void Products(Ints sums[TILE_VECTORS], Ints inputs, const Ints weights[TILE_VECTORS]);
 
@@ -30,23 +41,28 @@ INLINE Ints load_weights(const Tile *tile, ptrdiff_t step, int vector) {
 INLINE void add_step(const Tile *tile, ptrdiff_t step, Products add_products,
                      Ints sums[TILE_ROWS][TILE_VECTORS]) {
     Ints weights[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load_weights(tile, step, v);
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        weights[v] = load_weights(tile, step, v);
     UNROLL for (int row = 0; row < TILE_ROWS; row++) {
         Ints inputs = repeat_step(tile->inputs + row * tile->input_stride + step * STEP_BYTES);
         add_products(sums[row], inputs, weights);
     }
 }
 
-#define EACH_SUM(row, v) \
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_SUM(row, v)                                    \
+    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL \
+        for (int v = 0; v < TILE_VECTORS; v++)
 
 /* `starts` is NULL, or what each column's sum begins at. */
 INLINE void sum_tile(Tile tile, const int32_t *starts, Products add_products) {
     Ints sums[TILE_ROWS][TILE_VECTORS];
     EACH_SUM (row, v) sums[row][v] = starts ? load_ints(starts + v * INTS_LANES) : splat_ints(0);
     ptrdiff_t step = 0;
-    do add_step(&tile, step, add_products, sums);
-    while (++step < tile.steps);
+    do {
+        prefetch_to_l2(tile.ahead);
+        tile.ahead += tile.ahead_stride;
+        add_step(&tile, step, add_products, sums);
+    } while (++step < tile.steps);
     EACH_SUM (row, v) store_ints(tile.sums + row * tile.sum_stride + v * INTS_LANES, sums[row][v]);
 }
 
