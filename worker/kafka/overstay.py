@@ -17,7 +17,7 @@ class OverstayError(Exception):
 
 
 def call_within(call: Callable[[float], object], timeout_s: float) -> None:
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    outcome: queue.Queue[Exception | None] = queue.Queue()
 
     def run() -> None:
         try:

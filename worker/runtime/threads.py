@@ -13,10 +13,11 @@ T = TypeVar("T")
 
 class Mailbox:
     def __init__(self) -> None:
-        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        # Not a SimpleQueue: on Python 3.11 its `get` waits for ever if a tiny timeout passes.
+        self._events: queue.Queue[Callable[[], object]] = queue.Queue()
 
     def post(self, event: Callable[[], object] = lambda: None) -> None:
-        """From any thread, or a signal handler. With no event it only wakes the loop."""
+        """From any thread. With no event it only wakes the loop."""
         self._events.put(event)
 
     def fail(self, error: BaseException) -> None:
