@@ -23,7 +23,7 @@ _NO_TOKEN_LIMIT = 1 << 20
 class Goal:
     budget_ms: float
     delivery: Delivery
-    max_utilisation: float = 0.7  # above this, a live queue outgrows the simulated one
+    max_utilisation: float = 0.7  # above this, a slightly slower machine queues far longer
     min_replicas: int = 1
     partitions: int | None = None
     startup_s: float = 120
