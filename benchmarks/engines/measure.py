@@ -16,6 +16,7 @@ from benchmarks.engines.limit import best_rate, needed_operations
 from benchmarks.engines.peer_transformers import Transformers
 from benchmarks.engines.task import Contender, Task
 from worker.engines.bulk import run_all
+from worker.engines.packed import TOLERANCES
 from worker.engines.protocol import Batch, Engine, EngineUnavailableError, Logits
 from worker.errors import StopError
 
@@ -23,7 +24,6 @@ _BUDGETS = {"cpu": (1, 128, 512, 2048), "cuda": (4096, 8192, 16_384, 32_768)}
 _TUNING_TICKETS = 48
 _NAIVE_TICKETS = {"cpu": 16, "cuda": 256}  # each costs the same, so a few batches tell
 _ALONE_TICKETS = 32
-_FP32_ERROR = 0.001
 
 
 @dataclass
@@ -59,7 +59,8 @@ def measure(
         name = entrant.contender.name
         say(f"Scoring {name}")
         entrant.answers = _score(task, entrant, scored_tokens, truth)
-        if entrant.precision == "fp32" and not entrant.answers["score_error"] < _FP32_ERROR:
+        agrees = entrant.answers["score_error"] < TOLERANCES[torch.float32]
+        if entrant.precision == "fp32" and not agrees:
             raise StopError(f"{name} disagrees with the fp32 reference: it runs other weights.")
     for number in range(rounds):
         say(f"Round {number + 1} of {rounds}")

@@ -16,8 +16,8 @@ class Mailbox:
         # Not a SimpleQueue: on Python 3.11 its `get` waits for ever if a tiny timeout passes.
         self._events: queue.Queue[Callable[[], object]] = queue.Queue()
 
-    def post(self, event: Callable[[], object] = lambda: None) -> None:
-        """From any thread. With no event it only wakes the loop."""
+    def post(self, event: Callable[[], object]) -> None:
+        """From any thread."""
         self._events.put(event)
 
     def fail(self, error: BaseException) -> None:

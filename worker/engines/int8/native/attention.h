@@ -110,10 +110,10 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
                      .steps = round_up(tokens, 2) / 2};
     for (int first = 0; first < queries.count; first += TILE_ROWS) {
         int height = smaller(TILE_ROWS, queries.count - first);
-        /* A head is a thin column of wide rows, which the CPU does not foresee. */
+        prefetch_outputs(rows_from(out, first, height), 0, width);
+        /* The next head: a thin column of wide rows, which the CPU does not foresee. */
         for (int row = first; row < first + height; row++) {
             for (int i = 0; i < width; i += LANES) {
-                prefetch_to_l1(row_of(out, row) + i);
                 prefetch_to_l2(row_of(queries, row) + width + i);
                 prefetch_to_l2(row_of(keys, row) + width + i);
                 prefetch_to_l2(row_of(values, row) + width + i);

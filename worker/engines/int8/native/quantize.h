@@ -66,8 +66,7 @@ INLINE float quantize_narrow(const float *row, const Linear *linear, float *mixe
             span[j] = multiply_add(load(row + at), load(gains + at), load(shifts + at));
         }
         mix(span);
-        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++)
-            store(mixed + i + j * LANES, span[j]);
+        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) store(mixed + i + j * LANES, span[j]);
     }
     float scale = narrow_scale(mixed, width, INPUT_GROUP_LIMIT);
     Lanes inverse = splat(1 / scale);

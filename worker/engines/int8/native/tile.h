@@ -41,17 +41,15 @@ INLINE Ints load_weights(const Tile *tile, ptrdiff_t step, int vector) {
 INLINE void add_step(const Tile *tile, ptrdiff_t step, Products add_products,
                      Ints sums[TILE_ROWS][TILE_VECTORS]) {
     Ints weights[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-        weights[v] = load_weights(tile, step, v);
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load_weights(tile, step, v);
     UNROLL for (int row = 0; row < TILE_ROWS; row++) {
         Ints inputs = repeat_step(tile->inputs + row * tile->input_stride + step * STEP_BYTES);
         add_products(sums[row], inputs, weights);
     }
 }
 
-#define EACH_SUM(row, v)                                    \
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL \
-        for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_SUM(row, v) \
+    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
 /* `starts` is NULL, or what each column's sum begins at. */
 INLINE void sum_tile(Tile tile, const int32_t *starts, Products add_products) {
