@@ -16,11 +16,11 @@ import numpy as np
 from benchmarks import live
 from benchmarks.common import describe_hardware, read_corpus
 from worker.batching.scheduler import Limits
+from worker.limits.derive import Delivery
+from worker.limits.profile import load_profile
+from worker.limits.texts import open_tokenizing
 from worker.planning.day import Arrivals
-from worker.planning.derive import Delivery
-from worker.planning.profile import load_profile
 from worker.planning.simulate import Outcome, simulate
-from worker.planning.texts import open_tokenizing
 from worker.settings import Settings
 
 SEEDS = 9  # of the variation in batch times; the median run is the prediction

@@ -11,11 +11,11 @@ from typing import Any
 
 import orjson
 
+from worker.delivery.model import ModelIdentity, Prediction
+from worker.delivery.records import Record, Ticket
+from worker.files import read_records
 from worker.messages.decode import Decoder
-from worker.messages.files import read_records
 from worker.messages.labels import LabelWriter
-from worker.messages.types import Record, Ticket
-from worker.models.types import ModelIdentity, Prediction
 from worker.settings.messages import MessageSettings
 
 _MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import live
 from benchmarks.common import describe_hardware, read_corpus, spread
 from worker.engines.bulk import run_all
-from worker.models.load import load_classifier
+from worker.engines.load import load_classifier
 from worker.settings.model import ModelSettings
 
 _LONE_TICKETS, _LONE_GAP_S = 40, 0.25

@@ -22,8 +22,8 @@ from worker.engines.int8.samples import SAMPLE_TEXTS
 from worker.engines.int8.ties import leads
 from worker.engines.padded import PaddedEngine
 from worker.engines.protocol import Batch
-from worker.engines.weights import Linear
 from worker.models.model import Model, open_model
+from worker.models.weights import Linear
 from worker.settings.model import ModelSettings
 
 _ROUNDS = 12

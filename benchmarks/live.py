@@ -24,7 +24,7 @@ from confluent_kafka import OFFSET_END, Consumer, Producer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from ops.broker.broker import LocalBroker
-from worker.kafka.cluster import Cluster
+from worker.kafka.client.cluster import Cluster
 from worker.settings.kafka import KafkaSettings
 
 TIMEOUT_S = 300

@@ -6,13 +6,13 @@ from typing import Any
 
 import orjson
 
+from worker.app.local import label_records
+from worker.app.reload import load_model
+from worker.app.service import Worker
 from worker.delivery.job import Job
+from worker.delivery.model import ModelIdentity
+from worker.delivery.records import Record, Rejection
 from worker.errors import StopError, UsageError
-from worker.messages.types import Record, Rejection
-from worker.models.types import ModelIdentity
-from worker.runtime.local import label_records
-from worker.runtime.reload import load_model
-from worker.service import Worker
 from worker.settings.declare import settings_of
 from worker.settings.load import SETTINGS, load_settings, unknown_setting
 from worker.settings.model import ModelSettings

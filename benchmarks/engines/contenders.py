@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.engines.peer_transformers import Naive, Transformers
 from benchmarks.engines.task import Contender, Task
+from worker.engines.load import load_classifier
 from worker.engines.protocol import Engine, EngineUnavailableError
-from worker.models.load import load_classifier
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

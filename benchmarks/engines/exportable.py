@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from worker.engines.weights import Encoder, Layer, Norm, Weights, activate
+from worker.models.weights import Encoder, Layer, Norm, Weights, activate
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:

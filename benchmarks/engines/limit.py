@@ -8,7 +8,7 @@ import torch
 
 from worker.engines.hardware import use_torch_threads
 from worker.engines.protocol import Batch
-from worker.engines.weights import Weights
+from worker.models.weights import Weights
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRIAL_SECONDS = 0.15

@@ -11,7 +11,7 @@ from ctranslate2.specs import common_spec, transformer_spec
 from benchmarks.engines.task import Task
 from worker.engines.hardware import use_torch_threads
 from worker.engines.protocol import Batch, Logits
-from worker.engines.weights import Encoder
+from worker.models.weights import Encoder
 
 _ACTIVATIONS = {"gelu": "GELU", "gelu_tanh": "GELUTanh", "relu": "RELU"}
 

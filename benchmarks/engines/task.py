@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from worker.delivery.model import EngineTraits
 from worker.engines.protocol import Batch, Engine
 from worker.models.cache import cache_folder
 from worker.models.model import Model
-from worker.models.types import EngineTraits
 from worker.settings.model import ModelSettings
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import live
 from benchmarks.common import describe_hardware, read_corpus, spread
 from worker.engines.hardware import usable_cores
-from worker.kafka.cluster import Cluster
+from worker.kafka.client.cluster import Cluster
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _OURS = "ticket-worker"

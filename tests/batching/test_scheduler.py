@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.batching.lanes import Lane
 from worker.batching.scheduler import Limits, Scheduler
+from worker.settings.lanes import Lane
 
 LANES = (Lane("urgent", max_wait_ms=0), Lane("default", share=0.25))
 

@@ -7,14 +7,14 @@ import random
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from worker.batching.lanes import Lane
 from worker.batching.scheduler import Limits, Scheduler
-from worker.delivery.books import Books
-from worker.delivery.checkpoint import Checkpoint
+from worker.delivery.commit_point import Checkpoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.ledger import Ledger
-from worker.messages.types import Record, Rejection, Ticket, Tombstone
-from worker.models.types import Prediction
+from worker.delivery.model import Prediction
+from worker.delivery.partition_ledgers import Books
+from worker.delivery.records import Record, Rejection, Ticket, Tombstone
+from worker.settings.lanes import Lane
 
 TOPIC = "tickets"
 LANES = (Lane("vip", match=("plan", "vip"), max_wait_ms=0), Lane("default", share=0.2))

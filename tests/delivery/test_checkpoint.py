@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.delivery.checkpoint import SPAN, Checkpoint, Suspect
+from worker.delivery.commit_point import SPAN, Checkpoint, Suspect
 from worker.errors import StopError
 
 

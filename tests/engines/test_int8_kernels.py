@@ -14,7 +14,7 @@ import torch
 from tests.support.int8 import made_up_tickets, made_up_weights, pooled_in_fp32
 from worker.engines.int8.encoder import NativeEncoder, Smoothing, linears_of
 from worker.engines.int8.smoothing import smoothing_for
-from worker.engines.weights import Linear, Norm
+from worker.models.weights import Linear, Norm
 
 if platform.machine() != "x86_64":
     pytest.skip("the kernels are for x86-64", allow_module_level=True)

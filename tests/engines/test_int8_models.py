@@ -12,10 +12,10 @@ from worker.engines import int8
 from worker.engines.check import PROBE_TEXTS
 from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.samples import SAMPLE_TEXTS
-from worker.engines.weights import Head, Weights
 from worker.errors import UsageError
 from worker.models.checkpoint import open_checkpoint
 from worker.models.model import open_model
+from worker.models.weights import Head, Weights
 from worker.settings.model import ModelSettings
 
 native = pytest.importorskip("worker.engines.int8._native")

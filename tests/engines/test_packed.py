@@ -20,8 +20,8 @@ from worker.engines.bulk import run_all, sorted_batches
 from worker.engines.check import PROBE_TEXTS
 from worker.engines.hardware import restoring_torch_threads
 from worker.engines.packed import PackedEngine
-from worker.engines.weights import Head, Weights
 from worker.models.checkpoint import open_checkpoint, quiet_transformers
+from worker.models.weights import Head, Weights
 
 SUBJECTS = [
     "I was charged twice on my card",

@@ -1,8 +1,9 @@
 import json
 
+from worker.delivery.model import ModelIdentity, Prediction
+from worker.delivery.records import Record
 from worker.messages.decode import Decoder
-from worker.messages.types import Record
-from worker.models.types import Cleaning, ModelIdentity, Prediction
+from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 
 MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")

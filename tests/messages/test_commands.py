@@ -10,14 +10,14 @@ from tests.messages.helpers import MODEL, PREDICTION, record
 from tests.support.kafka import make_topic, produce, read_topic, unique
 from tests.support.raw_produce import produce_with_header_keys
 from worker.cli import main
+from worker.delivery.records import Rejection, Ticket
 from worker.errors import StopError
-from worker.kafka import reader, replay
-from worker.kafka.cluster import Cluster
-from worker.kafka.records import to_record
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.client.records import to_record
+from worker.kafka.tools import reader, replay
 from worker.messages.dead_letters import DeadLetterWriter
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
-from worker.messages.types import Rejection, Ticket
 from worker.samples import SAMPLE_TICKETS
 from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from tests.messages.helpers import decode
-from worker.batching.lanes import Lane
+from worker.delivery.records import Rejection, Skipped, Ticket, Tombstone
 from worker.messages.decode import Decoder
-from worker.messages.types import Rejection, Skipped, Ticket, Tombstone
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
+from worker.settings.lanes import Lane
 from worker.settings.messages import MessageSettings
 
 PLAIN = b'{"id":"a","text":"Hello"}'

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from worker.delivery.records import Ticket
 from worker.errors import StopError, UsageError
+from worker.files import exported, jsontext, read_records
 from worker.messages.decode import Decoder
-from worker.messages.files import exported, jsontext, read_records
-from worker.messages.types import Ticket
 from worker.settings.messages import MessageSettings
 
 HEADER = ["id", "subject", "text"]
@@ -224,7 +224,7 @@ def test_a_freshdesk_export_keeps_its_ids(read):
 def test_a_process_can_exit_while_a_thread_waits_on_its_input():
     script = """if True:
         import threading, time
-        from worker.messages.files import read_records
+        from worker.files import read_records
         from worker.settings.messages import MessageSettings
         records = read_records("-", MessageSettings())
         threading.Thread(target=next, args=[records], daemon=True).start()

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from tests.messages.helpers import MODEL, PREDICTION, record
 from tests.support.schemas import check_dead_letter, check_label, documented_reasons
-from worker.batching.lanes import Lane
+from worker.delivery.records import Rejection, Skipped, Ticket, Tombstone
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
 from worker.messages.presets import PRESETS
-from worker.messages.types import Rejection, Skipped, Ticket, Tombstone
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
+from worker.settings.lanes import Lane
 from worker.settings.messages import MessageSettings
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "15000"))

@@ -5,10 +5,10 @@ from jsonschema import ValidationError
 
 from tests.messages.helpers import MODEL, PREDICTION, decode, record
 from tests.support.schemas import check_dead_letter, check_label, check_ticket
+from worker.delivery.model import Prediction
+from worker.delivery.records import Rejection, Ticket, Tombstone
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.labels import LabelWriter
-from worker.messages.types import Rejection, Ticket, Tombstone
-from worker.models.types import Prediction
 from worker.samples import SAMPLE_TICKETS
 from worker.settings.messages import MessageSettings
 

@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from tests.messages.helpers import decode
+from worker.delivery.records import Skipped, Ticket, Tombstone
 from worker.messages.paths import FieldPath
-from worker.messages.types import Skipped, Ticket, Tombstone
 
 TICKET = Ticket("41", "Late\nWhere is it?")
 HTML = "<div dir='ltr'>Where is <b>it</b>?</div>"

@@ -14,10 +14,10 @@ import pytest
 
 from tests.messages.helpers import MODEL, PREDICTION
 from tests.support.schemas import check_label
+from worker.delivery.records import Ticket, Tombstone
 from worker.errors import RetryError, StopError, UsageError
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
-from worker.messages.types import Ticket, Tombstone
 from worker.settings.messages import MessageSettings
 
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from tests.support.models import load, read, write_tiny
-from worker.engines.weights import HeadLayer
+from worker.engines.embedding import embed
 from worker.errors import StopError, UsageError
 from worker.models import atomic
 from worker.models.checkpoint import open_checkpoint
-from worker.models.embedding import embed
 from worker.models.folder import MANIFEST_FILE, LowRank, Manifest, read_folder, write_folder
 from worker.models.model import open_model
-from worker.models.types import Cleaning
+from worker.models.weights import HeadLayer
+from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 
 MANIFEST = Manifest("mine", ("a", "b", "ç"), None, 48, normalize=True)

@@ -8,7 +8,7 @@ from tests.support.operations import flags, least_acls
 from tests.support.rig import GUARANTEES, Running, ticket
 from worker.cli import main
 from worker.errors import StopError
-from worker.kafka.cluster import Cluster
+from worker.kafka.client.cluster import Cluster
 from worker.settings import Settings
 from worker.settings.running import RunSettings
 from worker.settings.telemetry import TelemetrySettings

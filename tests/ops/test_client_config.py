@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from worker.errors import UsageError
-from worker.kafka.config import client_config
-from worker.kafka.properties import ALIASES, canonical, kinds_taking
+from worker.kafka.client.config import client_config
+from worker.kafka.client.properties import ALIASES, canonical, kinds_taking
 from worker.settings.kafka import KafkaSettings
 
 

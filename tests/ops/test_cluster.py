@@ -6,7 +6,7 @@ from confluent_kafka import Producer
 from ops.broker.broker import LocalBroker
 from tests.support.kafka import produce, read_topic, unique
 from worker.errors import StopError
-from worker.kafka.cluster import Cluster
+from worker.kafka.client.cluster import Cluster
 from worker.settings.kafka import KafkaSettings
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests.support.operations import ROOT, alert_rules, dashboard_panels, read_yaml, run_tool, tool
 from worker.cli import build_parser
-from worker.kafka.cluster import Cluster
+from worker.kafka.client.cluster import Cluster
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import load_settings

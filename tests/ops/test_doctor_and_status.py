@@ -9,7 +9,7 @@ from ops.broker.broker import LocalBroker
 from tests.support.kafka import make_topic, make_topics, produce, unique
 from tests.support.operations import flags, least_acls
 from worker.cli import main
-from worker.kafka.group import Backlog, Pace, Snapshot, pace
+from worker.kafka.tools.group import Backlog, Pace, Snapshot, pace
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from confluent_kafka.admin import ScramMechanism
 
 from tests.support.rig import wait_until
 from worker.errors import StopError, UsageError
-from worker.kafka.cluster import Cluster, explain
-from worker.kafka.config import client_config
+from worker.kafka.client.cluster import Cluster, explain
+from worker.kafka.client.config import client_config
 from worker.settings.kafka import KafkaSettings
 
 pytestmark = pytest.mark.kafka

@@ -8,8 +8,8 @@ from tests.support.profiles import CPU, profile_of, saved
 from tests.support.rig import tickets, wait_until
 from worker.batching.scheduler import Batch
 from worker.errors import UsageError
-from worker.planning import measure
-from worker.planning.governor import Governor
+from worker.limits import measure
+from worker.limits.governor import Governor
 from worker.settings.load import load_settings
 from worker.telemetry.metrics import Metrics
 

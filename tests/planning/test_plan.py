@@ -10,12 +10,14 @@ from tests.support.profiles import GPU, profile_of, saved
 from tests.support.rig import ticket
 from worker.cli import main
 from worker.errors import StopError, UsageError
-from worker.planning import fleet, rating, texts
+from worker.limits import texts
+from worker.limits.derive import Delivery
+from worker.limits.profile import Host
+from worker.planning import fleet
+from worker.planning import replica_capacity as rating
 from worker.planning.day import CountedDay, Span
-from worker.planning.derive import Delivery
 from worker.planning.plan import Offer, make_plan
-from worker.planning.profile import Host
-from worker.planning.rating import Goal
+from worker.planning.replica_capacity import Goal
 from worker.planning.trace import Trace, load_trace
 from worker.settings.load import load_settings
 

@@ -5,12 +5,13 @@ import pytest
 
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, GPU, profile_of, saved
+from worker.app import read_cost as trickle
 from worker.cli import main, tune
 from worker.errors import StopError, UsageError
-from worker.planning import measure, trickle
-from worker.planning.costs import Costs, Point, fit_costs
-from worker.planning.derive import Delivery, derive
-from worker.planning.profile import load_profile
+from worker.limits import measure
+from worker.limits.costs import Costs, Point, fit_costs
+from worker.limits.derive import Delivery, derive
+from worker.limits.profile import load_profile
 from worker.settings.batching import BatchingSettings
 from worker.settings.load import load_settings
 

@@ -3,9 +3,9 @@ import pytest
 
 from tests.support.profiles import GPU, profile_of
 from worker.batching.scheduler import Limits
+from worker.limits.derive import Delivery
+from worker.limits.profile import Host
 from worker.planning.day import Arrivals
-from worker.planning.derive import Delivery
-from worker.planning.profile import Host
 from worker.planning.simulate import simulate
 
 INSTANT = Delivery(0, 100, exactly_once=False)

@@ -5,8 +5,9 @@ import threading
 import time
 import zlib
 
+from worker.delivery.model import Encoded, EngineTraits, ModelIdentity, Prediction
 from worker.errors import SlowDownError
-from worker.models.types import Cleaning, Encoded, EngineTraits, ModelIdentity, Prediction
+from worker.settings.cleaning import Cleaning
 
 LABELS = ("billing", "technical", "account", "shipping", "returns", "other")
 RAISE, ABORT, HANG, GATE = (zlib.crc32(word) for word in (b"RAISE", b"ABORT", b"HANG", b"GATE"))
@@ -75,5 +76,5 @@ if __name__ == "__main__":
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     model = FakeModel(seconds_per_batch=float(os.environ.get("FAKE_BATCH_S", "0")))
-    sys.modules["worker.models.load"] = types.SimpleNamespace(load_classifier=lambda _: model)
+    sys.modules["worker.engines.load"] = types.SimpleNamespace(load_classifier=lambda _: model)
     sys.exit(main())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from worker.engines.packed import PackedEngine
-from worker.engines.weights import Encoder, Head, HeadLayer, Layer, Linear, Norm, Weights
+from worker.models.weights import Encoder, Head, HeadLayer, Layer, Linear, Norm, Weights
 
 VOCABULARY, WINDOW = 300, 200
 

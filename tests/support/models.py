@@ -49,7 +49,7 @@ def random_tickets(count, longest=TINY_WINDOW, seed=0):
 
 
 def load(model=None, **settings):
-    from worker.models.load import load_classifier
+    from worker.engines.load import load_classifier
     from worker.settings.model import ModelSettings
 
     return load_classifier(

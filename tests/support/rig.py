@@ -19,8 +19,8 @@ from confluent_kafka import Consumer
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import group_lag, make_topics, produce, read_topic
 from tests.support.schemas import check_dead_letter
-from worker.kafka import positions
-from worker.service import Worker
+from worker.app.service import Worker
+from worker.kafka.client import positions
 from worker.settings.load import load_settings
 
 ROOT = Path(__file__).resolve().parents[2]

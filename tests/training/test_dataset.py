@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from worker.errors import UsageError
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 from worker.training.dataset import FOLDS, NEVER_HELD_OUT, prepare
 from worker.training.examples import Example, LabelledFile

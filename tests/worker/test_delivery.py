@@ -12,8 +12,8 @@ from tests.support.fake_model import FakeModel, label_of
 from tests.support.kafka import local_broker, make_topic, read_topic, unique
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
 from tests.support.schemas import check_dead_letter, check_label
-from worker.kafka.cluster import Cluster
-from worker.kafka.exactly_once import is_member
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.commit.exactly_once import is_member
 
 both = pytest.mark.parametrize("guarantee", GUARANTEES)
 

@@ -13,9 +13,9 @@ from tests.support.rig import ticket
 from tests.support.schemas import check_label, check_refused_line
 from worker import api
 from worker.cli import main
+from worker.delivery.records import Ticket
+from worker.engines.load import load_classifier
 from worker.messages.decode import Decoder
-from worker.messages.types import Ticket
-from worker.models.load import load_classifier
 from worker.samples import SAMPLE_TICKETS
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
@@ -28,7 +28,7 @@ def model():
 
 @pytest.fixture
 def loaded_once(model, monkeypatch):
-    monkeypatch.setattr("worker.models.load.load_classifier", lambda _: model)
+    monkeypatch.setattr("worker.engines.load.load_classifier", lambda _: model)
 
 
 def mismatches(rig, classifier, model):

@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
-from worker.batching.lanes import Lane
 from worker.cli import COMMANDS, main
 from worker.errors import UsageError
+from worker.settings.lanes import Lane
 from worker.settings.load import load_settings
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal
 
 from worker.batching.buckets import Bucket, Buckets, W
-from worker.batching.lanes import DEFAULT_LANE, Lane
+from worker.settings.lanes import DEFAULT_LANE, Lane
 
 CloseReason = Literal["size", "tokens", "age", "deadline", "drain", "retry", "quarantine"]
 

@@ -5,13 +5,13 @@ from collections import Counter
 
 import orjson
 
-from worker.cli.terminal import progress
+from worker.app.local import label_records
+from worker.app.reload import load_model
 from worker.delivery.job import Job
-from worker.messages.files import read_records
+from worker.delivery.records import Record, Rejection, Skipped, Ticket, Tombstone
+from worker.files import read_records
 from worker.messages.labels import LabelWriter
-from worker.messages.types import Record, Rejection, Skipped, Ticket, Tombstone
-from worker.runtime.local import label_records
-from worker.runtime.reload import load_model
+from worker.reports.terminal import progress
 from worker.settings import Settings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings

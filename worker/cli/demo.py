@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
+from worker.app.reload import load_model
 from worker.batching.buckets import BUCKET_NAMES
-from worker.cli.terminal import console, one_line, progress
+from worker.delivery.records import Ticket
 from worker.errors import StopError
+from worker.files import read_records
 from worker.messages.decode import Decoder
-from worker.messages.files import read_records
-from worker.messages.types import Ticket
-from worker.runtime.reload import load_model
+from worker.reports.terminal import console, one_line, progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
 
 if TYPE_CHECKING:
-    from worker.demo import Outcome
+    from worker.app.demo import Outcome
 
 SETTINGS = (MessageSettings, ModelSettings, "max_batch_size", "max_batch_tokens", "max_wait_ms")
 EXAMPLES = """\
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
-    from worker.demo import run_demo
+    from worker.app.demo import run_demo
 
     out, path = console(), args.file or str(SAMPLE_TICKETS)
     rows = read_records(path, settings.messages)

@@ -14,13 +14,13 @@ from typing import Any, BinaryIO
 import orjson
 
 from worker.cli import add_settings
-from worker.cli.terminal import one_line, progress
 from worker.errors import StopError, UsageError
-from worker.kafka.cluster import Cluster
-from worker.kafka.reader import read_topic
-from worker.kafka.replay import Outcome, Replay
-from worker.messages.files import exported
+from worker.files import exported
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.reader import read_topic
+from worker.kafka.tools.replay import Outcome, Replay
 from worker.messages.letters import DeadLetter, Selection
+from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS, KafkaSettings, topic_name
 from worker.settings.times import parse_time_ms

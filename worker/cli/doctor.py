@@ -8,10 +8,10 @@ from itertools import chain
 import orjson
 from rich.text import Text
 
-from worker.cli.terminal import console, one_line
 from worker.errors import UsageError
-from worker.kafka.checkup import Finding, attempt, check_cluster
+from worker.kafka.tools.checkup import Finding, attempt, check_cluster
 from worker.messages.decode import Decoder
+from worker.reports.terminal import console, one_line
 from worker.settings import Settings
 from worker.settings.load import GROUPS
 
@@ -53,14 +53,14 @@ def _check_settings(settings: Settings) -> list[Finding]:
     settings.check_topics()
     Decoder(settings.messages)  # builds the schema registry's client, and asks it nothing
     if settings.batching.profile:
-        from worker.planning.profile import load_profile  # imports numpy
+        from worker.limits.profile import load_profile  # imports numpy
 
         load_profile(settings.batching.profile)
     return []
 
 
 def _check_model(settings: Settings) -> Iterator[Finding]:
-    from worker.models.load import load_classifier
+    from worker.engines.load import load_classifier
 
     classifier = load_classifier(settings.model)
     model, device = classifier.identity, classifier.traits.device

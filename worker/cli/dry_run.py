@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from worker.cli.terminal import one_line, progress
+from worker.app.local import label_records
+from worker.app.reload import load_model
 from worker.delivery.job import Job
-from worker.kafka.sample import sample_records
+from worker.delivery.model import Prediction
+from worker.delivery.records import Decoded, Record, Rejection, Skipped, Ticket
+from worker.kafka.tools.sample import sample_records
 from worker.messages.decode import Decoder
-from worker.messages.types import Decoded, Record, Rejection, Skipped, Ticket
-from worker.models.types import Prediction
-from worker.runtime.local import label_records
-from worker.runtime.reload import load_model
+from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
 
 Outcome = tuple[Record, Decoded | None, Prediction | None]

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from worker import pages
 from worker.cli.labelled import READING_SETTINGS, add_file_arguments, warn
 from worker.cli.stages import StageProgress
-from worker.cli.terminal import console, one_line, progress
+from worker.reports import pages
+from worker.reports.terminal import console, one_line, progress
 from worker.settings import Settings
 from worker.settings.model import ModelSettings
 from worker.training import tables
@@ -85,7 +85,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
 def _score(
     file: LabelledFile, settings: ModelSettings, *, has_truth: bool, is_old: bool
 ) -> tuple["Scored", dict[str, list[int]]]:
-    from worker.models.load import load_classifier
+    from worker.engines.load import load_classifier
     from worker.training.evaluate import score
 
     classifier = load_classifier(settings)

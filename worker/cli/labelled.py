@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterable
 
-from worker.cli.terminal import one_line
+from worker.reports.terminal import one_line
 from worker.settings.messages import TEXT_SETTINGS
 
 READING_SETTINGS = (*TEXT_SETTINGS, "html", "drop_quotes")

@@ -9,15 +9,16 @@ from pathlib import Path
 import numpy as np
 from rich.table import Table
 
-from worker.cli.terminal import console, one_line, progress
 from worker.errors import UsageError
-from worker.planning import counts, report, stored, texts
+from worker.limits import stored, texts
+from worker.limits.derive import Delivery
+from worker.limits.profile import load_profile
+from worker.planning import counts, report
 from worker.planning.day import CountedDay, Day
-from worker.planning.derive import Delivery
 from worker.planning.plan import REPLAY_TICKETS, Offer, Plan, make_plan
-from worker.planning.profile import load_profile
-from worker.planning.rating import Goal
+from worker.planning.replica_capacity import Goal
 from worker.planning.trace import load_trace
+from worker.reports.terminal import console, one_line, progress
 from worker.settings import Settings
 from worker.settings.messages import TEXT_SETTINGS
 

@@ -6,14 +6,14 @@ import math
 import time
 from collections.abc import Iterator
 
-from worker.cli.terminal import progress
+from worker.delivery.records import Record
 from worker.errors import StopError, UsageError
-from worker.kafka.cluster import Cluster
-from worker.kafka.reader import read_topic
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.reader import read_topic
+from worker.limits import stored, texts
 from worker.messages.decode import Decoder
-from worker.messages.types import Record
-from worker.planning import stored, texts
 from worker.planning.trace import trace_records
+from worker.reports.terminal import progress
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import SETTINGS as DECLARED

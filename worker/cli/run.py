@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.dry_run is None:
-        from worker.runtime.process import serve
-        from worker.service import Worker
+        from worker.app.process import serve
+        from worker.app.service import Worker
 
         return serve(Worker(settings))
 

@@ -4,11 +4,11 @@ import argparse
 import sys
 from itertools import chain, islice
 
-from worker.cli.terminal import progress
 from worker.errors import StopError, UsageError
-from worker.kafka.cluster import Cluster
-from worker.kafka.publisher import Pace, Publisher
-from worker.messages.files import read_records
+from worker.files import read_records
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.publisher import Pace, Publisher
+from worker.reports.terminal import progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS, KafkaSettings, topic_name

@@ -8,10 +8,10 @@ from datetime import timedelta
 import orjson
 from rich.table import Column, Table
 
-from worker.cli.terminal import console, one_line
 from worker.errors import UsageError
-from worker.kafka.cluster import Cluster
-from worker.kafka.group import Group, Pace, Snapshot, pace
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.group import Group, Pace, Snapshot, pace
+from worker.reports.terminal import console, one_line
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 

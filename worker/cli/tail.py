@@ -11,12 +11,12 @@ from typing import Any
 
 import orjson
 
-from worker.cli.terminal import one_line
+from worker.delivery.records import Record
 from worker.errors import StopError, UsageError
-from worker.kafka.cluster import Cluster
-from worker.kafka.reader import read_topic
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.reader import read_topic
 from worker.messages.labels import LABEL_SCHEMA
-from worker.messages.types import Record
+from worker.reports.terminal import one_line
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import SETTINGS as DECLARED

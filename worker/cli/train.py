@@ -8,8 +8,8 @@ from typing import Any
 
 from worker.cli.labelled import READING_SETTINGS, add_file_arguments, warn
 from worker.cli.stages import StageProgress
-from worker.cli.terminal import progress
 from worker.errors import UsageError
+from worker.reports.terminal import progress
 from worker.settings import Settings
 from worker.training.dataset import prepare
 from worker.training.examples import LabelledFile, describe_left_out

@@ -5,14 +5,14 @@ import dataclasses
 
 from rich.table import Table
 
-from worker.cli.terminal import console, one_line, progress
-from worker.planning import measure, stored
-from worker.planning.derive import Delivery, derive
-from worker.planning.host import measure_host
-from worker.planning.profile import KNEE_WITHIN, Profile
-from worker.planning.texts import sample_texts
-from worker.planning.trickle import with_read_cost
-from worker.runtime.reload import load_model
+from worker.app.host_cost import measure_host
+from worker.app.read_cost import with_read_cost
+from worker.app.reload import load_model
+from worker.limits import measure, stored
+from worker.limits.derive import Delivery, derive
+from worker.limits.profile import KNEE_WITHIN, Profile
+from worker.limits.texts import sample_texts
+from worker.reports.terminal import console, one_line, progress
 from worker.settings import Settings
 from worker.settings.messages import TEXT_SETTINGS
 from worker.settings.model import ModelSettings

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from worker.batching.buckets import bucket_of
 from worker.batching.scheduler import Batch, Scheduler
-from worker.delivery.books import Books, Commit
-from worker.delivery.flood import FloodLimit
+from worker.delivery.dead_letter_limit import FloodLimit
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
+from worker.delivery.model import Classifier, Prediction
+from worker.delivery.partition_ledgers import Books, Commit
 from worker.delivery.quarantine import Quarantine
-from worker.messages.types import Rejection, Ticket, Tombstone
-from worker.models.types import Classifier, Prediction
+from worker.delivery.records import Rejection, Ticket, Tombstone
 
 _CEILING_RECOVERY = 1.01  # per good batch: about 70 of them undo one halving
 

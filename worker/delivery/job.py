@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from worker.batching.lanes import DEFAULT_LANE
-from worker.messages.types import Decoded, Record
-from worker.models.types import Classifier, Encoded, Prediction
+from worker.delivery.model import Classifier, Encoded, Prediction
+from worker.delivery.records import Decoded, Record
+from worker.settings.lanes import DEFAULT_LANE
 
 if TYPE_CHECKING:
     from worker.delivery.ledger import Ledger

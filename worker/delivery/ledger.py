@@ -6,9 +6,9 @@ A record is *open* until its result may go out, then *sent* until the broker has
 import heapq
 from collections import OrderedDict, deque
 
-from worker.delivery.checkpoint import SPAN, Checkpoint, Suspect
+from worker.delivery.commit_point import SPAN, Checkpoint, Suspect
 from worker.delivery.job import Job
-from worker.messages.types import Record
+from worker.delivery.records import Record
 
 
 class Ledger:

@@ -9,10 +9,10 @@ are 2, so that it takes four kills from outside, the last two on one ticket, to 
 from collections import deque
 from collections.abc import Collection
 
-from worker.delivery.books import Books
-from worker.delivery.checkpoint import Suspect
+from worker.delivery.commit_point import Suspect
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
+from worker.delivery.partition_ledgers import Books
 
 CAREFUL_AFTER_STARTS = 2
 BLAME_AFTER_TRIES = 2

@@ -7,8 +7,8 @@ import numpy as np
 
 from worker.engines.hardware import is_out_of_memory
 from worker.engines.protocol import Batch, Engine, Logits
-from worker.engines.scores import Scoring
 from worker.errors import SlowDownError
+from worker.models.scores import Scoring
 from worker.models.tokenizing import TicketTokenizer
 
 INDEPENDENCE_TOLERANCE = 0.001

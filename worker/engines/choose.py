@@ -18,11 +18,11 @@ from worker.engines.packed import PRECISION_NAMES, PackedEngine
 from worker.engines.padded import PaddedEngine
 from worker.engines.plugin import EngineContext, PluggedEngine
 from worker.engines.protocol import Engine, EngineUnavailableError, Logits
-from worker.engines.weights import Weights
 from worker.errors import StopError, UsageError
 from worker.models.cache import cached
 from worker.models.files import brief
 from worker.models.model import Model
+from worker.models.weights import Weights
 
 CPU = torch.device("cpu")
 _DTYPES = {name: dtype for dtype, name in PRECISION_NAMES.items()}

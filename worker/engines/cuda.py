@@ -17,13 +17,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from worker.delivery.model import EngineTraits
 from worker.engines.bulk import sorted_batches
 from worker.engines.cuda_runtime import Runtime, VarlenAttention
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, EngineUnavailableError, Logits
-from worker.engines.weights import Weights
-from worker.models.types import EngineTraits
+from worker.models.weights import Weights
 
 TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
 _SLOTS = 2

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.engines.weights import Activation, Linear, Norm, Weights, activate
+from worker.models.weights import Activation, Linear, Norm, Weights, activate
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 PrepareLinear: TypeAlias = Callable[[Linear, Activation], Function]

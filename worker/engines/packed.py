@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from worker.delivery.model import EngineTraits
 from worker.engines.encoder import Function, PackedEncoder, plain_linear
 from worker.engines.hardware import keep_freed_memory, split_into_streams, use_torch_threads
 from worker.engines.protocol import Batch, Logits
-from worker.engines.weights import Activation, Linear, Weights
-from worker.models.types import EngineTraits
+from worker.models.weights import Activation, Linear, Weights
 
 PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 TOLERANCES = {torch.float32: 0.001, torch.bfloat16: 0.05, torch.float16: 0.02}

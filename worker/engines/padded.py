@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.delivery.model import EngineTraits
 from worker.engines.bulk import sorted_batches
 from worker.engines.hardware import use_torch_threads
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, Logits
 from worker.models.model import Model
-from worker.models.types import EngineTraits
 
 
 class PaddedEngine:

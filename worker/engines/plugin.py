@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from worker.delivery.model import EngineTraits
 from worker.engines.protocol import Batch, Engine, Logits
 from worker.errors import UsageError
 from worker.models.files import brief
 from worker.models.tokenizing import TicketTokenizer
-from worker.models.types import EngineTraits
 
 _IN_FLIGHT = 16  # for an engine that batches by itself and does not say
 

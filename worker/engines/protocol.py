@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.models.types import EngineTraits
+from worker.delivery.model import EngineTraits
 
 Batch: TypeAlias = Sequence[Sequence[int]]  # each ticket's token IDs, control tokens included
 Logits: TypeAlias = NDArray[np.float32]  # [tickets, classes]

@@ -1,6 +1,6 @@
 """Dead letters: the original record, and headers that say why it has no label."""
 
-from worker.messages.types import Headers, Output, Record, Rejection
+from worker.delivery.records import Headers, Output, Record, Rejection
 from worker.settings.messages import MessageSettings
 
 DEAD_LETTER_SCHEMA = 1

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from worker.batching.lanes import Lane
+from worker.delivery.records import Decoded, Rejection, Skipped, Ticket, Tombstone
 from worker.messages import debezium, presets
 from worker.messages.jsonvalue import kind_of
 from worker.messages.paths import FieldPath, fields_found
 from worker.messages.refusal import RefusalError
 from worker.messages.scalars import key_text, to_deadline_s, to_id
 from worker.messages.text import TextReader
-from worker.messages.types import Decoded, Rejection, Skipped, Ticket, Tombstone
 from worker.messages.values import ValueReader, is_framed
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
+from worker.settings.lanes import Lane
 from worker.settings.messages import MessageSettings
 
 _USUAL_RULES = Cleaning()

@@ -4,9 +4,9 @@ from typing import Any
 
 import orjson
 
+from worker.delivery.model import ModelIdentity, Prediction
+from worker.delivery.records import Headers, Output, Record, Ticket, Tombstone
 from worker.messages import jsonvalue
-from worker.messages.types import Headers, Output, Record, Ticket, Tombstone
-from worker.models.types import ModelIdentity, Prediction
 from worker.settings.messages import MessageSettings
 
 LABEL_SCHEMA = 1

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from worker.delivery.records import Headers, Record
 from worker.errors import StopError
 from worker.messages.dead_letters import DEAD_LETTER_SCHEMA, PREFIX
-from worker.messages.types import Headers, Record
 
 REPLAY_PREFIX = "replay."
 _REPLAY_COUNT = REPLAY_PREFIX + "count"

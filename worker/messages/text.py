@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
-from worker.messages import cleaning, debezium, jsonvalue
+from worker.messages import debezium, jsonvalue
 from worker.messages.paths import FieldPath, Matches, fields_found
 from worker.messages.refusal import RefusalError
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
+from worker.text import cleaning
 
 # Anything but spaces, controls, and Unicode's default-ignorable code points.
 _find_visible = re.compile(

@@ -13,7 +13,6 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from worker.engines.weights import Encoder, Head
 from worker.errors import StopError, UsageError
 from worker.models import families
 from worker.models.cache import cached
@@ -21,6 +20,7 @@ from worker.models.files import brief, read_json, read_tensors
 from worker.models.folder import Delta
 from worker.models.locate import PICKLED_WEIGHTS, TOKENIZER_FILES, Location, locate
 from worker.models.tokenizing import TicketTokenizer
+from worker.models.weights import Encoder, Head
 
 _DEFAULT_WINDOW = 512
 _NO_STATED_LIMIT = 1_000_000  # transformers writes 1e30 for a tokenizer that has none

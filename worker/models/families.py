@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from worker.engines.weights import Activation, Encoder, Head, HeadLayer, Layer, Linear, Norm
+from worker.models.weights import Activation, Encoder, Head, HeadLayer, Layer, Linear, Norm
 
 
 @dataclass(frozen=True)

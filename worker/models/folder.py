@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 import safetensors.torch
 from torch import Tensor
 
-from worker.engines.weights import Activation, Head, HeadLayer, Pooling
 from worker.errors import StopError, UsageError
 from worker.models.atomic import replacing_folder
 from worker.models.files import read_json, read_tensors
-from worker.models.types import Cleaning
+from worker.models.weights import Activation, Head, HeadLayer, Pooling
+from worker.settings.cleaning import Cleaning
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "ticket-model.json"

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from worker.engines.scores import Scoring
-from worker.engines.weights import Head, Weights
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.digest import digest_of
@@ -20,8 +18,10 @@ from worker.models.folder import (
     read_folder,
 )
 from worker.models.locate import Location, locate
+from worker.models.scores import Scoring
 from worker.models.tokenizing import TicketTokenizer
-from worker.models.types import Cleaning
+from worker.models.weights import Head, Weights
+from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import orjson
 from tokenizers import Tokenizer
 
+from worker.delivery.model import Encoded
 from worker.models.clipping import Clipper
-from worker.models.types import Encoded
 
 # What normalisers treat differently: case, accents, widths, scripts, blanks and controls.
 _FINGERPRINT_TEXT = (

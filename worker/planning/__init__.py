@@ -1,1 +1,1 @@
-"""Measure a device, derive limits from a latency budget, and plan replicas for a day's load."""
+"""Record a topic's arrivals, and plan limits and replicas for a day's load."""

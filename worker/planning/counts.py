@@ -13,7 +13,7 @@ import orjson
 from dateutil import parser
 
 from worker.errors import StopError, UsageError
-from worker.messages.files import read_records
+from worker.files import read_records
 from worker.messages.paths import FieldPath
 from worker.planning.day import MAX_DAYS, MAX_SPAN_S, Floats
 from worker.settings.messages import MessageSettings

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from worker.limits.profile import Profile
 from worker.planning.day import HOUR_S, Arrivals, Day, Span
-from worker.planning.profile import Profile
-from worker.planning.rating import Goal, Rating
+from worker.planning.replica_capacity import Goal, Rating
 from worker.planning.simulate import Outcome, simulate
 
 _PEAK_TICKETS = 10_000

@@ -9,9 +9,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from worker import pages
 from worker.planning import report
 from worker.planning.plan import Offer, Option, Plan
+from worker.reports import pages
 
 _WHOLE = StrMethodFormatter("{x:,.0f}")
 _BUDGETS_SHOWN = 2

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from worker.errors import StopError
+from worker.limits.profile import Profile
 from worker.planning.day import Day
 from worker.planning.fleet import Fleet, Sizer
-from worker.planning.profile import Profile
-from worker.planning.rating import Goal, Rater, Rating, best_of
+from worker.planning.replica_capacity import Goal, Rater, Rating, best_of
 
 REPLAY_TICKETS = 1_100_000
 _OTHERS_REPLAY_SHARE = 0.1

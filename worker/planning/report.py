@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from worker.batching.scheduler import Limits
 from worker.planning.fleet import Hour
 from worker.planning.plan import Option, Plan
-from worker.planning.rating import Rating
+from worker.planning.replica_capacity import Rating
 from worker.settings import Settings
 from worker.settings.model import ENGINES
 

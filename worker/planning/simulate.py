@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from worker.batching.lanes import DEFAULT_LANE
 from worker.batching.scheduler import Batch, Limits, Scheduler
-from worker.pipeline import FULL_TURN_S
+from worker.limits.derive import Delivery
+from worker.limits.profile import Profile
+from worker.pipeline.loop import FULL_TURN_S
+from worker.pipeline.parts import default_window
 from worker.planning.day import Arrivals, Floats
-from worker.planning.derive import Delivery
-from worker.planning.profile import Profile
-from worker.runtime.parts import default_window
+from worker.settings.lanes import DEFAULT_LANE
 
 
 @dataclass(slots=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from worker.delivery.records import Record, Rejection, Skipped, Tombstone
 from worker.errors import RetryError, StopError, UsageError
+from worker.limits import stored
+from worker.limits.texts import Tokenizing
 from worker.messages.decode import Decoder
-from worker.messages.types import Record, Rejection, Skipped, Tombstone
-from worker.planning import stored
 from worker.planning.day import MAX_DAYS, MAX_SPAN_S, Ints, RecordedDay
-from worker.planning.texts import Tokenizing
 
 MAX_TICKETS = 20_000_000
 _MAX_TOKENS = 1 << 20

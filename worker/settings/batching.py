@@ -3,9 +3,9 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
-from worker.batching.lanes import DEFAULT_LANE, Lane
 from worker.errors import UsageError
 from worker.settings.declare import setting
+from worker.settings.lanes import DEFAULT_LANE, Lane
 
 _LANE_KEYS = ("name", "topics", "match", "max_wait_ms", "share")
 _DEFAULT_LANE_SHARE = 0.2

@@ -2,7 +2,7 @@ import re
 from dataclasses import dataclass
 
 from worker.errors import UsageError
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
 from worker.settings.declare import setting
 
 ENGINES = (

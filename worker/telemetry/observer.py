@@ -9,8 +9,8 @@ from worker.batching.buckets import bucket_of
 from worker.batching.scheduler import Batch
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
-from worker.messages.types import Rejection, Skipped, Ticket
-from worker.models.types import Classifier
+from worker.delivery.model import Classifier
+from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.settings import Settings
 from worker.telemetry.logs import REPEAT_AFTER_S
 from worker.telemetry.metrics import Metrics

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from worker.delivery.model import ModelIdentity
 from worker.engines.bulk import run_all
-from worker.engines.scores import Scores
+from worker.engines.classifier import MULTI_LABEL_THRESHOLD, EngineClassifier
 from worker.errors import StopError, UsageError
-from worker.models.classifier import MULTI_LABEL_THRESHOLD, EngineClassifier
-from worker.models.types import ModelIdentity
+from worker.models.scores import Scores
 from worker.training import metrics
 from worker.training.dataset import MAX_CLASSES
 from worker.training.examples import Example, loose

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.errors import UsageError
+from worker.files import read_records
 from worker.messages.decode import Decoder
-from worker.messages.files import read_records
 from worker.messages.paths import fields_found
-from worker.messages.types import Rejection, Skipped, Ticket
 from worker.messages.values import ValueReader
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 
 MAX_LABEL_CHARS = 200

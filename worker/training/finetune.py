@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker.engines.protocol import Batch
-from worker.engines.weights import HeadLayer
 from worker.errors import StopError
 from worker.models import families
 from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
+from worker.models.weights import HeadLayer
 from worker.training.head import class_weights
 
 _STEP_TICKETS = 32

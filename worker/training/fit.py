@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from worker import __version__
+from worker.engines.embedding import embed
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch
-from worker.engines.scores import Scoring
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
-from worker.models.embedding import embed
 from worker.models.files import naming_failures
 from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, is_model_folder, write_folder
 from worker.models.locate import TOKENIZER_FILES
+from worker.models.scores import Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
-from worker.models.types import Cleaning
+from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset

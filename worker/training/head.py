@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.engines.weights import HeadLayer
+from worker.models.weights import HeadLayer
 
 # The inverse of the L2 penalty, as scikit-learn's C, for rows of unit spread.
 LOOSENESS = (1.0, 4.0, 16.0, 64.0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.engines.scores import Scores
+from worker.models.scores import Scores
 
 Marks: TypeAlias = NDArray[np.bool_]
 BINS = 15  # of equal width, as in most published calibration errors

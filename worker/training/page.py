@@ -10,8 +10,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from worker import pages
-from worker.cli.terminal import one_line
+from worker.reports import pages
+from worker.reports.terminal import one_line
 from worker.training import metrics, tables
 from worker.training.evaluate import Scored
 

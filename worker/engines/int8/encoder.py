@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from worker.engines.protocol import Batch, EngineUnavailableError
-from worker.engines.weights import Layer, Linear, Norm, Weights
+from worker.models.weights import Layer, Linear, Norm, Weights
 
 Floats: TypeAlias = NDArray[np.float32]
 _Parts: TypeAlias = tuple[Floats, ...] | tuple[Floats, Floats, float]

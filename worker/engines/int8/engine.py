@@ -6,14 +6,14 @@ import logging
 import numpy as np
 import torch
 
+from worker.delivery.model import EngineTraits
 from worker.engines.hardware import use_torch_threads
 from worker.engines.int8.encoder import Floats, NativeEncoder, require_supported
 from worker.engines.int8.kernels import usable_kernels
 from worker.engines.int8.smoothing import smoothing_for
 from worker.engines.int8.ties import leads, near_tie_lead
 from worker.engines.protocol import Batch, Logits
-from worker.engines.weights import Head, Weights
-from worker.models.types import EngineTraits
+from worker.models.weights import Head, Weights
 
 _BASELINE_KERNEL = "avx2"
 

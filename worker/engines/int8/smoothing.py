@@ -7,7 +7,7 @@ fixed order. So every machine derives the same bits, and replicas agree.
 import numpy as np
 
 from worker.engines.int8.encoder import Floats, Smoothing, floats, linears_of
-from worker.engines.weights import Encoder, Linear
+from worker.models.weights import Encoder, Linear
 
 # An input that the samples left quiet may be loud on a real ticket. So none is taken to have less
 # than this share of its layer's mean variance.

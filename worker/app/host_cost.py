@@ -1,0 +1,79 @@
+"""Time the worker's own work: the tokenizer, and the pipeline around an engine that is free."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Sequence
+
+import orjson
+
+from worker.app.local import label_records
+from worker.delivery.job import Job
+from worker.delivery.model import Classifier, Encoded, Prediction
+from worker.delivery.records import Record, Ticket
+from worker.limits.profile import Host
+from worker.messages.labels import LabelWriter
+from worker.settings import Settings
+from worker.settings.batching import BatchingSettings
+
+_TICKETS = 2000
+_LARGE_BATCH = 32
+_POLLING_S = 0.5
+
+
+def measure_host(model: Classifier, texts: Sequence[str]) -> Host:
+    """CPU time is the whole process's, so nothing else may run in it meanwhile."""
+    texts = list(itertools.islice(itertools.cycle(texts), _TICKETS))
+    cpu_s, wall_s, tokens = time.process_time(), time.perf_counter(), 0
+    for start in range(0, _TICKETS, 128):
+        tokens += sum(len(ticket.token_ids) for ticket in model.encode(texts[start : start + 128]))
+    cpu_s, wall_s = time.process_time() - cpu_s, time.perf_counter() - wall_s
+    batched_s, singly_s = (_pipeline_cpu_s(model, texts, size) for size in (_LARGE_BATCH, 1))
+    batch_s = max(0.0, singly_s - batched_s) / (1 - 1 / _LARGE_BATCH)
+    polling_cores = min(0.5, _pipeline_cpu_s(model, texts[:1], 1, _POLLING_S) / _POLLING_S)
+    ticket_s = max(0.0, singly_s - batch_s)
+    return Host(batch_s, ticket_s, cpu_s / tokens, wall_s / tokens, polling_cores)
+
+
+def _pipeline_cpu_s(
+    model: Classifier, texts: Sequence[str], batch_size: int, pause_s: float = 0
+) -> float:
+    """For each ticket."""
+    settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
+    values = (orjson.dumps({"id": "1", "text": text}) for text in texts)
+    records = [Record("", 0, n, None, None, value) for n, value in enumerate(values)]
+    writer = LabelWriter(settings.messages)
+
+    def emit(_: Record, job: Job) -> None:
+        if isinstance(job.content, Ticket) and job.prediction:
+            writer.value(job.content, job.prediction, False, model.identity, {})
+
+    free = _FreeModel(model, texts[0], pause_s)
+    started_s = time.process_time()
+    label_records(records, settings, free, emit)
+    return (time.process_time() - started_s) / len(records)
+
+
+class _FreeModel:
+    """Gives every ticket the tokens and the result of one, using no CPU."""
+
+    def __init__(self, model: Classifier, text: str, pause_s: float) -> None:
+        self._pause_s = pause_s
+        self.identity, self.labels, self.cleaning = model.identity, model.labels, model.cleaning
+        self.max_tokens, self.rejected_engines = model.max_tokens, model.rejected_engines
+        self.traits = dataclasses.replace(model.traits, batches_itself=False)
+        if pause_s:  # so that one batch fills the device
+            self.traits = dataclasses.replace(self.traits, concurrency=1)
+        self._encoded = model.encode([text])
+        self._predicted = model.predict(self._encoded)
+
+    def encode(self, texts: Sequence[str]) -> list[Encoded]:
+        return self._encoded * len(texts)
+
+    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+        if self._pause_s:
+            time.sleep(self._pause_s)
+        return self._predicted * len(batch)
+
+    def probe(self) -> None:
+        """It cannot break."""

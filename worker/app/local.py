@@ -1,0 +1,117 @@
+"""The worker's pipeline without Kafka: records from an iterator, results in the same order."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from worker.delivery.commit_point import Checkpoint
+from worker.delivery.job import Job
+from worker.delivery.ledger import Ledger
+from worker.delivery.model import Classifier
+from worker.delivery.records import Record
+from worker.pipeline.loop import Pipeline
+from worker.pipeline.parts import Parts
+from worker.settings import Settings
+from worker.telemetry.metrics import Metrics
+
+_TOPIC = ""
+
+
+def label_records(
+    records: Iterable[Record],
+    settings: Settings,
+    model: Classifier,
+    emit: Callable[[Record, Job], None],
+    *,
+    offset_as_id: bool = False,
+    metrics: Metrics | None = None,
+) -> None:
+    """Call `emit` with each record and its finished job. An error from `records` is raised once
+    the records before it are done. With `offset_as_id`, that serves where an ID is missing."""
+    parts = Parts.assemble(settings, model, metrics)
+    ends = _Ends(records, parts, emit)
+    pipeline = Pipeline(parts, [ends], ends, ends.original_offset if offset_as_id else None)
+    try:
+        pipeline.run()
+    finally:
+        ends.close()
+        pipeline.close(wait_s=10)
+    if ends.failure:
+        raise ends.failure
+
+
+class _Ends:
+    """Source and sink in one. A thread reads, so that a slow pipe does not hold up results."""
+
+    topic = _TOPIC
+
+    def __init__(
+        self, records: Iterable[Record], parts: Parts, emit: Callable[[Record, Job], None]
+    ) -> None:
+        self.failure: Exception | None = None
+        self._parts = parts
+        self._emit = emit
+        self._ledger = parts.books.ledgers[_TOPIC, 0] = Ledger(
+            _TOPIC, 0, Checkpoint(0), stored=True
+        )
+        self._incoming: queue.Queue[Record | None] = queue.Queue(parts.books.window)
+        self._originals: dict[int, Record] = {}
+        self._unemitted: deque[Job] = deque()
+        self._ended = self._closed = False
+        threading.Thread(target=self._pull, args=(records,), name="read", daemon=True).start()
+
+    def read(self, limit: int, wait_s: float) -> list[Job]:
+        jobs: list[Job] = []
+        while len(jobs) < limit and not self._ended:
+            try:
+                record = self._incoming.get(timeout=0 if jobs else wait_s)
+            except queue.Empty:
+                break
+            if record is None:
+                self._ended = True
+            else:
+                jobs.append(self._enter(record))
+        return jobs
+
+    def exhausted(self) -> bool:
+        return self._ended
+
+    def original_offset(self, record: Record) -> str:
+        return str(self._originals[record.offset].offset)
+
+    def tick(self) -> None:
+        books, done = self._parts.books, []
+        books.outbox.clear()
+        while self._unemitted and self._unemitted[0].record.offset in self._ledger.sent:
+            done.append(job := self._unemitted.popleft())
+            self._emit(self._originals.pop(job.record.offset), job)
+            self._ledger.finish(job)
+        if done or self._parts.coordinator.awaits_commit:
+            self._parts.observer.finished(done)
+            self._parts.coordinator.committed(books.offsets_commit([_TOPIC]))
+
+    def close(self) -> None:
+        self._closed = True
+        while not self._incoming.empty():
+            self._incoming.get()
+
+    def _enter(self, record: Record) -> Job:
+        index = self._ledger.next_offset
+        self._originals[index] = record
+        numbered = Record(_TOPIC, 0, index, None, record.key, record.value)
+        job = self._ledger.enter(numbered, time.monotonic())
+        assert job is not None
+        self._unemitted.append(job)
+        return job
+
+    def _pull(self, records: Iterable[Record]) -> None:
+        try:
+            for record in records:
+                self._incoming.put(record)
+                if self._closed:
+                    return
+        except Exception as error:
+            self.failure = error
+        self._incoming.put(None)

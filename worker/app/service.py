@@ -1,0 +1,175 @@
+"""The worker: checks the cluster, loads the model, runs the pipeline, and stops in good order."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from worker.app.reload import Reloader, load_model
+from worker.delivery.model import Classifier
+from worker.errors import StopError
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.commit.at_least_once import AtLeastOnce
+from worker.kafka.commit.committer import Committer
+from worker.kafka.commit.exactly_once import ExactlyOnce
+from worker.kafka.commit.outputs import Outputs
+from worker.kafka.consume.source import KafkaSource
+from worker.limits.governor import Governor
+from worker.pipeline.loop import Pipeline
+from worker.pipeline.parts import Parts
+from worker.settings import Settings
+from worker.settings.model import ModelSettings
+from worker.telemetry.health import Health
+from worker.telemetry.http import TelemetryServer
+from worker.telemetry.metrics import Metrics
+
+_log = logging.getLogger("worker")
+
+# Shares of --drain-timeout-s: labelling what was read, the last commit, and leaving the group.
+_DRAIN_SHARE, _COMMIT_SHARE, _LEAVE_SHARE = 0.6, 0.25, 0.1
+UNFINISHED = "Stopped before --until was reached. Run it again, in the same group, for the rest."
+
+
+class Worker:
+    """`run` blocks. `stop` and `reload` may be called from any thread or a signal handler."""
+
+    def __init__(
+        self, settings: Settings, load: Callable[[ModelSettings], Classifier] = load_model
+    ) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        self.health = Health(settings.run.inference_timeout_s)
+        self.metrics.healthy.set_function(lambda: self.health.problem() is None)
+        self.threads_ended = True  # false if one hung, and only ending the process can stop it
+        self._governor = Governor(settings, self.metrics)
+        self._load_model = load
+        self._reloader = Reloader(self._load, self.metrics)
+        self._parts: Parts | None = None
+        self._stop_by_s = math.inf
+
+    @property
+    def started(self) -> bool:
+        """Whether it may hold partitions, so that ending the process is no longer harmless."""
+        return self._parts is not None
+
+    def run(self) -> None:
+        """Label tickets until `stop` or --until. Raises StopError for anything else."""
+        with contextlib.ExitStack() as stack:
+            telemetry = self.settings.telemetry
+            if telemetry.http_port:
+                probes = self.health.problem, self.health.not_ready
+                server = TelemetryServer(
+                    telemetry.http_host, telemetry.http_port, self.metrics.registry, *probes
+                )
+                stack.callback(server.close)
+            cluster = self._checked_cluster()
+            parts = self._parts = Parts.assemble(
+                self.settings, self._load(), self.metrics, self.health, self._governor
+            )
+            parts.stop_by_s = min(parts.stop_by_s, self._stop_by_s)
+            finished = not parts.stopping and self._serve(parts, cluster)
+        if self.settings.run.must_finish and not finished:
+            raise StopError(UNFINISHED)
+
+    def stop(self) -> None:
+        """Finish what was read, commit, and make `run` return."""
+        drain_s = self.settings.run.drain_timeout_s * _DRAIN_SHARE
+        self._stop_by_s = min(self._stop_by_s, time.monotonic() + drain_s)
+        self.health.ready = False
+        if self._parts:
+            self._parts.stop_by_s = self._stop_by_s
+
+    def reload(self) -> None:
+        """Load the model again beside the running one, and switch to it if it is sound."""
+        self._reloader.request()
+
+    def _load(self) -> Classifier:
+        saved = self._governor.saved_profile()  # a wrong file is found before the slow part
+        wanted = self.settings.model
+        if self._parts:
+            # A GPU with no room for a second model must refuse it, and not send it to the CPU.
+            wanted = dataclasses.replace(wanted, device=self._parts.coordinator.model.traits.device)
+        model = self._load_model(wanted)
+        self._governor.study(model, saved)
+        return model
+
+    def _checked_cluster(self) -> Cluster:
+        """Before the model loads, so that a wrong address or topic is found at once."""
+        kafka, inputs = self.settings.kafka, self.settings.input_topics
+        self.settings.check_topics()
+        cluster = Cluster(kafka)
+        if self.settings.run.create_topics:
+            cluster.create_topics(inputs, self.settings.messages.max_value_bytes)
+        cluster.require_topics([*inputs, kafka.output_topic, kafka.dlq_topic])
+        return cluster
+
+    def _serve(self, parts: Parts, cluster: Cluster) -> bool:
+        """Whether the sources ended before a stop came."""
+        exactly_once = self.settings.run.guarantee == "exactly-once"
+        outputs = Outputs(self.settings, cluster)
+        committer = (ExactlyOnce if exactly_once else AtLeastOnce)(parts, outputs)
+        leave_s = self.settings.run.drain_timeout_s * _LEAVE_SHARE / 2
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close, committer.close, leave_s)
+            sources = []
+            # Lanes' topics first, so that they have the first claim on --max-rate.
+            inputs = self.settings.input_topics
+            for topic in sorted(inputs, key=self.settings.kafka.input_topic.__contains__):
+                sources.append(KafkaSource(topic, parts, committer, cluster))
+                stack.callback(sources[-1].leave)
+            pipeline = Pipeline(parts, sources, committer)
+            stack.callback(self._close, pipeline.close, leave_s)
+            stack.enter_context(self._reloader.serving(parts.mailbox, pipeline.use_model))
+            self._announce(parts)
+            try:
+                pipeline.run()
+            except Exception:
+                # What was acknowledged can still be committed, which saves repeating it.
+                with contextlib.suppress(Exception):
+                    self._last_commit(parts, committer, sources, min(2.0, leave_s))
+                raise
+            finished = not parts.stopping
+            self._last_commit(
+                parts, committer, sources, self.settings.run.drain_timeout_s * _COMMIT_SHARE
+            )
+        self.threads_ended &= not self._reloader.loading
+        _log.info("Stopped")
+        return finished
+
+    def _announce(self, parts: Parts) -> None:
+        model, limits = parts.coordinator.model, parts.coordinator.scheduler.limits
+        self.health.ready = not parts.stopping
+        _log.info(
+            "Ready",
+            extra={
+                "topics": list(self.settings.input_topics),
+                "guarantee": self.settings.run.guarantee,
+                "model": model.identity.name,
+                "digest": model.identity.digest,
+                "engine": model.identity.engine,
+                "device": model.traits.device,
+                "max_batch_size": limits.max_batch_size,
+                "max_batch_tokens": limits.max_batch_tokens,
+                "max_wait_ms": limits.max_wait_ms,
+            },
+        )
+
+    def _last_commit(
+        self, parts: Parts, committer: Committer, sources: list[KafkaSource], wait_s: float
+    ) -> None:
+        def poll() -> None:
+            for source in sources:
+                source.poll_without_reading()
+
+        self.stop()
+        parts.coordinator.give_up(parts.books.ledgers.values(), self.health.maybe_hanging())
+        if not committer.settle_all(wait_s, poll):
+            raise StopError(
+                "Kafka did not take the last commit in time. No ticket is lost: the next worker "
+                "starts from the commit before. Check the brokers."
+            )
+
+    def _close(self, close: Callable[[float], bool], wait_s: float) -> None:
+        self.threads_ended &= close(wait_s)

@@ -1,0 +1,24 @@
+"""Pooled embeddings from the packed float engine, to fit a head on."""
+
+from collections.abc import Callable
+
+from worker.engines.bulk import run_all
+from worker.engines.choose import float_engine
+from worker.engines.hardware import restoring_torch_threads, usable_cores
+from worker.engines.protocol import Batch, Logits
+from worker.models.checkpoint import Checkpoint
+from worker.models.weights import Head, Weights
+
+
+def embed(
+    checkpoint: Checkpoint,
+    tickets: Batch,
+    device: str,
+    threads: int | None = None,
+    advance: Callable[[int], None] | None = None,
+) -> Logits:
+    """[tickets, hidden], mean-pooled and of length 1. `advance` hears each batch's size."""
+    weights = Weights(checkpoint.encoder(), Head("mean", normalize=True))
+    engine = float_engine(weights, device, threads or usable_cores())
+    with restoring_torch_threads():
+        return run_all(engine, tickets, advance)

@@ -1,0 +1,121 @@
+"""JSON Lines, arrays and indented objects, cut into records whose bytes are left as they are."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from worker.files import exported
+from worker.files.record import FileError, FileRecord
+
+_LINE_ENDS = ("\n", "\r")
+# Space, a byte-order mark where files were joined, and the end-of-file mark of DOS.
+_PADDING = " \t\r\n\ufeff\x1a"
+_STRUCTURE = re.compile(r'["\[\]{},]')
+_REST_OF_STRING = re.compile(r'["\\\r\n]')
+
+
+def records(lines: Iterator[str], max_chars: int, *, expect_lines: bool) -> Iterator[FileRecord]:
+    """`lines` gives a line that is over `max_chars` in several pieces."""
+    layout, lines = _layout(lines, expect_lines)
+    if layout == "lines":
+        values = _whole_lines(lines, max_chars)
+    else:
+        values = enumerate(_Splitter(layout == "array", max_chars).split(lines), 1)
+    for number, text in values:
+        value = text.encode(errors="surrogateescape")
+        yield exported.read(number, value) or FileRecord(number, None, value)
+
+
+def _layout(lines: Iterator[str], expect_lines: bool) -> tuple[str, Iterator[str]]:
+    seen = _through_next_text(lines)
+    first = seen[-1].strip(_PADDING) if seen else ""
+    layout = "objects" if first == "{" else "lines"
+    if first.startswith("["):
+        # In JSON Lines, a first line that holds an array is one bad record among the others.
+        ends_there = first.endswith("]") or (expect_lines and first != "[")
+        following = _through_next_text(lines) if ends_there else []
+        seen += following
+        is_bad_line = following and following[-1].lstrip().startswith("{")
+        layout = "lines" if is_bad_line and not first.endswith("},") else "array"
+    return layout, chain(seen, lines)
+
+
+def _through_next_text(lines: Iterator[str]) -> list[str]:
+    seen = []
+    for line in lines:
+        seen.append(line)
+        if line.strip(_PADDING):
+            break
+    return seen
+
+
+def _whole_lines(lines: Iterator[str], max_chars: int) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines, 1):
+        piece = line
+        while len(piece) == max_chars and not piece.endswith(_LINE_ENDS):
+            piece = next(lines, "")  # what was read is enough to be refused as too large
+        if text := line.strip(_PADDING):
+            yield number, text
+
+
+class _Splitter:
+    """Finds where each item of an array, or each of a series of objects, ends.
+
+    A streaming parser would stop at the first NaN or half an emoji, which the decoder accepts.
+    """
+
+    def __init__(self, in_array: bool, max_chars: int) -> None:
+        self._item_depth = int(in_array)
+        self._max_chars = max_chars
+        self._depth = 0
+        self._in_string = False
+        self._position = 0
+        self._count = 0
+
+    def split(self, pieces: Iterable[str]) -> Iterator[str]:
+        held: list[str] = []
+        held_chars = 0
+        for piece in pieces:
+            start = 0
+            for end, resume in self._item_ends(piece):
+                if item := "".join([*held, piece[start:end]]).strip(_PADDING):
+                    self._count += 1
+                    yield item
+                held, held_chars, start = [], 0, resume
+            if held_chars <= self._max_chars:
+                held.append(piece[start:])
+                held_chars += len(held[-1])
+        if self._depth or "".join(held).strip(_PADDING):
+            raise self._broken("is cut short")
+
+    def _item_ends(self, piece: str) -> Iterator[tuple[int, int]]:
+        """Where an item ends in this piece, and where the next may start."""
+        while found := (_REST_OF_STRING if self._in_string else _STRUCTURE).search(
+            piece, self._position
+        ):
+            mark, self._position = found[0], found.end()
+            if mark == '"':
+                self._in_string = not self._in_string
+            elif mark == "\\":
+                self._position += 1
+            elif mark in _LINE_ENDS:
+                raise self._broken("has a line break within quotes, or a quote that is not closed")
+            else:
+                self._depth += (mark in "[{") - (mark in "]}")
+                if self._depth < 0:
+                    raise self._broken("closes a bracket that is not open")
+                if self._depth == self._item_depth and mark == "}":
+                    yield found.end(), found.end()
+                elif self._separates(mark):
+                    yield found.start(), found.end()
+        self._position = max(0, self._position - len(piece))  # an escape may span two pieces
+
+    def _separates(self, mark: str) -> bool:
+        if mark == ",":
+            return self._depth == self._item_depth
+        return self._item_depth == 1 and (mark, self._depth) in (("[", 1), ("]", 0))
+
+    def _broken(self, problem: str) -> FileError:
+        return FileError(
+            f"item {self._count + 1} of its JSON {problem}. Mend it or export it again"
+        )

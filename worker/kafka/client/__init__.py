@@ -1,0 +1,1 @@
+"""Client settings, cluster checks, and what Kafka's errors mean."""

@@ -1,0 +1,248 @@
+"""What a command asks of the cluster before it starts, and what its refusals mean."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
+from functools import cached_property
+from typing import TypeVar
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import (
+    AdminClient,
+    ClusterMetadata,
+    ConfigResource,
+    NewTopic,
+    TopicMetadata,
+)
+
+from worker.errors import StopError
+from worker.kafka.client.config import client_config, refusal
+from worker.kafka.client.redaction import redact
+from worker.settings.kafka import KafkaSettings
+
+T = TypeVar("T")
+
+# A record is more than its value: a key, headers and, in a dead letter, our own headers.
+INPUT_HEADROOM_BYTES = 64 << 10
+DEAD_LETTER_HEADROOM_BYTES = 128 << 10
+
+_REQUEST_TIMEOUT_S = 15
+_KAFKA_DEFAULT_MESSAGE_BYTES = 1_048_588
+_SEE_ACLS = "docs/security.md lists the least ACLs."
+_NOT_ALLOWED = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "use a topic. It needs Read on the input topics and "
+    "Write on the output and dead-letter topics",
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "use the consumer group. It needs Read on the group",
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "use its transactional ID. It needs Write "
+    "on the transactional IDs that start with the group's name",
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: "produce idempotently. It needs Write on the output "
+    "topic, and before Kafka 2.8 IdempotentWrite on the cluster",
+}
+_SIGN_IN_ERRORS = (
+    KafkaError._AUTHENTICATION,
+    KafkaError.SASL_AUTHENTICATION_FAILED,
+    KafkaError.UNSUPPORTED_SASL_MECHANISM,
+)
+# librdkafka reports a broker or identity provider that is merely away under the same codes.
+_CONNECTION_LOST = re.compile(r"Local: |Disconnected|Connection reset|timed out", re.IGNORECASE)
+# OAuth's own error codes. librdkafka passes on the body of a refusal, and not its HTTP status.
+_TOKEN_REFUSED = re.compile(r"invalid_(client|grant|scope|request)|unauthorized|access_denied")
+_CERTIFICATE_REFUSED = re.compile(r"alert (bad certificate|certificate \w+|unknown ca)")
+
+
+def explain(error: KafkaError) -> StopError | None:
+    """The message for an error that retrying cannot mend; None for any other."""
+    text = _text(error)
+    if error.code() in _NOT_ALLOWED:
+        denied = _NOT_ALLOWED[error.code()]
+        return StopError(f"Kafka does not let this user {denied} ({text}). {_SEE_ACLS}")
+    if error.code() in _SIGN_IN_ERRORS and _is_sign_in_refused(text):
+        return StopError(
+            f"Signing in to Kafka failed ({text}). Check sasl.mechanism and the credentials."
+        )
+    if "certificate verify failed" in text:
+        return StopError(
+            f"The broker's certificate is not trusted ({text}). Set ssl.ca.location to its CA, "
+            "and call the broker by a name that the certificate holds."
+        )
+    if _CERTIFICATE_REFUSED.search(text):
+        return StopError(
+            f"The broker wants a client certificate that it trusts ({text}). "
+            "Check ssl.certificate.location and ssl.key.location."
+        )
+    return None
+
+
+def _is_sign_in_refused(text: str) -> bool:
+    if "Failed to acquire SASL OAUTHBEARER token" in text:
+        return bool(_TOKEN_REFUSED.search(text))
+    return not _CONNECTION_LOST.search(text)
+
+
+def _text(error: KafkaError) -> str:
+    return re.sub(r" \(after \d+ms in state .*", "", " ".join(redact(error.str()).split()))
+
+
+def failure(error: KafkaError, doing: str) -> StopError:
+    return explain(error) or StopError(f"Cannot {doing}: {_text(error)}.")
+
+
+class Cluster:
+    def __init__(self, kafka: KafkaSettings) -> None:
+        self._kafka = kafka
+        self._errors = errors = list[KafkaError]()
+        # librdkafka would log each failed try. `connect` says it once instead.
+        defaults = {"error_cb": errors.append, "log_level": 2, "reconnect.backoff.max.ms": 1000}
+        config = client_config("admin", kafka, defaults)
+        self.brokers: str = config["bootstrap.servers"]
+        self.protocol = str(config.get("security.protocol", "plaintext")).upper()
+        try:
+            self.admin = AdminClient(config)
+        except KafkaException as error:
+            raise refusal(error) from None
+
+    def connect(self) -> None:
+        """Reach a broker and sign in. The other methods do so too, if it has not been done."""
+        _ = self.metadata
+
+    @cached_property
+    def metadata(self) -> ClusterMetadata:
+        """The brokers and the cluster's ID, as of the first contact."""
+        deadline = time.monotonic() + self._kafka.connect_timeout_s
+        timeout_s = 0.25
+        while (left_s := deadline - time.monotonic()) > 0:
+            try:
+                # Naming a topic spares a large cluster from listing them all.
+                return self.admin.list_topics(self._kafka.output_topic, min(timeout_s, left_s))
+            except KafkaException:
+                self._raise_if_refused()
+                timeout_s = min(timeout_s * 2, 4)
+        raise self._unreachable()
+
+    def require_topics(self, names: Iterable[str]) -> None:
+        if missing := self._missing(names):
+            raise StopError(
+                f"Kafka at {self.brokers} has no topic {', '.join(missing)}. Check the name, "
+                "create it, or start the worker with --create-topics."
+            )
+
+    def create_topics(self, inputs: Sequence[str], max_value_bytes: int) -> None:
+        """Create the input, output and dead-letter topics that are missing."""
+        sizes = dict.fromkeys(inputs, max_value_bytes + INPUT_HEADROOM_BYTES)
+        # A label can carry fields copied from its ticket, so it gets the same room.
+        for name in (self._kafka.output_topic, self._kafka.dlq_topic):
+            sizes[name] = max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
+        if missing := self._missing(sizes):
+            topics = [self._new_topic(name, sizes[name]) for name in missing]
+            for name, created in self.admin.create_topics(
+                topics, request_timeout=_REQUEST_TIMEOUT_S
+            ).items():
+                _require_created(name, created)
+            self._await_leaders(missing)
+
+    def partitions(self, topic: str) -> list[int]:
+        described = self.describe(topic)
+        if described is None:
+            self.require_topics([topic])
+            return self.partitions(topic)
+        return sorted(described.partitions)
+
+    def max_message_bytes(self, topic: str) -> int | None:
+        value = self.topic_config(topic).get("max.message.bytes")
+        return int(value) if value else None
+
+    def topic_config(self, topic: str) -> dict[str, str]:
+        """Empty where it cannot be read: DescribeConfigs is not among the least ACLs."""
+        if (self.metadata.cluster_id or "").startswith("mockCluster"):
+            return {}  # librdkafka's embedded cluster would never answer
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        try:
+            entries = self.admin.describe_configs([resource], request_timeout=5)[resource].result()
+        except KafkaException:
+            return {}
+        return {name: entry.value for name, entry in entries.items()}
+
+    def describe(self, topic: str) -> TopicMetadata | None:
+        """None if there is no such topic."""
+        self.connect()
+        try:
+            found: TopicMetadata = self.admin.list_topics(topic, _REQUEST_TIMEOUT_S).topics[topic]
+        except KafkaException:
+            self._raise_if_refused()
+            raise self._unreachable() from None
+        if found.error is None or found.error.code() == KafkaError.LEADER_NOT_AVAILABLE:
+            return found
+        if found.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+            return None
+        if found.error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise StopError(
+                f"Kafka does not let this user see the topic {topic}. Grant Read on an input "
+                f"topic, Write on the others, and Create for --create-topics. {_SEE_ACLS}"
+            )
+        raise failure(found.error, f"use the topic {topic}")
+
+    def answer(self, request: Future[T], doing: str) -> T:
+        """The result of a call to `admin`, or a StopError that says what could not be done."""
+        if not wait([request], _REQUEST_TIMEOUT_S).done:
+            raise StopError(f"Cannot {doing}: Kafka gave no answer in {_REQUEST_TIMEOUT_S} s.")
+        try:
+            return request.result()
+        except KafkaException as error:
+            raise failure(error.args[0], doing) from None
+
+    def _missing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in dict.fromkeys(names) if self.describe(name) is None]
+
+    def _new_topic(self, name: str, message_bytes: int) -> NewTopic:
+        copies = self._kafka.topic_replication or min(3, len(self.metadata.brokers))
+        config = {"max.message.bytes": str(max(message_bytes, _KAFKA_DEFAULT_MESSAGE_BYTES))}
+        if copies >= 3:
+            # Kafka's default of 1 would let `acks=all` mean one broker.
+            config["min.insync.replicas"] = "2"
+        return NewTopic(name, self._kafka.topic_partitions, copies, config=config)
+
+    def _await_leaders(self, names: Sequence[str]) -> None:
+        """Brokers learn of a new topic a moment after the controller has made it."""
+        deadline = time.monotonic() + _REQUEST_TIMEOUT_S
+        for name in names:
+            while not _has_leaders(self.describe(name)):
+                if time.monotonic() > deadline:
+                    raise StopError(f"The new topic {name} has no leader yet. Check the brokers.")
+                time.sleep(0.05)
+
+    def _raise_if_refused(self) -> None:
+        self.admin.poll(0)
+        for error in self._errors:
+            if stop := explain(error):
+                raise stop from None
+
+    def _unreachable(self) -> StopError:
+        causes = [_text(e) for e in self._errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
+        cause = causes[-1] if causes else "no answer"
+        if "OAUTHBEARER token" in cause:
+            remedy = "Check sasl.oauthbearer.token.endpoint.url and the client's credentials"
+        elif re.search(r"Connection refused|Failed to resolve|No route", cause):
+            remedy = "Check --brokers, and that Kafka runs there (`make kafka` starts one)"
+        else:
+            remedy = f"Check --brokers, and that the port speaks security.protocol={self.protocol}"
+        return StopError(f"Cannot reach Kafka at {self.brokers} ({cause}). {remedy}.")
+
+
+def _has_leaders(topic: TopicMetadata | None) -> bool:
+    partitions = topic.partitions.values() if topic else ()
+    return bool(partitions) and all(partition.leader >= 0 for partition in partitions)
+
+
+def _require_created(name: str, request: Future[None]) -> None:
+    try:
+        request.result()
+    except KafkaException as failed:
+        error = failed.args[0]
+        if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise StopError(
+                f"Kafka does not let this user create the topic {name}. Grant Create on it, or "
+                "have it created and drop --create-topics."
+            ) from None
+        if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:  # else another replica was first
+            raise failure(error, f"create the topic {name}") from None

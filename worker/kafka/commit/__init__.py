@@ -1,0 +1,1 @@
+"""Producing results and committing offsets, under either guarantee."""

@@ -1,0 +1,161 @@
+"""What the two guarantees share: when to commit, and settling up before a partition leaves."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+from worker.delivery.ledger import Ledger
+from worker.delivery.partition_ledgers import Commit
+from worker.errors import StopError
+from worker.kafka.client.cluster import explain
+from worker.kafka.client.config import client_config
+from worker.kafka.commit.outputs import Outputs
+from worker.pipeline.parts import Parts
+from worker.pipeline.threads import Threads
+
+_RETRY_AFTER_S = 0.05
+
+
+class Committer(ABC):
+    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+        self.consumers: dict[str, Consumer] = {}
+        self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
+        self._parts = parts
+        self._outputs = outputs
+        # For calls that have no timeout, or that the loop should not wait for.
+        self._thread = Threads("commit", parts.mailbox)
+        self._due_s = self._not_before_s = 0.0
+
+    def consumer_properties(self, topic: str) -> dict[str, Any]:
+        return {"error_cb": self.on_client_error}
+
+    def needs_poll(self, topic: str) -> bool:
+        """Whether tickets wait for an answer that only polling this topic's consumer brings."""
+        return False
+
+    def tick(self, *, hurry: bool = False) -> None:
+        hurry = hurry or self._parts.coordinator.awaits_commit or self._parts.books.backed_up
+        if self._commit_is_due(hurry):
+            self._commit()
+
+    def settle_revoked(self, topic: str, ledgers: Collection[Ledger], wait_s: float) -> bool:
+        """Inside a rebalance callback: commit all that was sent. Whether that worked in time."""
+
+        def turn() -> None:
+            if self._commit_is_due(hurry=True):
+                self._commit_during_revoke(topic)
+
+        return self._settle([topic], ledgers, wait_s, turn)
+
+    def settle_all(self, wait_s: float, poll: Callable[[], None]) -> bool:
+        """The last commit. `poll` keeps a rebalance moving, which a commit may be queued behind."""
+
+        def turn() -> None:
+            self.tick(hurry=True)
+            poll()
+
+        return self._settle(self.consumers, list(self._parts.books.ledgers.values()), wait_s, turn)
+
+    def close(self, wait_s: float) -> bool:
+        """Leave the group. Whether that ended in time."""
+        for consumer in self.consumers.values():
+            self._thread.submit(consumer.close, lambda _: None)
+        return self._thread.close(wait_s)
+
+    def on_client_error(self, error: KafkaError) -> None:
+        """librdkafka retries what it can. Say why the worker waits, or stop if that is in vain."""
+        if stop := explain(error) or self._fatal(error):
+            self._parts.mailbox.fail(stop)
+        else:
+            self._parts.observer.warn("kafka", "Waiting for Kafka", error=error.str())
+
+    @abstractmethod
+    def _send(self) -> None:
+        """Hand released results to the producer, if that happens between commits."""
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Begin to commit what has changed, and report to `_ended` later."""
+
+    @abstractmethod
+    def _committing(self, topics: Collection[str]) -> bool:
+        """Whether a commit for one of these topics has yet to end."""
+
+    def _commit_during_revoke(self, topic: str) -> None:
+        self._commit()
+
+    def _commit_is_due(self, hurry: bool) -> bool:
+        self._send()
+        now = time.monotonic()
+        if now < self._not_before_s or (now < self._due_s and not hurry):
+            return False
+        self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
+        return True
+
+    def _settle(
+        self,
+        topics: Collection[str],
+        ledgers: Collection[Ledger],
+        wait_s: float,
+        turn: Callable[[], None],
+    ) -> bool:
+        deadline = time.monotonic() + wait_s
+        while (ledgers and self._committing(topics)) or not self._parts.books.settled(ledgers):
+            if time.monotonic() >= deadline:
+                self._parts.metrics.handover_failures.inc()
+                return False
+            turn()
+            self._parts.mailbox.handle(0.002)
+        return True
+
+    def _poll(self, producer: Producer) -> None:
+        """Serves logs and reports. The client raises a fatal error here, not in its callback."""
+        try:
+            producer.poll(0)
+        except KafkaException as failure:
+            self.on_client_error(failure.args[0])
+
+    def _fatal(self, error: KafkaError) -> StopError | None:
+        if not error.fatal() and error.code() != KafkaError._FATAL:
+            return None
+        return StopError(
+            f"The Kafka client cannot go on ({error.str()}). Unfinished tickets stay in their "
+            "topic. If it was fenced, check that no two workers share a group.instance.id."
+        )
+
+    def _producer_config(self, defaults: dict[str, Any], required: dict[str, Any]) -> Any:
+        shared = {
+            "error_cb": self.on_client_error,
+            "linger.ms": 2,
+            "reconnect.backoff.max.ms": 2000,
+        }
+        shared |= self._outputs.producer_sizes
+        return client_config("producer", self._parts.settings.kafka, shared | defaults, required)
+
+    def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
+        parts, now = self._parts, time.monotonic()
+        parts.metrics.stage.labels("commit").observe(now - started_s)
+        parts.metrics.commits.labels("refused" if refusal else "ok").inc()
+        if refusal is None:
+            parts.coordinator.committed(commit)
+            parts.observer.finished(commit.jobs)
+            return
+        parts.books.refused(commit)
+        self._not_before_s = now + _RETRY_AFTER_S
+        if stop := explain(refusal):
+            raise stop
+        if refusal.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
+            raise StopError("Kafka refused a commit's size. Set offset.metadata.max.bytes to 4096.")
+        parts.observer.warn("commit", "A commit was refused; trying again", error=refusal.str())
+
+
+def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
+    offsets: dict[str, list[TopicPartition]] = {}
+    for ledger, checkpoint in commit.checkpoints.items():
+        offsets.setdefault(ledger.topic, []).append(
+            TopicPartition(ledger.topic, ledger.partition, checkpoint.offset, checkpoint.metadata())
+        )
+    return offsets

@@ -1,0 +1,207 @@
+"""Results wait in memory, then go out with their offsets in one short transaction.
+
+A `read_committed` reader could not see them sooner anyway. This way an aborted transaction is
+simply written again, and a killed worker seldom leaves one open to block readers.
+"""
+
+import math
+import struct
+import time
+import uuid
+from collections.abc import Callable, Collection
+from functools import partial
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from worker.delivery.partition_ledgers import Commit
+from worker.delivery.records import Output
+from worker.errors import StopError
+from worker.kafka.client.cluster import explain
+from worker.kafka.commit.call_timeout import OverstayError, call_within
+from worker.kafka.commit.committer import Committer, offsets_by_topic
+from worker.kafka.commit.outputs import Outputs, produce
+from worker.pipeline.parts import Parts
+
+# The broker's default of 60 s is how long a killed worker's transaction would block readers.
+_DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
+_CALL_TIMEOUT_S = 5
+# After a broker restart a producer may never find its coordinator again, where a new one does.
+_PATIENCE_S = 12
+_FIRST_CONTACT_S = 60
+_MAX_REPLACEMENTS = 10
+# What a producer dies of when the broker has aborted its overdue transaction.
+_OVERDUE = (
+    KafkaError._FENCED,
+    KafkaError.PRODUCER_FENCED,
+    KafkaError.INVALID_PRODUCER_EPOCH,
+    KafkaError.INVALID_TXN_STATE,
+)
+_REPLACED = KafkaError(KafkaError._TIMED_OUT, "the producer got no further, and was replaced")
+_IN_DOUBT = KafkaError(KafkaError._TIMED_OUT, "its outcome is unknown; reading the offsets again")
+_MEMBERSHIP_MAGIC = b"CGMDv2:"
+
+
+def is_member(membership: bytes) -> bool:
+    """Whether librdkafka's group metadata names a generation and a member.
+
+    It clears them when the group drops the consumer, before `on_lost` can run, and a broker
+    accepts offsets without them from anyone. Sending that would repeat the new owner's labels.
+    """
+    if not membership.startswith(_MEMBERSHIP_MAGIC):
+        raise StopError("This librdkafka is too new for exactly-once. Install the pinned version.")
+    (generation,) = struct.unpack_from("=i", membership, len(_MEMBERSHIP_MAGIC))
+    _group, member = membership[len(_MEMBERSHIP_MAGIC) + 4 :].split(b"\0")[:2]
+    return bool(generation > 0 and member)
+
+
+class ExactlyOnce(Committer):
+    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+        super().__init__(parts, outputs)
+        # One ID a process needs no setting, since the offsets do the fencing.
+        self._identity = {"transactional.id": f"{parts.settings.kafka.group}-{uuid.uuid4()}"}
+        self._undelivered: list[tuple[Output, KafkaError]] = []
+        self._transacting = self._closed = False
+        self._replacements = 0  # since the last commit
+        self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
+
+    def close(self, wait_s: float) -> bool:
+        self._closed = True
+        return super().close(wait_s)
+
+    def _start_producer(self, deadline: float = math.inf) -> None:
+        """Starting under the same ID ends whatever transaction an earlier producer left open."""
+        cause = "no answer"
+        while time.monotonic() < deadline:
+            self._producer = Producer(self._producer_config(_DEFAULTS, self._identity))
+            try:
+                self._insist(self._producer.init_transactions)
+                return
+            except OverstayError:
+                continue
+            except KafkaException as failure:
+                if stop := explain(failure.args[0]):
+                    raise stop from None
+                cause = failure.args[0].str()
+                break
+        raise StopError(
+            f"Kafka cannot start transactions ({cause}). With fewer than three brokers, lower "
+            "transaction.state.log.replication.factor and transaction.state.log.min.isr."
+        )
+
+    def _replace_producer(self) -> None:
+        self._replacements += 1
+        if self._replacements > _MAX_REPLACEMENTS:
+            raise StopError(
+                f"{_MAX_REPLACEMENTS} transactions in a row hung or ran out of time. Check the "
+                "brokers, or raise -X transaction.timeout.ms."
+            )
+        self._start_producer()
+
+    def _send(self) -> None:
+        self._poll(self._producer)
+
+    def _committing(self, topics: Collection[str]) -> bool:
+        return self._transacting
+
+    def _commit_is_due(self, hurry: bool) -> bool:
+        return not self._transacting and super()._commit_is_due(hurry)
+
+    def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
+        self._transacting = False
+        if refusal is _IN_DOUBT:
+            # Kafka knows, now that a new producer has ended it. So go on from what it holds.
+            for start_over in self.on_doubt:
+                start_over()
+        super()._ended(commit, started_s, refusal)
+
+    def _fatal(self, error: KafkaError) -> StopError | None:
+        """A producer that has failed for good fails its next transaction, which replaces it."""
+        return None if error.code() in _OVERDUE else super()._fatal(error)
+
+    def _commit(self) -> None:
+        # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
+        latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
+        memberships = {topic: found for topic, found in latest.items() if is_member(found)}
+        commit = self._parts.books.transaction(memberships)
+        digest = self._parts.coordinator.model.identity.digest
+        if commit.checkpoints:
+            self._transacting = True
+            self._thread.submit(
+                partial(self._transact, commit, memberships, digest),
+                partial(self._ended, commit, time.monotonic()),
+            )
+
+    def _transact(
+        self, commit: Commit, memberships: dict[str, bytes], digest: str
+    ) -> KafkaError | None:
+        self._undelivered.clear()
+        asked_to_commit = False
+        try:
+            self._producer.begin_transaction()
+            with self._parts.metrics.stage.labels("produce").time():
+                for job in commit.jobs:
+                    if output := self._outputs.of(job, digest):
+                        self._produce(output)
+            for topic, offsets in offsets_by_topic(commit).items():
+                send = self._producer.send_offsets_to_transaction
+                self._insist(partial(send, offsets, memberships[topic]))
+            asked_to_commit = True
+            self._insist(self._producer.commit_transaction)
+            self._replacements = 0
+            return None
+        except OverstayError:
+            refusal = None
+        except KafkaException as failure:
+            refusal = self._abort(failure.args[0])
+        for output, error in self._undelivered:
+            self._outputs.refused(output, error)
+        if refusal is None or refusal.code() == KafkaError._TIMED_OUT:
+            self._outputs.require_topics()
+        if refusal:
+            return refusal
+        self._replace_producer()
+        return _IN_DOUBT if asked_to_commit else _REPLACED
+
+    def _produce(self, output: Output) -> None:
+        while True:
+            try:
+                produce(self._producer, output, partial(self._report, output))
+                return
+            except BufferError:
+                self._producer.poll(0.01)
+            except KafkaException as failure:
+                self._report(output, failure.args[0])
+                raise
+
+    def _report(self, output: Output, error: KafkaError | None, _: Message | None = None) -> None:
+        if error and self._outputs.is_about_the_record(error):
+            self._undelivered.append((output, error))
+
+    def _abort(self, error: KafkaError) -> KafkaError | None:
+        """`error` if the transaction is aborted and the producer can go on; else None."""
+        if stop := explain(error):
+            raise stop
+        if error.fatal():
+            return None
+        try:
+            self._insist(self._producer.abort_transaction)
+        except (OverstayError, KafkaException):
+            return None
+        return error
+
+    def _insist(self, call: Callable[[float], object]) -> None:
+        """Repeat a call for as long as it asks for that and patience lasts."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            if self._closed:
+                raise StopError("The worker stopped inside a transaction.")
+            try:
+                call_within(call, _CALL_TIMEOUT_S)
+                return
+            except KafkaException as failure:
+                if not failure.args[0].retriable():
+                    raise
+                self._poll(self._producer)
+                self.on_client_error(failure.args[0])
+                time.sleep(0.05)
+        raise OverstayError

@@ -1,0 +1,113 @@
+"""A finished job as the record to write, and what a refusal of that record means."""
+
+from collections.abc import Callable
+
+from confluent_kafka import KafkaError, Message, Producer
+
+from worker.delivery.job import Job
+from worker.delivery.records import Output, Rejection, Ticket, Tombstone
+from worker.errors import StopError
+from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, explain
+from worker.messages.dead_letters import DeadLetterWriter
+from worker.messages.labels import LabelWriter
+from worker.settings import Settings
+
+_SMALLEST_LETTER_BYTES = 1024
+_BATCH_BYTES = 256 << 10
+_TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_RECREATE = "Create it again, or start the worker with --create-topics"
+_NO_TOPIC = (
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.UNKNOWN_TOPIC_ID,
+    KafkaError._UNKNOWN_TOPIC,
+    KafkaError._UNKNOWN_PARTITION,
+)
+
+
+def produce(
+    producer: Producer, output: Output, on_delivery: Callable[[KafkaError | None, Message], None]
+) -> None:
+    topic, key, value, headers = output
+    producer.produce(topic, value, key, headers=headers, on_delivery=on_delivery)  # type: ignore[arg-type]
+
+
+class Outputs:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        self._kafka = kafka = settings.kafka
+        self._cluster = cluster
+        self._labels = LabelWriter(settings.messages)
+        self._letters = DeadLetterWriter(settings.messages, kafka.dlq_topic, kafka.group)
+        assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
+        self._letter_bytes = cluster.max_message_bytes(kafka.dlq_topic) or assumed
+        label_bytes = cluster.max_message_bytes(kafka.output_topic) or assumed
+        self.producer_sizes = {
+            "message.max.bytes": min(max(assumed, self._letter_bytes), 1_000_000_000),
+            # A topic's limit applies to a whole batch, and librdkafka never splits one.
+            "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
+        }
+
+    def of(self, job: Job, digest: str) -> Output | None:
+        """None for a record that is only counted. `digest` is of the model in use."""
+        content, topic = job.content, self._kafka.output_topic
+        if isinstance(content, Ticket):
+            assert job.prediction and job.encoded and job.model
+            return self._labels.label(
+                topic,
+                job.record,
+                content,
+                job.prediction,
+                job.encoded.truncated,
+                job.model.identity,
+            )
+        if isinstance(content, Tombstone):
+            return self._labels.tombstone(topic, job.record, content)
+        if isinstance(content, Rejection):
+            return self._letters.letter(
+                job.record,
+                content,
+                max_bytes=self._letter_bytes,
+                digest=job.model.identity.digest if job.model else digest,
+                attempts=job.attempts,
+            )
+        return None
+
+    def require_topics(self) -> None:
+        """Records for a deleted topic may only time out, which looks like an outage."""
+        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+            if self._is_gone(topic):
+                raise StopError(
+                    f"The topic {topic} is gone. Unfinished tickets are not committed. {_RECREATE}."
+                )
+
+    def _is_gone(self, topic: str) -> bool:
+        try:
+            return self._cluster.describe(topic) is None
+        except StopError:
+            return False  # Kafka is away, and the worker waits for it
+
+    @staticmethod
+    def is_about_the_record(error: KafkaError) -> bool:
+        """Whether the same record would be refused again, unlike after an abort or an outage."""
+        lasting = (KafkaError.INVALID_RECORD, KafkaError.INVALID_TIMESTAMP, *_TOO_LARGE, *_NO_TOPIC)
+        return error.code() in lasting or explain(error) is not None
+
+    def refused(self, output: Output, error: KafkaError) -> None:
+        """Return if building the record again can help; else raise why it cannot."""
+        too_large = error.code() in _TOO_LARGE
+        if too_large and output.topic == self._kafka.dlq_topic:
+            # The topic's limit could not be read, or has been lowered.
+            size = len(output.key or b"") + len(output.value or b"")
+            size += sum(len(name) + len(value or b"") for name, value in output.headers or ())
+            if size > _SMALLEST_LETTER_BYTES:
+                self._letter_bytes = min(self._letter_bytes, max(size // 2, _SMALLEST_LETTER_BYTES))
+                return
+        if too_large:
+            remedy = "Raise its max.message.bytes, or set -X producer.batch.size below that"
+        elif error.code() in _NO_TOPIC:
+            remedy = _RECREATE
+        else:
+            remedy = "Check the topic's settings and the brokers, then start the worker again"
+        raise explain(error) or StopError(
+            f"Kafka refused a record for {output.topic} ({error.str()}). Its ticket is not "
+            f"committed. {remedy}."
+        )

@@ -1,0 +1,1 @@
+"""Reading the input topics as a member of the group."""

@@ -1,0 +1,142 @@
+"""A consumer's rebalance callbacks: opening ledgers, and handing partitions over."""
+
+import contextlib
+import logging
+import time
+
+from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
+
+from worker.delivery.commit_point import Checkpoint
+from worker.delivery.ledger import Ledger
+from worker.kafka.client import positions
+from worker.kafka.client.cluster import explain
+from worker.kafka.commit.committer import Committer
+from worker.pipeline.parts import Parts
+
+_log = logging.getLogger(__name__)
+
+# Handing over needs only acknowledgements and a commit: tickets not yet labelled are left to the
+# next owner. So this is reached only when Kafka is in trouble.
+_HANDOVER_TIMEOUT_S = 10
+_HANDOVER_WHILE_STOPPING_S = 3
+_RETRY_AFTER_S = 2
+
+
+class Membership:
+    def __init__(self, topic: str, parts: Parts, committer: Committer) -> None:
+        self.ledgers: dict[int, Ledger] = {}
+        self.just_assigned: set[int] = set()
+        self.waiting: list[int] = []  # assigned, and where to start is not known yet
+        self._retry_at_s = 0.0
+        self.left = False  # the last commit is over, so later callbacks have nothing to do
+        self._topic = topic
+        self._parts = parts
+        self._committer = committer
+        committer.on_doubt.append(self._start_over)
+
+    def on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        numbers = [place.partition for place in places]
+        ledgers = self._read_starts(consumer, numbers) if numbers and not self.left else []
+        self._take(ledgers)
+        self.just_assigned.update(numbers)
+        self.waiting += [number for number in numbers if number not in self.ledgers]
+        starts = {ledger.partition: ledger.next_offset for ledger in ledgers}
+        consumer.incremental_assign(
+            [TopicPartition(self._topic, n, starts.get(n, OFFSET_END)) for n in numbers]
+        )
+
+    def open_one_waiting(self, consumer: Consumer) -> None:
+        """One at a time, so that a partition whose offset stays unknown holds up no other."""
+        if not self.waiting or time.monotonic() < self._retry_at_s:
+            return
+        number = self.waiting.pop(0)
+        for ledger in self._read_starts(consumer, [number]):
+            with contextlib.suppress(KafkaException):
+                consumer.seek(TopicPartition(self._topic, number, ledger.next_offset))
+                self._take([ledger])
+                return
+        self.waiting.append(number)
+        self._retry_at_s = time.monotonic() + _RETRY_AFTER_S
+
+    def on_revoke(self, _: Consumer, places: list[TopicPartition]) -> None:
+        if ledgers := self._give_up(places):
+            wait_s = _HANDOVER_WHILE_STOPPING_S if self._parts.stopping else _HANDOVER_TIMEOUT_S
+            try:
+                if not self._committer.settle_revoked(self._topic, ledgers, wait_s):
+                    _log.warning("The last commit before a revoke failed; the next owner redoes it")
+            finally:
+                self._close("revoked", ledgers)
+
+    def on_lost(self, _: Consumer, places: list[TopicPartition]) -> None:
+        """Another worker may own them already, so nothing more is sent or committed."""
+        if ledgers := self._give_up(places):
+            self._close("lost", ledgers)
+
+    def restart(self, ledger: Ledger, offset: int) -> Ledger:
+        """The topic was made again or its log cut, so the offsets now mean other records."""
+        self._parts.coordinator.give_up([ledger])
+        self._parts.books.close([ledger])
+        return self._adopt(Ledger(self._topic, ledger.partition, Checkpoint(offset), stored=False))
+
+    def _start_over(self) -> None:
+        """Forget all that is not committed, also of partitions that are being revoked."""
+        ledgers = self._parts.books.of_topic(self._topic)
+        self._parts.coordinator.give_up(ledgers)
+        self._parts.books.close(ledgers)
+        self.waiting += self.ledgers
+        self.ledgers.clear()
+
+    def _adopt(self, ledger: Ledger) -> Ledger:
+        self.ledgers[ledger.partition] = ledger
+        self._parts.books.ledgers[self._topic, ledger.partition] = ledger
+        return ledger
+
+    def _take(self, ledgers: list[Ledger]) -> None:
+        if ledgers:
+            self._record("assigned", [self._adopt(ledger) for ledger in ledgers])
+
+    def _read_starts(self, consumer: Consumer, numbers: list[int]) -> list[Ledger]:
+        """None of them while the broker is away, or a transaction holds one of the offsets."""
+        if self._parts.stopping:
+            return []
+        try:
+            stored = positions.committed(consumer, self._topic, numbers)
+            new = [number for number in numbers if number not in stored]
+            start_from = self._parts.settings.run.start_from
+            starts = positions.offsets_at(consumer, self._topic, new, start_from)
+        except KafkaException as failure:
+            if stop := explain(failure.args[0]):
+                self._parts.mailbox.fail(stop)
+            self._parts.observer.warn(
+                "start",
+                "Waiting for committed offsets: the broker is away, or a transaction holds them",
+                topic=self._topic,
+                partitions=numbers,
+                error=failure.args[0].str(),
+            )
+            return []
+        checkpoints = stored | {number: Checkpoint(offset) for number, offset in starts.items()}
+        return [Ledger(self._topic, n, checkpoints[n], stored=n in stored) for n in numbers]
+
+    def _give_up(self, places: list[TopicPartition]) -> list[Ledger]:
+        if self.left:
+            return []
+        gone = {place.partition for place in places}
+        self.waiting = [number for number in self.waiting if number not in gone]
+        ledgers = [self.ledgers.pop(p.partition) for p in places if p.partition in self.ledgers]
+        self._parts.coordinator.give_up(ledgers, self._parts.health.maybe_hanging())
+        return ledgers
+
+    def _close(self, kind: str, ledgers: list[Ledger]) -> None:
+        self._parts.books.close(ledgers)
+        for ledger in ledgers:
+            self._parts.metrics.lag.remove(self._topic, str(ledger.partition))
+        self._record(kind, ledgers)
+
+    def _record(self, kind: str, ledgers: list[Ledger]) -> None:
+        self._parts.metrics.rebalances.labels(kind).inc()
+        _log.log(
+            logging.WARNING if kind == "lost" else logging.INFO,
+            f"Partitions {kind}",
+            extra={"topic": self._topic, "partitions": [a.partition for a in ledgers]},
+        )

@@ -1,0 +1,234 @@
+"""One input topic. Each has its own consumer, since a consumer has one queue for all it reads."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from worker.delivery.job import Job
+from worker.delivery.ledger import Ledger
+from worker.errors import StopError, UsageError
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.client.config import client_config
+from worker.kafka.client.records import to_record
+from worker.kafka.commit.committer import Committer
+from worker.kafka.consume.backfill import Backfill
+from worker.kafka.consume.membership import Membership
+from worker.kafka.consume.topic_watch import TopicWatch
+from worker.pipeline.parts import Parts
+
+_log = logging.getLogger(__name__)
+
+# Pausing throws away what was fetched, so a short stall only reads nothing. A longer one must
+# pause and go on polling, or the group would drop the worker.
+_PAUSE_AFTER_S = 1.0
+_WATCH_EVERY_S = 1.0
+# librdkafka passes over a batch that it cannot read, which would look like any other gap.
+_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
+_DEFAULTS = {
+    "partition.assignment.strategy": "cooperative-sticky",
+    "session.timeout.ms": 20_000,
+    "heartbeat.interval.ms": 1000,
+    "queued.max.messages.kbytes": 8192,
+    "queued.min.messages": 10_000,
+    "fetch.max.bytes": 16 << 20,
+    "fetch.queue.backoff.ms": 20,
+    "fetch.wait.max.ms": 200,
+    "reconnect.backoff.max.ms": 2000,
+}
+_REQUIRED = {
+    # Starts are always explicit, so this only applies when an offset is out of range.
+    "auto.offset.reset": "earliest",
+    # The end of a partition comes in order with its records, and shows where gaps end.
+    "enable.partition.eof": True,
+}
+
+
+class KafkaSource:
+    def __init__(self, topic: str, parts: Parts, committer: Committer, cluster: Cluster) -> None:
+        self.topic = topic
+        self._parts = parts
+        self._committer = committer
+        self._consumer = committer.consumers[topic] = Consumer(self._config())
+        self._membership = member = Membership(topic, parts, committer)
+        self._paused: set[int] = set()
+        self._read_s = time.monotonic()
+        self._stalled = False
+        self._watch = TopicWatch(cluster.admin, topic)
+        self._watch.refresh([])
+        self._topic_id: str | None = None
+        self._watch_at_s = 0.0
+        until = parts.settings.run.until
+        self._backfill = None
+        if until is not None:
+            self._backfill = Backfill(self._consumer, topic, cluster.partitions(topic), until)
+            self._backfill.may_read()
+        self._consumer.subscribe(
+            [topic], on_assign=member.on_assign, on_revoke=member.on_revoke, on_lost=member.on_lost
+        )
+
+    def read(self, limit: int, wait_s: float) -> list[Job]:
+        now = time.monotonic()
+        if self._backfill and not self._backfill.may_read():
+            limit = 0
+        if now >= self._watch_at_s:
+            self._watch_at_s = now + _WATCH_EVERY_S
+            self._watch_topic()
+        self._membership.open_one_waiting(self._consumer)
+        if limit:
+            self._read_s = now
+        self._stalled = now - self._read_s >= _PAUSE_AFTER_S
+        # Polling with no room takes one record too many, which the pause soon puts an end to.
+        if not (limit or self._stalled or self._committer.needs_poll(self.topic)):
+            time.sleep(wait_s)
+            return []
+        self._apply_pauses()
+        try:
+            messages = self._fetch(limit, wait_s)
+        except KafkaException as failure:
+            self._committer.on_client_error(failure.args[0])
+            self._rewind(self._membership.ledgers)  # the failed call dropped what it had taken
+            return []
+        jobs = self._enter(self._without_stale(messages))
+        if jobs:
+            self._parts.metrics.consumed.labels(self.topic).inc(len(jobs))
+        return jobs
+
+    def exhausted(self) -> bool:
+        ledgers = self._membership.ledgers.values()
+        if not self._backfill or not all(self._at_end(a) and not a.open for a in ledgers):
+            return False
+        return self._backfill.finished()
+
+    def poll_without_reading(self) -> None:
+        """For the last commit: serves callbacks. No `read` may follow, as records are dropped."""
+        with contextlib.suppress(KafkaException):
+            self._consumer.consume(1, 0)
+
+    def leave(self) -> None:
+        self._membership.left = True
+
+    def _config(self) -> Any:
+        settings = self._parts.settings
+        defaults = _DEFAULTS | self._committer.consumer_properties(self.topic)
+        required = _REQUIRED | {"group.id": settings.kafka.group}
+        config = client_config("consumer", settings.kafka, defaults, required)
+        if config.get("partition.assignment.strategy") not in (None, "cooperative-sticky"):
+            raise UsageError(
+                "partition.assignment.strategy is refused: the worker rebalances cooperatively. "
+                "Drop it, or set group.protocol=consumer."
+            )
+        if "group.instance.id" in config and len(settings.input_topics) > 1:
+            config["group.instance.id"] += f"-{self.topic}"
+        return config
+
+    def _fetch(self, limit: int, wait_s: float) -> list[Message]:
+        if not wait_s:
+            return self._consumer.consume(max(1, limit), 0)
+        # `consume` would sit out the whole wait unless all `limit` records came.
+        message = self._consumer.poll(wait_s)
+        return [] if message is None else [message]
+
+    def _at_end(self, ledger: Ledger) -> bool:
+        return ledger.next_offset >= self._end_of(ledger.partition)
+
+    def _end_of(self, partition: int) -> float:
+        return self._backfill.end_of(partition) if self._backfill else math.inf
+
+    def _apply_pauses(self) -> None:
+        """librdkafka keeps a pause through a revoke, so `_paused` outlives ownership too."""
+        ledgers = self._membership.ledgers
+        wanted = {n for n, ledger in ledgers.items() if self._stalled or self._at_end(ledger)}
+        if pause := wanted - self._paused:
+            self._consumer.pause([TopicPartition(self.topic, number) for number in pause])
+        if resume := (self._paused & ledgers.keys()) - wanted:
+            self._consumer.resume([TopicPartition(self.topic, number) for number in resume])
+            self._rewind(resume)  # librdkafka's own idea of where to resume can be stale
+        self._paused = (self._paused | pause) - resume
+
+    def _without_stale(self, messages: list[Message]) -> list[Message]:
+        """One call can fetch a record, lose its partition and get it back. Read such again."""
+        assigned, self._membership.just_assigned = self._membership.just_assigned, set()
+        if not assigned:
+            return messages
+        self._rewind(
+            number for number in assigned if any(m.partition() == number for m in messages)
+        )
+        return [message for message in messages if message.partition() not in assigned]
+
+    def _rewind(self, partitions: Iterable[int]) -> bool:
+        """Fetch from each ledger's next offset. That fails only where fetching has not begun."""
+        done = True
+        for number in partitions:
+            if ledger := self._membership.ledgers.get(number):
+                try:
+                    self._consumer.seek(TopicPartition(self.topic, number, ledger.next_offset))
+                except KafkaException:
+                    done = False
+        return done
+
+    def _enter(self, messages: list[Message]) -> list[Job]:
+        now, jobs, ledgers = time.monotonic(), [], dict(self._membership.ledgers)
+        for message in messages:
+            error = message.error()
+            if error and error.code() != KafkaError._PARTITION_EOF:
+                self._on_error(message, error)
+                continue
+            ledger = ledgers.get(message.partition())  # type: ignore[arg-type]
+            offset = message.offset()
+            if ledger is None or offset is None:
+                continue
+            if offset < ledger.next_offset:
+                self._read_again([ledgers.pop(ledger.partition)], offset)
+                continue
+            if offset > ledger.next_offset:
+                self._count_deleted(ledger, offset)
+            end = self._end_of(ledger.partition)
+            if not error and offset < end and (job := ledger.enter(to_record(message), now)):
+                jobs.append(job)
+            if error or offset + 1 >= end:
+                ledger.reach_end(int(min(offset, end) if error else end))
+        return jobs
+
+    def _on_error(self, message: Message, error: KafkaError) -> None:
+        if error.code() in _UNREADABLE:
+            raise StopError(
+                f"Cannot read {self.topic}:{message.partition()} at offset {message.offset()} "
+                f"({error.str()}). Nothing is committed past it. Mend the partition's log, or "
+                "reset the group's offset beyond the damage."
+            )
+        self._committer.on_client_error(error)
+
+    def _read_again(self, ledgers: list[Ledger], offset: int) -> bool:
+        numbers = [self._membership.restart(ledger, offset).partition for ledger in ledgers]
+        place = {"topic": self.topic, "partitions": numbers, "offset": offset}
+        _log.warning("The log went back or the topic is new; reading it again", extra=place)
+        return self._rewind(numbers)
+
+    def _count_deleted(self, ledger: Ledger, offset: int) -> None:
+        """Most gaps are compaction or transaction markers. One below the log's start is not."""
+        deleted = min(offset, self._watermarks(ledger)[0]) - ledger.next_offset
+        if deleted > 0 and not self._at_end(ledger):
+            self._parts.metrics.overtaken.labels(self.topic).inc(deleted)
+            place = {"topic": self.topic, "partition": ledger.partition, "count": deleted}
+            _log.warning("Retention deleted unread records", extra=place)
+
+    def _watermarks(self, ledger: Ledger) -> tuple[int, int]:
+        """As of the last fetch; negative before the first."""
+        place = TopicPartition(self.topic, ledger.partition)
+        return self._consumer.get_watermark_offsets(place, cached=True)
+
+    def _watch_topic(self) -> None:
+        ledgers, watch = self._membership.ledgers, self._watch
+        watch.refresh(ledgers)
+        is_new = self._topic_id not in (None, watch.topic_id)
+        if not is_new or self._read_again(list(ledgers.values()), 0):
+            self._topic_id = watch.topic_id
+        for number, ledger in ledgers.items():
+            end = max(self._watermarks(ledger)[1], watch.end_offsets.get(number, 0))
+            lag = max(0, end - ledger.committed_offset)
+            self._parts.metrics.lag.labels(self.topic, str(number)).set(lag)

@@ -1,0 +1,1 @@
+"""What the commands around the worker do: read, publish, replay and inspect."""

@@ -1,0 +1,170 @@
+"""`doctor`'s checks of a cluster. They read no ticket, join no group and write no record."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from confluent_kafka import KafkaException, Producer, TopicCollection
+from confluent_kafka.admin import AclOperation
+
+from worker.errors import StopError
+from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, failure
+from worker.kafka.client.config import client_config
+from worker.kafka.tools.group import Group, workers
+from worker.settings import Settings
+
+# About what our own headers add to a dead letter.
+_DEAD_LETTER_HEADER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Literal["ok", "warn", "fail"]
+    detail: str  # with the remedy, unless all is well
+
+
+def attempt(check: str, look: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """What would stop the worker is one failed check here, and the rest go on."""
+    try:
+        yield from look()
+    except StopError as error:
+        yield Finding(check, "fail", str(error))
+
+
+def check_cluster(settings: Settings, replicas: int | None) -> Iterator[Finding]:
+    try:
+        client_config("consumer", settings.kafka)
+        client_config("producer", settings.kafka)
+        cluster = Cluster(settings.kafka)
+        cluster.connect()
+    except StopError as error:
+        yield Finding("connection", "fail", str(error))
+        return
+    yield from _Checkup(cluster, settings, replicas).findings()
+
+
+class _Checkup:
+    def __init__(self, cluster: Cluster, settings: Settings, replicas: int | None) -> None:
+        self._cluster, self._settings, self._replicas = cluster, settings, replicas
+        self._kafka = settings.kafka
+        self._partitions: dict[str, int] = {}  # of the topics that were found
+
+    def findings(self) -> Iterator[Finding]:
+        yield self._connection()
+        for topic in self._settings.input_topics:
+            yield from attempt("topics", partial(self._topic, topic, AclOperation.READ))
+        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+            yield from attempt("topics", partial(self._topic, topic, AclOperation.WRITE))
+        yield from attempt("group", self._group)
+        if self._settings.run.guarantee == "exactly-once":
+            yield from attempt("transactions", self._transactions)
+        yield from self._partitions_against_replicas()
+        yield from attempt("copies", self._copies)
+        yield from self._sizes()
+
+    def _connection(self) -> Finding:
+        cluster = self._cluster
+        detail = (
+            f"{cluster.brokers} over {cluster.protocol}; brokers: {len(cluster.metadata.brokers)}."
+        )
+        if cluster.protocol == "SASL_PLAINTEXT":
+            remedy = "Sign-in and tickets are not encrypted. Use security.protocol=SASL_SSL."
+            return Finding("connection", "warn", f"{detail} {remedy}")
+        signed_in = " The credentials were accepted." if cluster.protocol == "SASL_SSL" else ""
+        return Finding("connection", "ok", detail + signed_in)
+
+    def _topic(self, name: str, operation: AclOperation) -> Iterator[Finding]:
+        if self._settings.run.create_topics and self._cluster.describe(name) is None:
+            yield Finding("topics", "ok", f"{name} is missing; --create-topics will create it.")
+            return
+        self._partitions[name] = len(self._cluster.partitions(name))
+        request = self._cluster.admin.describe_topics(
+            TopicCollection([name]), include_authorized_operations=True
+        )[name]
+        allowed = self._cluster.answer(request, f"describe {name}").authorized_operations
+        _require(operation, allowed, f"the topic {name}")
+        may = operation.name.lower()
+        yield Finding("topics", "ok", f"{name}: may {may}; partitions: {self._partitions[name]}.")
+
+    def _group(self) -> Iterator[Finding]:
+        name = self._kafka.group
+        described = Group(self._cluster, name).describe()
+        _require(AclOperation.READ, described.authorized_operations, f"the group {name}")
+        running = len(workers(described))
+        self._replicas = self._replicas or running
+        yield Finding("group", "ok", f"{name}: workers running: {running}.")
+
+    def _transactions(self) -> Iterator[Finding]:
+        # No worker has this ID, so none is fenced.
+        required = {"transactional.id": f"{self._kafka.group}-doctor"}
+        producer = Producer(client_config("producer", self._kafka, {"log_level": 0}, required))
+        try:
+            producer.init_transactions(self._kafka.connect_timeout_s)
+        except KafkaException as error:
+            raise failure(error.args[0], "start a transaction") from None
+        yield Finding("transactions", "ok", f"May use IDs that start with {self._kafka.group}-.")
+
+    def _partitions_against_replicas(self) -> Iterator[Finding]:
+        for topic in self._settings.input_topics:
+            if (count := self._partitions.get(topic)) is None:
+                continue
+            replicas = self._replicas or 1
+            detail = f"{topic}: partitions: {count}; workers: {replicas}."
+            if replicas > count:
+                remedy = f"{replicas - count} would get none of it. Add partitions, or run fewer."
+                yield Finding("partitions", "warn", f"{detail} {remedy}")
+            elif count % replicas and count < 4 * replicas:
+                most, least = count // replicas + 1, count // replicas
+                remedy = f"Some get {most} and some {least}. Run a number that divides {count}."
+                yield Finding("partitions", "warn", f"{detail} {remedy}")
+            else:
+                yield Finding("partitions", "ok", detail)
+
+    def _copies(self) -> Iterator[Finding]:
+        """Once a ticket is committed, its label or dead letter is all that is left of the work."""
+        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+            if topic not in self._partitions or not (described := self._cluster.describe(topic)):
+                continue
+            config = self._cluster.topic_config(topic)
+            in_sync = min(len(partition.isrs) for partition in described.partitions.values())
+            if in_sync < 2:
+                detail = (
+                    f"{topic} has a partition with fewer than 2 copies in sync, so a lost disk "
+                    "loses its records. In production use 3 copies and min.insync.replicas=2."
+                )
+                yield Finding("copies", "warn", detail)
+            else:
+                yield Finding("copies", "ok", f"{topic}: {in_sync} copies in sync.")
+            if topic == self._kafka.dlq_topic and "compact" in config.get("cleanup.policy", ""):
+                raise StopError(
+                    f"{topic} is compacted, so it refuses dead letters with no key and drops "
+                    "older ones. Set cleanup.policy=delete on it."
+                )
+
+    def _sizes(self) -> Iterator[Finding]:
+        dlq, limit = self._kafka.dlq_topic, self._settings.messages.max_value_bytes
+        inputs = [topic for topic in self._settings.input_topics if topic in self._partitions]
+        if dlq not in self._partitions or not inputs:
+            return
+        room = self._cluster.max_message_bytes(dlq)
+        largest = min(limit, max(self._cluster.max_message_bytes(t) or limit for t in inputs))
+        remedy = f"max.message.bytes={limit + DEAD_LETTER_HEADROOM_BYTES} on {dlq}"
+        if room is None:
+            detail = f"Not checked without DescribeConfigs. Make sure of {remedy}."
+            yield Finding("size limits", "warn", detail)
+        elif room < largest + _DEAD_LETTER_HEADER_BYTES:
+            detail = (
+                f"A ticket may have {largest:,} bytes and {dlq} takes {room:,} with headers, so a "
+                f"large dead letter would be cut and could not be replayed. Set {remedy}."
+            )
+            yield Finding("size limits", "warn", detail)
+        else:
+            yield Finding("size limits", "ok", f"{dlq} has room for tickets of {largest:,} bytes.")
+
+
+def _require(operation: AclOperation, allowed: Container[object] | None, resource: str) -> None:
+    # None is from a broker that does not tell.
+    if allowed is not None and operation not in allowed:
+        raise StopError(f"This user lacks {operation.name.title()} on {resource}. Grant it.")

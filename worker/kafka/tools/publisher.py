@@ -1,0 +1,160 @@
+"""Publishing to one topic, for `send` and `demo`."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from worker.delivery.records import Headers
+from worker.errors import RetryError, StopError
+from worker.files import FileRecord
+from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, explain
+from worker.kafka.client.config import client_config, refusal
+from worker.kafka.client.redaction import redact
+from worker.messages.decode import Decoder
+from worker.settings.cleaning import Cleaning
+from worker.settings.kafka import KafkaSettings
+from worker.settings.messages import MessageSettings
+
+_MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
+_DEFAULTS = {
+    "delivery.timeout.ms": 60_000,
+    "log_level": 3,  # its warnings are of retries, and a failure is reported as such
+    "queue.buffering.max.kbytes": 64 << 10,
+    # The broker refuses a whole batch that is over the topic's limit, sound records and all.
+    "batch.size": 16 << 10,
+}
+
+
+class TopicWriter:
+    """Writes records in order, and reports on each."""
+
+    def __init__(self, kafka: KafkaSettings, topic: str, max_record_bytes: int) -> None:
+        limit = min(max(max_record_bytes, 1000), _MAX_MESSAGE_BYTES)
+        defaults = {**_DEFAULTS, "message.max.bytes": limit}
+        defaults["queue.buffering.max.kbytes"] += limit >> 10
+        try:
+            self._producer = Producer(client_config("producer", kafka, defaults))
+            # Otherwise the first record waits a second for the topic's leaders.
+            self._producer.list_topics(topic, kafka.connect_timeout_s)
+        except KafkaException as error:
+            raise self._stop(error.args[0], topic) from None
+        self._topic = topic
+        self._failure: KafkaError | None = None
+
+    def write(
+        self,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers | None,
+        on_result: Callable[[bool], None],
+    ) -> None:
+        """`on_result` gets True once the broker has the record, or False if it is too large.
+
+        It is called within a later `write` or `flush`. Those raise StopError for other failures.
+        """
+
+        def on_delivery(error: KafkaError | None, _: Message) -> None:
+            if error is None or error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+                on_result(error is None)
+            else:
+                self._failure = self._failure or error
+
+        while True:
+            try:
+                self._producer.produce(
+                    self._topic, value, key, headers=list(headers or ()), on_delivery=on_delivery
+                )
+                break
+            except BufferError:
+                self._poll(0.05)
+            except KafkaException as error:
+                on_delivery(error.args[0], None)  # type: ignore[arg-type]
+                break
+        self._poll(0)
+
+    def flush(self) -> None:
+        while self._producer.flush(0.2):  # in short waits, so that Ctrl-C is heard
+            self._poll(0)
+        self._poll(0)
+
+    def _poll(self, timeout_s: float) -> None:
+        try:
+            self._producer.poll(timeout_s)
+        except KafkaException as error:
+            self._failure = self._failure or error.args[0]
+        if self._failure:
+            raise self._stop(self._failure, self._topic)
+
+    @staticmethod
+    def _stop(error: KafkaError, topic: str) -> StopError:
+        if error.code() == KafkaError._INVALID_ARG:
+            return refusal(KafkaException(error))
+        return explain(error) or StopError(
+            f"Cannot write to {topic}: {redact(error.str())}. Check the topic and the brokers."
+        )
+
+
+class Publisher:
+    """Publishes a file's records unchanged, malformed ones too, each under its ID as the key.
+
+    A record with no ID is keyed by its row number, which the worker then takes as its ID.
+    """
+
+    def __init__(
+        self, kafka: KafkaSettings, messages: MessageSettings, topic: str | None = None
+    ) -> None:
+        self.delivered = 0
+        self.too_large: list[int] = []  # the lines that were not sent
+        self._max_value_bytes = messages.max_value_bytes
+        self._decoder = Decoder(
+            dataclasses.replace(messages, only=(), tombstones="pass"), Cleaning(html=False)
+        )
+        max_record_bytes = messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
+        self._writer = TopicWriter(kafka, topic or kafka.input_topic[0], max_record_bytes)
+
+    def publish(self, record: FileRecord) -> None:
+        """Queue one record. Waits while the queue is full. Raises StopError."""
+
+        def on_result(delivered: bool) -> None:
+            if delivered:
+                self.delivered += 1
+            else:
+                self.too_large.append(record.line)
+
+        # The reader may have kept only the start of such a value.
+        if record.value and len(record.value) > self._max_value_bytes:
+            on_result(False)
+        else:
+            self._writer.write(self._key(record), record.value, record.headers, on_result)
+
+    def flush(self) -> None:
+        """Wait until the broker has answered for every record."""
+        self._writer.flush()
+
+    def _key(self, record: FileRecord) -> bytes | None:
+        if record.key is not None:
+            return record.key
+        row_id = None if record.is_exported else str(record.line)
+        try:
+            decoded = self._decoder.decode(None, record.value, row_id)
+        except RetryError as error:
+            raise StopError(str(error)) from None
+        ticket_id: str | None = getattr(decoded, "id", None)
+        return ticket_id.encode() if ticket_id else None
+
+
+class Pace:
+    """Spaces calls evenly. After a stall it catches up by a tenth of a second at most."""
+
+    def __init__(self, per_second: float | None) -> None:
+        self._interval_s = 1 / per_second if per_second else 0.0
+        self._due_s: float | None = None
+
+    def wait(self) -> None:
+        if self._interval_s:
+            now = time.monotonic()
+            due_s = now if self._due_s is None else max(self._due_s, now - 0.1)
+            time.sleep(max(0.0, due_s - now))
+            self._due_s = due_s + self._interval_s

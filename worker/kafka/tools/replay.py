@@ -1,0 +1,177 @@
+"""Sending dead letters again, each one once.
+
+A compacted topic beside the dead letters, the journal, holds a fingerprint of each replay. A
+ticket and its entry are written in one transaction, so a replay that is killed repeats nothing.
+A group's offsets would not do: filters leave holes, and an idle group expires after a week.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import orjson
+from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka.admin import NewTopic
+
+from worker.errors import StopError, UsageError
+from worker.kafka.client.cluster import Cluster, explain
+from worker.kafka.client.config import client_config
+from worker.kafka.client.redaction import redact
+from worker.kafka.tools.reader import read_topic
+from worker.messages.dead_letters import record_bytes
+from worker.messages.letters import DeadLetter
+from worker.settings.kafka import KafkaSettings
+
+JOURNAL_SCHEMA = 1
+_TIMEOUT_S = 60
+# A transaction fits in the producer's queue, and holds back the target's readers only briefly.
+_TRANSACTION_RECORDS = 500
+_TRANSACTION_BYTES = 8 << 20
+_MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
+
+
+@dataclass
+class Outcome:
+    sent: Counter[str] = field(default_factory=Counter)  # by reason
+    sent_before: int = 0
+    refused: Counter[str] = field(default_factory=Counter)  # by cause
+
+
+class Replay:
+    def __init__(
+        self, kafka: KafkaSettings, cluster: Cluster, target: str, max_replays: int, again: bool
+    ) -> None:
+        self.outcome = Outcome()  # so far, also after an error
+        self._journal = f"{kafka.dlq_topic}.replays"
+        if target in (kafka.dlq_topic, kafka.output_topic, self._journal):
+            raise UsageError(f"--to {target} is not a topic for tickets. Name an input topic.")
+        cluster.require_topics([kafka.dlq_topic, target])
+        self._kafka = kafka
+        self._cluster = cluster
+        self._target = target
+        self._max_replays = max_replays
+        self._again = again
+        self._max_bytes = cluster.max_message_bytes(target) or _MAX_MESSAGE_BYTES
+
+    def rehearse(self, letters: Iterable[DeadLetter]) -> None:
+        """Count what `run` would do, and write nothing."""
+        self.outcome.sent.update(letter.reason for letter in self._unsent(letters))
+
+    def run(self, letters: Iterable[DeadLetter]) -> None:
+        try:
+            self._create_journal()
+            producer = self._producer()
+            # This also ends any other replay of the group's, so the journal read next is final.
+            producer.init_transactions(_TIMEOUT_S)
+            for batch in _batches(self._unsent(letters)):
+                self._send(producer, batch)
+        except KafkaException as failed:
+            raise self._stop(failed.args[0]) from None
+
+    def _unsent(self, letters: Iterable[DeadLetter]) -> Iterator[DeadLetter]:
+        sent = set() if self._again else self._read_journal()
+        for letter in letters:
+            if (fingerprint := letter.fingerprint(self._target)) in sent:
+                self.outcome.sent_before += 1
+            elif cause := self._refusal(letter):
+                self.outcome.refused[cause] += 1
+            else:
+                sent.add(fingerprint)
+                yield letter
+
+    def _refusal(self, letter: DeadLetter) -> str | None:
+        if letter.replays >= self._max_replays:
+            return "at the limit of --max-replays"
+        if _size(letter) > self._max_bytes:
+            return f"over the max.message.bytes of {self._target}"
+        return letter.defect
+
+    def _send(self, producer: Producer, batch: list[DeadLetter]) -> None:
+        producer.begin_transaction()
+        try:
+            for letter in batch:
+                record, headers = letter.record, letter.replay_headers()
+                producer.produce(self._target, record.value, record.key, headers=list(headers))
+                entry = {"schema": JOURNAL_SCHEMA, "letter": letter.place, "to": self._target}
+                producer.produce(
+                    self._journal, orjson.dumps(entry), letter.fingerprint(self._target)
+                )
+            producer.commit_transaction(_TIMEOUT_S)
+        except BaseException:
+            # Left open, it would hold up the target's readers until it timed out.
+            with contextlib.suppress(KafkaException):
+                producer.abort_transaction(10)
+            raise
+        self.outcome.sent.update(letter.reason for letter in batch)
+
+    def _producer(self) -> Producer:
+        defaults = {"message.max.bytes": _MAX_MESSAGE_BYTES, "log_level": 2}
+        required = {
+            "transactional.id": f"{self._kafka.group}-replay-{self._kafka.dlq_topic}",
+            "batch.size": min(self._max_bytes, 1 << 19),
+            "queue.buffering.max.messages": 2 * _TRANSACTION_RECORDS + 100,
+        }
+        producer = Producer(client_config("producer", self._kafka, defaults, required))
+        for topic in (self._target, self._journal):
+            producer.list_topics(topic, _TIMEOUT_S)  # else a first record waits a second for this
+        return producer
+
+    def _read_journal(self) -> set[bytes | None]:
+        if self._cluster.describe(self._journal) is None:
+            return set()
+        sent = set()
+        for entry in read_topic(self._kafka, self._cluster, self._journal):
+            if not (entry.value or b"").startswith(b'{"schema":%d,' % JOURNAL_SCHEMA):
+                raise StopError(
+                    f"{self._journal} has an entry that this release did not write, at offset "
+                    f"{entry.offset}. Upgrade ticket-worker, or replay with --again."
+                )
+            sent.add(entry.key)
+        return sent
+
+    def _create_journal(self) -> None:
+        if self._cluster.describe(self._journal):
+            return
+        dead_letters = self._cluster.describe(self._kafka.dlq_topic)
+        copies = len(dead_letters.partitions[0].replicas) if dead_letters else -1
+        topic = NewTopic(self._journal, 1, copies, config={"cleanup.policy": "compact"})
+        request = self._cluster.admin.create_topics([topic])[self._journal]
+        try:
+            request.result(_TIMEOUT_S)
+        except (KafkaException, TimeoutError) as failed:
+            if self._cluster.describe(self._journal) is None:
+                cause = failed.args[0].str() if failed.args else "no answer"
+                raise StopError(
+                    f"Cannot create {self._journal}, which records what was replayed ({cause}). "
+                    "Have it created, with cleanup.policy=compact."
+                ) from None
+        deadline = time.monotonic() + _TIMEOUT_S
+        while self._cluster.describe(self._journal) is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _stop(self, error: KafkaError) -> StopError:
+        if error.code() in (KafkaError._FENCED, KafkaError.PRODUCER_FENCED):
+            return StopError("Another replay has started, and this one gave way to it.")
+        cause = redact(error.str())
+        return explain(error) or StopError(
+            f"Cannot replay to {self._target}: {cause}. Run it again to send the rest."
+        )
+
+
+def _size(letter: DeadLetter) -> int:
+    return record_bytes(letter.record.key, letter.record.value, letter.replay_headers())
+
+
+def _batches(letters: Iterable[DeadLetter]) -> Iterator[list[DeadLetter]]:
+    batch: list[DeadLetter] = []
+    size = 0
+    for letter in letters:
+        batch.append(letter)
+        size += _size(letter)
+        if len(batch) >= _TRANSACTION_RECORDS or size >= _TRANSACTION_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""Profiles, and the batch limits that a running worker derives from them."""

@@ -1,0 +1,54 @@
+"""Tickets' texts and token counts, as the worker would get them."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from worker.delivery.model import Encoded
+from worker.delivery.records import Rejection, Ticket
+from worker.errors import UsageError
+from worker.files import read_records
+from worker.messages.decode import Decoder
+from worker.samples import SAMPLE_TICKETS
+from worker.settings.cleaning import Cleaning
+from worker.settings.messages import MessageSettings
+from worker.settings.model import ModelSettings
+
+MAX_SAMPLE = 20_000
+TOKEN_SETTINGS = ("model", "max_ticket_tokens", "html", "drop_quotes", "allow_pickle")
+
+
+class Encoder(Protocol):
+    def encode(self, texts: list[str], /) -> list[Encoded]: ...
+
+
+class Tokenizing(NamedTuple):
+    digest: str
+    cleaning: Cleaning
+    encoder: Encoder
+
+    def lengths(self, texts: Iterable[str]) -> Iterator[int]:
+        remaining = iter(texts)
+        while chunk := list(itertools.islice(remaining, 512)):
+            yield from (len(ticket.token_ids) for ticket in self.encoder.encode(chunk))
+
+
+def open_tokenizing(settings: ModelSettings) -> Tokenizing:
+    """A model's tokenizer, with no engine."""
+    from worker.models.model import open_model  # imports torch
+
+    model = open_model(settings)
+    return Tokenizing(model.digest, model.cleaning, model.tokenizer)
+
+
+def sample_texts(path: str | None, settings: MessageSettings, cleaning: Cleaning) -> list[str]:
+    """From the start of a file of tickets, or of the built-in one."""
+    if path is None:
+        path, settings = str(SAMPLE_TICKETS), MessageSettings()
+    decoder = Decoder(settings, cleaning)
+    rows = itertools.islice(read_records(path, settings), MAX_SAMPLE)
+    decoded = [decoder.decode(row.key, row.value, str(row.line)) for row in rows]
+    if texts := [content.text for content in decoded if isinstance(content, Ticket)]:
+        return texts
+    why = next((content.detail for content in decoded if isinstance(content, Rejection)), "")
+    raise UsageError(f"{path} holds no ticket to learn from. {why}".strip())

@@ -1,0 +1,1 @@
+"""The loop, its ports and its stages."""

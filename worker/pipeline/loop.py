@@ -1,0 +1,166 @@
+"""The loop: read, prepare, batch, infer, send. The coordinator decides; this carries it out."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from worker.batching.scheduler import Batch
+from worker.delivery.job import Job
+from worker.delivery.model import Classifier
+from worker.delivery.records import Record
+from worker.errors import StopError
+from worker.pipeline.inference import Failure, Run, probe_device, run_batch
+from worker.pipeline.parts import Parts
+from worker.pipeline.ports import Sink, Source
+from worker.pipeline.prepare import Preparer
+from worker.pipeline.threads import Threads
+from worker.pipeline.throttle import Throttle
+
+# A consumer cannot be waited on together with the mailbox, so a busy loop looks at it this often.
+_BUSY_TURN_S = 0.004
+# With one lane and no room on the device a new ticket could not start, and looking costs CPU.
+FULL_TURN_S = 0.016
+_IDLE_TURN_S = 0.05
+_REPORT_EVERY_S = 0.5
+# The tokenizer gains from many records at once, and the next stage from getting some soon.
+_PREPARE_AT_ONCE = 512
+
+
+class Pipeline:
+    def __init__(
+        self,
+        parts: Parts,
+        sources: Sequence[Source],
+        sink: Sink,
+        fallback_id: Callable[[Record], str] | None = None,
+    ) -> None:
+        self._parts = parts
+        self._coordinator = parts.coordinator
+        self._sources = sources
+        self._sink = sink
+        self._fallback_id = fallback_id
+        self._closing = threading.Event()
+        self._throttle = Throttle(parts.settings.run.max_rate, time.monotonic())
+        # One thread a topic keeps its records in order, and a backlog out of another's way.
+        self._preparing = {source.topic: Threads("prepare", parts.mailbox) for source in sources}
+        self._unprepared: defaultdict[str, deque[Job]] = defaultdict(deque)
+        self._device = Threads("inference", parts.mailbox)
+        self._report_at_s = 0.0
+        self._has_lanes = len(parts.settings.batching.lanes()) > 1
+        self.use_model(self._coordinator.model)
+
+    def run(self) -> None:
+        """Until the sources end, or a stop has drained what was read or run out of time."""
+        while not self._done():
+            self._read()
+            self._parts.mailbox.handle(self._patience_s())
+            self._dispatch()
+            self._sink.tick()
+            self._watch()
+
+    def use_model(self, model: Classifier) -> None:
+        parts = self._parts
+        self._preparer = Preparer(
+            parts.settings, model, parts.metrics, parts.health, self._closing, self._fallback_id
+        )
+        self._device.grow(model.traits.concurrency)
+        self._coordinator.scheduler.limits = parts.governor.use(model)
+        self._coordinator.switch(model)
+        parts.observer.model_in_use(model)
+
+    def close(self, wait_s: float) -> bool:
+        """Whether every thread has ended."""
+        self._closing.set()
+        deadline = time.monotonic() + wait_s
+        pools = [self._device, *self._preparing.values()]
+        ended = [threads.close(deadline - time.monotonic()) for threads in pools]
+        return all(ended)
+
+    def _done(self) -> bool:
+        if time.monotonic() >= self._parts.stop_by_s:
+            return True
+        ending = self._parts.stopping or all(source.exhausted() for source in self._sources)
+        self._coordinator.scheduler.draining = ending
+        return ending and not self._parts.books.unfinished()
+
+    def _read(self) -> None:
+        books = self._parts.books
+        for source in self._sources:
+            room = 0 if self._parts.stopping else books.room(source.topic)
+            limit = self._throttle.allow(room, time.monotonic())
+            wait_s = _IDLE_TURN_S if self._idle() else 0
+            if jobs := source.read(limit, wait_s):
+                self._throttle.spend(len(jobs))
+                self._prepare(source.topic, jobs)
+
+    def _idle(self) -> bool:
+        return len(self._sources) == 1 and not self._parts.books.unfinished()
+
+    def _patience_s(self) -> float:
+        if self._idle():
+            return 0  # the source did the waiting
+        if self._coordinator.device_is_taken() and not self._has_lanes:
+            return FULL_TURN_S
+        return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
+
+    def _prepare(self, topic: str, jobs: list[Job]) -> None:
+        waiting = self._unprepared[topic]
+        waiting.extend(jobs)
+        for _ in range(0, len(jobs), _PREPARE_AT_ONCE):
+            self._preparing[topic].submit(partial(self._prepare_next, waiting), self._prepared)
+
+    def _prepare_next(self, waiting: deque[Job]) -> list[Job]:
+        """On the topic's thread. Small reads that came while it was busy go as one."""
+        jobs = [waiting.popleft() for _ in range(min(len(waiting), _PREPARE_AT_ONCE))]
+        return self._preparer.prepare(jobs) if jobs else []
+
+    def _prepared(self, jobs: list[Job]) -> None:
+        self._coordinator.prepared(jobs, time.monotonic())
+
+    def _dispatch(self) -> None:
+        if stale := self._coordinator.take_stale():
+            self._prepare(self._sources[0].topic, stale)
+        now = time.monotonic()
+        while batch := self._coordinator.next_batch(now):
+            if batch.reason == "quarantine":
+                # A device that is broken already must not count against the suspect.
+                self._device.submit(partial(self._probe, batch), self._start)
+            else:
+                self._start(batch)
+            self._parts.observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
+
+    def _start(self, batch: Batch[Job]) -> None:
+        self._parts.health.batch_started_s[batch] = time.monotonic()
+        self._device.submit(partial(run_batch, batch), self._ran)
+
+    def _probe(self, batch: Batch[Job]) -> Batch[Job]:
+        with self._parts.health.working():
+            return probe_device(batch)
+
+    def _ran(self, run: Run) -> None:
+        del self._parts.health.batch_started_s[run.batch]
+        self._parts.observer.ran(run.seconds, self._coordinator.model.traits.concurrency)
+        batch, outcome = run.batch, run.outcome
+        if isinstance(outcome, Failure):
+            cause, out_of_memory = outcome.cause, outcome.out_of_memory
+            self._parts.observer.batch_failed(len(batch.tickets), cause, out_of_memory)
+            self._coordinator.failed(batch, cause, out_of_memory=out_of_memory)
+        else:
+            self._parts.governor.ran(batch, run.seconds, len(self._coordinator.running))
+            self._coordinator.completed(batch, outcome, run.seconds)
+
+    def _watch(self) -> None:
+        now = time.monotonic()
+        if now < self._report_at_s:
+            return
+        self._report_at_s = now + _REPORT_EVERY_S
+        self._parts.health.beat()
+        self._coordinator.scheduler.limits = self._parts.governor.review(now)
+        self._parts.observer.state(self._coordinator, now)
+        if self._parts.health.device_hung():
+            raise StopError(
+                "A batch has run for longer than --inference-timeout-s, so the device or a ticket "
+                "hangs. Restart the worker: a ticket that does it again is found and set aside."
+            )

@@ -1,1 +1,0 @@
-"""The threads around the loop, and the parts that put a worker together."""

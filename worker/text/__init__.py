@@ -1,0 +1,1 @@
+"""HTML and quoted replies, taken out of a ticket's text."""
