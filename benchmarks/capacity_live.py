@@ -20,7 +20,7 @@ from worker.limits.derive import Delivery
 from worker.limits.profile import load_profile
 from worker.limits.texts import open_tokenizing
 from worker.planning.day import Arrivals
-from worker.planning.simulate import Outcome, simulate
+from worker.planning.simulate import SimulatedRun, simulate
 from worker.settings import Settings
 
 SEEDS = 9  # of the variation in batch times; the median run is the prediction
@@ -72,7 +72,7 @@ class Bench:
         arrivals_s = live.poisson_arrivals(load * self._capacity, self._args.seconds)
         return arrivals_s, rig.latencies_s(live.cycle(self._texts, len(arrivals_s)), arrivals_s)
 
-    def _simulated(self, arrivals_s: list[float], slowdown: float = 1) -> Outcome:
+    def _simulated(self, arrivals_s: list[float], slowdown: float = 1) -> SimulatedRun:
         arrivals = Arrivals(np.array(arrivals_s), np.resize(self._tokens, len(arrivals_s)))
         variation = tuple(slowdown * ratio for ratio in self._profile.variation)
         profile = dataclasses.replace(self._profile, variation=variation)

@@ -100,5 +100,7 @@ def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
 def _as_ticket(text: str) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"Expected a text, got {type(text).__name__}.")
-    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # half an emoji
+    whole = text.encode("utf-16", "surrogatepass").decode(
+        "utf-16", "replace"
+    )  # an unpaired surrogate
     return orjson.dumps({"text": whole})

@@ -8,11 +8,11 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 from worker.batching.scheduler import Limits, Scheduler
-from worker.delivery.commit_point import Checkpoint
+from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Prediction
-from worker.delivery.partition_ledgers import Books
+from worker.delivery.partition_ledgers import PartitionLedgers
 from worker.delivery.records import Record, Rejection, Ticket, Tombstone
 from worker.settings.lanes import Lane
 
@@ -89,7 +89,7 @@ class World:
             worker.begin_revoke()
             return
         for partition in self._owned_by(worker):
-            if suspect := self.checkpoint(partition).suspect:
+            if suspect := self.commit_point(partition).suspect:
                 self.struck[partition, suspect.offset] += 1
         if fault == "crash":
             self.crash(worker)
@@ -108,8 +108,8 @@ class World:
         self._disown(worker)
         self.workers[self.workers.index(worker)] = SimulatedWorker(self)
 
-    def checkpoint(self, partition):
-        return Checkpoint.from_commit(*self.commits.get(partition, (0, None)))
+    def commit_point(self, partition):
+        return CommitPoint.from_commit(*self.commits.get(partition, (0, None)))
 
     def write(self, job):
         place = job.record.partition, job.record.offset
@@ -127,11 +127,11 @@ class World:
         if not isinstance(job.content, Rejection):
             self.output.append(place)
 
-    def store(self, partition, checkpoint):
-        metadata = checkpoint.metadata()
+    def store(self, partition, commit_point):
+        metadata = commit_point.metadata()
         assert len(metadata) <= 4095, "bounded: metadata"
-        self.commits[partition] = checkpoint.offset, metadata
-        stored = self.checkpoint(partition)
+        self.commits[partition] = commit_point.offset, metadata
+        stored = self.commit_point(partition)
         self.seen["out of order"] += bool(stored.done)
         for offset in self.logs[partition].offsets:
             if offset < stored.offset or offset in stored.done:
@@ -151,9 +151,9 @@ class SimulatedWorker:
     def __init__(self, world):
         self.world, self.rng = world, (rng := world.rng)
         self.model = self._new_model()
-        self.books = Books(window=rng.choice([2, 8, 32]))
+        self.partitions = PartitionLedgers(in_flight_limit=rng.choice([2, 8, 32]))
         self.limits = Limits(rng.choice([1, 4, 16]), 600, rng.choice([0, 20]), rng.random() < 0.5)
-        self.coordinator = Coordinator(self.books, Scheduler(self.limits, LANES), self.model)
+        self.coordinator = Coordinator(self.partitions, Scheduler(self.limits, LANES), self.model)
         self.preparing = deque()
         self.running = []
         self.producing = deque()  # handed to the producer
@@ -172,46 +172,48 @@ class SimulatedWorker:
     def step(self):
         if self.dropped and self.rng.random() < 0.05:
             self._notice_loss()
-        if self.leaving and not self.commit and self.books.settled(self.leaving):
+        if self.leaving and not self.commit and self.partitions.settled(self.leaving):
             self._end_revoke()
         if self.world.faulty and self.rng.random() < 0.003:
             self.model = self._new_model()
             self.coordinator.switch(self.model)
         self.rng.choice(self.actions)()
-        opened = sum(len(ledger.open) for ledger in self.books.ledgers.values())
-        assert opened <= self.books.window, "bounded: window"
+        opened = sum(len(ledger.open) for ledger in self.partitions.by_partition.values())
+        assert opened <= self.partitions.in_flight_limit, "bounded: in flight"
 
     def assign(self, partition):
         stored = partition in self.world.commits
-        ledger = Ledger(TOPIC, partition, self.world.checkpoint(partition), stored=stored)
-        self.books.ledgers[TOPIC, partition] = ledger
+        ledger = Ledger(TOPIC, partition, self.world.commit_point(partition), stored=stored)
+        self.partitions.by_partition[TOPIC, partition] = ledger
 
     def begin_revoke(self):
         if not self.leaving and not self.dropped:
-            self.leaving = [a for a in self.books.ledgers.values() if self.rng.random() < 0.6]
+            self.leaving = [
+                a for a in self.partitions.by_partition.values() if self.rng.random() < 0.6
+            ]
             self.coordinator.give_up(self.leaving)
 
     def _end_revoke(self):
         if not self.dropped:
-            self.books.close(self.leaving)
+            self.partitions.close(self.leaving)
             self.world.owner |= dict.fromkeys(ledger.partition for ledger in self.leaving)
             self.leaving = []
 
     def _notice_loss(self):
-        ledgers = list(self.books.ledgers.values())
+        ledgers = list(self.partitions.by_partition.values())
         self.coordinator.give_up(ledgers)
-        self.books.close(ledgers)
+        self.partitions.close(ledgers)
         self.leaving, self.dropped = [], False
 
     def read(self):
-        if self.leaving or not self.books.ledgers:
+        if self.leaving or not self.partitions.by_partition:
             return
-        ledger = self.rng.choice(list(self.books.ledgers.values()))
+        ledger = self.rng.choice(list(self.partitions.by_partition.values()))
         log = self.world.logs[ledger.partition]
         unread = [offset for offset in log.offsets if offset >= ledger.next_offset]
         if not unread:
             ledger.reach_end(log.end)
-        for offset in unread[: min(self.books.room(TOPIC), self.rng.randint(1, 12))]:
+        for offset in unread[: min(self.partitions.room(TOPIC), self.rng.randint(1, 12))]:
             record = Record(TOPIC, ledger.partition, offset, None, None, b"")
             if job := ledger.enter(record, self.world.now):
                 self.preparing.append((job, self.model))
@@ -255,8 +257,8 @@ class SimulatedWorker:
             self.coordinator.completed(batch, results, 0.01)
 
     def produce(self):
-        for _ in range(min(len(self.books.outbox), self.rng.randint(0, 8))):
-            self.producing.append(self.books.outbox.popleft())
+        for _ in range(min(len(self.partitions.outbox), self.rng.randint(0, 8))):
+            self.producing.append(self.partitions.outbox.popleft())
         for _ in range(min(len(self.producing), self.rng.randint(0, 8))):
             self.world.write(self.producing[0])
             self.acknowledging.append(self.producing.popleft())
@@ -270,9 +272,11 @@ class SimulatedWorker:
         """Begin, reach the broker, and hear back: each on a step of its own."""
         world = self.world
         if self.commit is None:
-            books = self.books
-            made = (books.transaction if world.exactly_once else books.offsets_commit)([TOPIC])
-            if made.checkpoints:
+            partitions = self.partitions
+            made = (partitions.transaction if world.exactly_once else partitions.offsets_commit)(
+                [TOPIC]
+            )
+            if made.commit_points:
                 # A dropped worker still sends the generation that it last knew.
                 generation = None if self.dropped else self.generation
                 self.commit = SimpleNamespace(made=made, generation=generation, landed=None)
@@ -282,10 +286,10 @@ class SimulatedWorker:
             if self.commit.landed:
                 for job in self.commit.made.jobs:
                     world.write(job)
-                for ledger, checkpoint in self.commit.made.checkpoints.items():
-                    world.store(ledger.partition, checkpoint)
+                for ledger, commit_point in self.commit.made.commit_points.items():
+                    world.store(ledger.partition, commit_point)
         else:
-            report = self.coordinator.committed if self.commit.landed else self.books.refused
+            report = self.coordinator.committed if self.commit.landed else self.partitions.refused
             report(self.commit.made)
             self.commit = None
 

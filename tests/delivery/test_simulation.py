@@ -30,20 +30,22 @@ def test_a_seed_replays_the_same_world():
 
 
 def test_a_commit_before_the_acknowledgement_is_caught(monkeypatch):
-    honest = Ledger.checkpoint
-    monkeypatch.setattr(Ledger, "checkpoint", lambda self, with_sent: honest(self, with_sent=True))
+    honest = Ledger.commit_point
+    monkeypatch.setattr(
+        Ledger, "commit_point", lambda self, with_sent: honest(self, with_sent=True)
+    )
     with pytest.raises(AssertionError, match="accounted for"):
         simulate(range(20))
 
 
 def test_forgetting_what_finished_out_of_order_is_caught(monkeypatch):
-    honest = Ledger.checkpoint
+    honest = Ledger.commit_point
 
     def forgetful(self, with_sent):
-        checkpoint = honest(self, with_sent=with_sent)
-        return dataclasses.replace(checkpoint, done=frozenset())
+        commit_point = honest(self, with_sent=with_sent)
+        return dataclasses.replace(commit_point, done=frozenset())
 
-    monkeypatch.setattr(Ledger, "checkpoint", forgetful)
+    monkeypatch.setattr(Ledger, "commit_point", forgetful)
     with pytest.raises(AssertionError, match="repeated"):
         simulate(range(0, 60, 6))
 

@@ -49,7 +49,7 @@ def test_real_tickets_keep_fp32_s_labels(model_and_engine, shared):
     tickets = tokens(model.tokenizer, [text for text in texts if len(text) < 60][:80])
     expected = logits_in_fp32(model.weights, tickets)
     chosen = expected[np.arange(len(tickets)), engine.run(tickets).argmax(axis=1)]
-    # Rescoring is in 16 bits, so a dead heat in fp32 may go either way.
+    # Rescoring is in 16 bits, so a tie in fp32 may go either way.
     assert (expected.max(axis=1) - chosen).max() < 0.005
 
 

@@ -50,7 +50,7 @@ def dlq(brokers, run):
 
 def letter(original, reason="invalid_json", stage="rejected", limit=1 << 20, at_ms=0, **settings):
     writer = DeadLetterWriter(MessageSettings(**settings), "dlq", "workers")
-    rejection = Rejection(reason, "Mend it.", f"T-{original.offset}", stage)
+    rejection = Rejection(reason, "Fix it.", f"T-{original.offset}", stage)
     output = writer.letter(original, rejection, max_bytes=limit, digest=None)
     return {"key": output.key, "value": output.value, "headers": output.headers, "timestamp": at_ms}
 
@@ -241,7 +241,7 @@ def test_a_replay_that_dies_midway_repeats_nothing(brokers, dlq, monkeypatch):
 
 
 def test_export_mend_and_send(brokers, dlq, run, tmp_path):
-    target, path = make_topic(brokers), tmp_path / "mend.jsonl"
+    target, path = make_topic(brokers), tmp_path / "fix.jsonl"
     dlq.add(letter(record(b'{"text":"caf\xe9"}', b"T-1", [("traceparent", b"00")])))
     dlq("export", path)
     assert "Name a new file" in dlq("export", path, status=2).err
@@ -253,7 +253,7 @@ def test_export_mend_and_send(brokers, dlq, run, tmp_path):
 
 
 def test_an_exported_letter_with_no_id_is_not_given_its_line_number(brokers, dlq, run, tmp_path):
-    target, path = make_topic(brokers), tmp_path / "mend.jsonl"
+    target, path = make_topic(brokers), tmp_path / "fix.jsonl"
     dlq.add(letter(record(b'{"text":"no ID"}')))
     dlq("export", path)
     run("send", path, "--to", target)

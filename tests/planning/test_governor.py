@@ -6,7 +6,7 @@ import pytest
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, profile_of, saved
 from tests.support.rig import tickets, wait_until
-from worker.batching.scheduler import Batch
+from worker.batching.scheduler import MicroBatch
 from worker.errors import UsageError
 from worker.limits import measure
 from worker.limits.governor import Governor
@@ -32,7 +32,7 @@ def governing(model, profile, metrics=None, **settings):
 
 
 def run_batches(governor, model, slowdown):
-    batch = Batch([SimpleNamespace(tokens=64, model=model)] * 4, "default", "64", "size")
+    batch = MicroBatch([SimpleNamespace(tokens=64, model=model)] * 4, "default", "64", "size")
     for _ in range(500):
         governor.ran(batch, slowdown * CPU.uniform_s(4, 64), running=2)
 

@@ -14,7 +14,7 @@ from worker.limits import texts
 from worker.limits.derive import Delivery
 from worker.limits.profile import Host
 from worker.planning import fleet
-from worker.planning import replica_capacity as rating
+from worker.planning import replica_capacity as capacity
 from worker.planning.day import CountedDay, Span
 from worker.planning.plan import Offer, make_plan
 from worker.planning.replica_capacity import Goal
@@ -27,8 +27,8 @@ GPU_OFFER = Offer("gpu.json", profile_of(GPU, device="cuda", host=Host(token_wal
 
 @pytest.fixture(autouse=True)
 def small_and_fake(monkeypatch):
-    monkeypatch.setattr(rating, "_TICKETS", 800)
-    monkeypatch.setattr(rating, "_TICKETS_PER_PLACE", 10)
+    monkeypatch.setattr(capacity, "_TICKETS", 800)
+    monkeypatch.setattr(capacity, "_TICKETS_PER_PLACE", 10)
     monkeypatch.setattr(fleet, "_PEAK_TICKETS", 800)
     model = FakeModel()
     tokenizing = texts.Tokenizing(model.identity.digest, model.cleaning, model)
@@ -55,10 +55,10 @@ def test_replicas_follow_the_load_and_pay_for_starting():
     assert plan.chosen.cost == pytest.approx((10 + 5 * 0.1) * 0.1)
     assert plan.chosen.fleet.device_hours_at_peak == 24
     assert plan.chosen.fleet.p99_ms <= 300
-    assert plan.lag_threshold == pytest.approx(0.4 * plan.chosen.rating.safe_per_s, abs=1)
+    assert plan.lag_threshold == pytest.approx(0.4 * plan.chosen.capacity.safe_per_s, abs=1)
     unbatched = plan.baselines[0]
-    assert unbatched.rating.capacity_per_s == pytest.approx(100)
-    assert plan.chosen.rating.safe_per_s > unbatched.rating.safe_per_s
+    assert unbatched.capacity.max_per_s == pytest.approx(100)
+    assert plan.chosen.capacity.safe_per_s > unbatched.capacity.safe_per_s
 
 
 def test_partitions_that_do_not_divide_cost_replicas():

@@ -160,7 +160,7 @@ class Rig:
     def lag(self):
         return group_lag(self.brokers, self.kafka.group, self.topic)
 
-    def checkpoint(self, partition=0):
+    def commit_point(self, partition=0):
         config = {"bootstrap.servers": self.brokers, "group.id": self.kafka.group}
         with contextlib.closing(Consumer(config)) as consumer:
             return positions.committed(consumer, self.topic, [partition], 60).get(partition)

@@ -118,7 +118,7 @@ def test_a_failed_write_leaves_the_earlier_model(cli, encoder, few_tickets, tmp_
         (["--mode", "full", "--learning-rate", "nan"], "--learning-rate: expected"),
         (["--mode", "full", "--rank", 0], "--rank: expected 1 to 256"),
         (["--seed", -1], "--seed: expected"),
-        (["--max-ticket-tokens", 100], "above the model's window of 66"),
+        (["--max-ticket-tokens", 100], "above the model's token limit of 66"),
         (["--device", "cuda:63"], "is not there"),
     ],
 )

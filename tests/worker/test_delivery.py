@@ -70,7 +70,7 @@ def test_aborted_input_is_never_labelled_and_lag_reaches_zero(rig, guarantee):
         producer.produce(rig.topic, ticket(name)[1])
         producer.flush(60)
         (producer.abort_transaction if "aborted" in name else producer.commit_transaction)(60)
-    wait_until(lambda: (found := rig.checkpoint()) and found.offset == 8)
+    wait_until(lambda: (found := rig.commit_point()) and found.offset == 8)
     assert rig.label_counts() == {"kept": 1, "kept too": 1}
     assert (rig.lag(), worker.total("overtaken_offsets_total")) == (0, 0)
 
@@ -163,7 +163,7 @@ def test_a_backfill_covers_its_times_and_no_more(rig):
     rig.send([{"value": ticket(n)[1], "timestamp": base_ms + 1000 * n} for n in range(10)])
     assert rig.start(start_from=base_ms + 3000, until=base_ms + 7000).ended() is None
     assert sorted(rig.label_counts()) == ["3", "4", "5", "6"]
-    assert rig.checkpoint().offset == 7
+    assert rig.commit_point().offset == 7
 
 
 def test_a_backfill_to_a_time_ahead_waits_for_it(rig):

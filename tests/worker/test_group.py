@@ -99,7 +99,7 @@ def test_a_revoke_while_5_runs_and_6_to_9_are_done(brokers, make_rig, guarantee)
 
     second = rig.start(free := FakeModel(), **settings)
     assert free.at_gate.wait(60)
-    assert [(c.offset, c.done) for c in map(rig.checkpoint, (0, 1))] == [(5, {6, 7, 8, 9})] * 2
+    assert [(c.offset, c.done) for c in map(rig.commit_point, (0, 1))] == [(5, {6, 7, 8, 9})] * 2
     rig.send(on_partitions([ticket(10)], [0, 1]))
     first.wait_for("labels_total", 19)  # the partition that stayed flows, with its 5 still running
     free.gate.set()

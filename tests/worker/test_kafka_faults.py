@@ -117,7 +117,7 @@ def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):
     with contextlib.closing(Consumer(config)) as consumer:
         consumer.commit(offsets=[TopicPartition(rig.topic, 0, 500)], asynchronous=False)
     rig.start().wait_for("labels_total", 3)
-    wait_until(lambda: rig.checkpoint().offset == 3)
+    wait_until(lambda: rig.commit_point().offset == 3)
     assert "went back" in caplog.text
 
 

@@ -108,7 +108,7 @@ def test_a_ticket_that_kills_the_process_is_found(brokers, make_rig, guarantee):
     (letter,) = rig.dead_letters()
     assert (letter["dlq.id"], letter["dlq.reason"]) == ("killer", "crashed_worker")
     assert len(rig.label_counts()) == 24
-    assert (rig.checkpoint(0).suspect, rig.checkpoint(1).suspect) == (None, None)
+    assert (rig.commit_point(0).suspect, rig.commit_point(1).suspect) == (None, None)
 
 
 def test_a_ticket_that_hangs_is_found(rig):
@@ -116,7 +116,9 @@ def test_a_ticket_that_hangs_is_found(rig):
     assert restart_until_it_ends(rig, inference_timeout_s=1, drain_timeout_s=8)[:-1] == [1] * 4
     assert [letter["dlq.id"] for letter in rig.dead_letters()] == ["hangs"]
     assert rig.label_counts() == {"sound": 1}
-    assert rig.checkpoint().starts == 0, "tickets stop running singly at the partition's end"
+    assert rig.commit_point().restart_count == 0, (
+        "tickets stop running singly at the partition's end"
+    )
 
 
 def test_skip_is_the_way_out(rig):

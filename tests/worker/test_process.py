@@ -24,9 +24,9 @@ def test_sigterm_drains_commits_and_exits_0(rig, guarantee):
     )
     process.send_signal(signal.SIGTERM)
     assert process.wait(60) == 0
-    checkpoint = rig.checkpoint()
-    assert 256 <= checkpoint.offset == len(rig.labels()) + 1 < 3000
-    assert (checkpoint.done, checkpoint.starts) == (frozenset(), 0)
+    commit_point = rig.commit_point()
+    assert 256 <= commit_point.offset == len(rig.labels()) + 1 < 3000
+    assert (commit_point.done, commit_point.restart_count) == (frozenset(), 0)
     messages = [json.loads(line)["message"] for line in process.log().splitlines()]
     assert {"Ready", "Dead letter", "Stopped"} <= set(messages)
     assert "private" not in process.log()
@@ -123,7 +123,7 @@ def test_a_dry_run_counts_reasons_and_leaves_no_trace(rig, capsys, monkeypatch):
     )
     assert main(["run", *rig.flags(dry_run=3, text_field="body")]) == 0
     assert f"2  label {label_of('words')}" in capsys.readouterr().out
-    assert (rig.output(), rig.dead_letters(), rig.checkpoint()) == ([], [], None)
+    assert (rig.output(), rig.dead_letters(), rig.commit_point()) == ([], [], None)
     groups = AdminClient({"bootstrap.servers": rig.brokers})
     assert rig.kafka.group not in [g.group_id for g in groups.list_consumer_groups().result().valid]
 

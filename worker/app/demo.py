@@ -29,7 +29,7 @@ _SILENCE_S = 120
 
 
 @dataclass
-class Outcome:
+class DemoResult:
     metrics: Metrics
     sent: int = 0
     too_large: list[int] = field(default_factory=list)  # lines that were not sent
@@ -54,12 +54,12 @@ def run_demo(
     settings: Settings,
     model: Classifier,
     on_progress: Callable[[int], object],
-) -> Outcome:
+) -> DemoResult:
     """Raises StopError unless every record that was sent came out, once."""
     with contextlib.ExitStack() as stack:
         worker, check_worker = stack.enter_context(embedded_worker(settings, model))
         kafka = worker.settings.kafka
-        reader = stack.enter_context(contextlib.closing(_Reader(kafka, Outcome(worker.metrics))))
+        reader = stack.enter_context(contextlib.closing(_Reader(kafka, DemoResult(worker.metrics))))
         publisher = Publisher(kafka, settings.messages)
         outcome, started = reader.outcome, time.monotonic()
         for batch in _rounds(records):
@@ -85,7 +85,7 @@ def _rounds(records: Iterable[FileRecord]) -> Iterator[list[FileRecord]]:
 
 
 class _Reader:
-    def __init__(self, kafka: KafkaSettings, outcome: Outcome) -> None:
+    def __init__(self, kafka: KafkaSettings, outcome: DemoResult) -> None:
         self.outcome = outcome
         self._dlq_topic = kafka.dlq_topic
         self._sources: set[tuple[int, int]] = set()  # partition and offset, in this round

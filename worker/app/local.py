@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from worker.delivery.commit_point import Checkpoint
+from worker.delivery.commit_point import CommitPoint
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Classifier
@@ -53,10 +53,10 @@ class _Ends:
         self.failure: Exception | None = None
         self._parts = parts
         self._emit = emit
-        self._ledger = parts.books.ledgers[_TOPIC, 0] = Ledger(
-            _TOPIC, 0, Checkpoint(0), stored=True
+        self._ledger = parts.partitions.by_partition[_TOPIC, 0] = Ledger(
+            _TOPIC, 0, CommitPoint(0), stored=True
         )
-        self._incoming: queue.Queue[Record | None] = queue.Queue(parts.books.window)
+        self._incoming: queue.Queue[Record | None] = queue.Queue(parts.partitions.in_flight_limit)
         self._originals: dict[int, Record] = {}
         self._unemitted: deque[Job] = deque()
         self._ended = self._closed = False
@@ -82,15 +82,15 @@ class _Ends:
         return str(self._originals[record.offset].offset)
 
     def tick(self) -> None:
-        books, done = self._parts.books, []
-        books.outbox.clear()
+        partitions, done = self._parts.partitions, []
+        partitions.outbox.clear()
         while self._unemitted and self._unemitted[0].record.offset in self._ledger.sent:
             done.append(job := self._unemitted.popleft())
             self._emit(self._originals.pop(job.record.offset), job)
             self._ledger.finish(job)
         if done or self._parts.coordinator.awaits_commit:
             self._parts.observer.finished(done)
-            self._parts.coordinator.committed(books.offsets_commit([_TOPIC]))
+            self._parts.coordinator.committed(partitions.offsets_commit([_TOPIC]))
 
     def close(self) -> None:
         self._closed = True

@@ -38,7 +38,7 @@ def with_read_cost(profile: Profile, model: Classifier, texts: Sequence[str]) ->
     gap_s = max(_LEAST_GAP_S, engine_s / _LOAD)
     sent = list(itertools.islice(itertools.cycle(texts), max(1, round(_SECONDS / gap_s))))
     metered = _Metered(model)
-    cpu_s = _cpu_s_of_trickle(cast(Classifier, metered), sent, gap_s)
+    cpu_s = _cpu_s_of_lone_tickets(cast(Classifier, metered), sent, gap_s)
     known_s = sum(
         batch.cpu_s * (1 + host.polling_cores)
         + host.batch_cpu_s
@@ -50,7 +50,7 @@ def with_read_cost(profile: Profile, model: Classifier, texts: Sequence[str]) ->
     return dataclasses.replace(profile, host=dataclasses.replace(host, read_cpu_s=read_cpu_s))
 
 
-def _cpu_s_of_trickle(model: Classifier, texts: Sequence[str], gap_s: float) -> float:
+def _cpu_s_of_lone_tickets(model: Classifier, texts: Sequence[str], gap_s: float) -> float:
     """Of every thread but this one, which sends."""
     settings = Settings(batching=BatchingSettings(max_wait_ms=0))
     with _quiet(), embedded_worker(settings, model, round(1000 * gap_s)) as (worker, check):

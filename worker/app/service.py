@@ -164,7 +164,9 @@ class Worker:
                 source.poll_without_reading()
 
         self.stop()
-        parts.coordinator.give_up(parts.books.ledgers.values(), self.health.maybe_hanging())
+        parts.coordinator.give_up(
+            parts.partitions.by_partition.values(), self.health.maybe_hanging()
+        )
         if not committer.settle_all(wait_s, poll):
             raise StopError(
                 "Kafka did not take the last commit in time. No ticket is lost: the next worker "

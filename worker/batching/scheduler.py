@@ -25,7 +25,7 @@ class Limits:
 
 
 @dataclass(eq=False)
-class Batch(Generic[W]):
+class MicroBatch(Generic[W]):
     tickets: list[W]
     lane: str
     bucket: str
@@ -70,7 +70,7 @@ class Scheduler(Generic[W]):
             due_s = min(due_s, ticket.deadline_s - needed_s)
         queue.buckets.push(ticket, due_s)
 
-    def next_batch(self, now: float) -> Batch[W] | None:
+    def next_batch(self, now: float) -> MicroBatch[W] | None:
         ready = [
             (queue, *found)
             for queue in self._queues.values()
@@ -80,7 +80,7 @@ class Scheduler(Generic[W]):
             return None
         most_owed = max(ready, key=lambda candidate: candidate[0].owed_tokens)
         queue, bucket, reason = most_owed if most_owed[0].owed_tokens > 0 else ready[0]
-        batch = Batch(self._take(queue, bucket), queue.lane.name, bucket.name, reason)
+        batch = MicroBatch(self._take(queue, bucket), queue.lane.name, bucket.name, reason)
         cost = batch.processed_tokens(self.limits.pads)
         for waiting, _, _ in ready:
             waiting.owed_tokens += waiting.lane.share * cost

@@ -28,7 +28,7 @@ COMMANDS = {
     "train": "Fit a model to labelled tickets.",
     "eval": "Score a model on labelled tickets, or compare two.",
     "dlq": "List, export and replay dead letters.",
-    "doctor": "Check a deployment's settings, and say how to mend them.",
+    "doctor": "Check a deployment's settings, and say how to fix them.",
     "status": "Show the group's workers, lag and time to drain.",
     "tune": "Measure this device, and save a profile.",
     "record": "Save a topic's arrival times and token lengths, with no text.",

@@ -19,7 +19,7 @@ from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
 
 if TYPE_CHECKING:
-    from worker.app.demo import Outcome
+    from worker.app.demo import DemoResult
 
 SETTINGS = (MessageSettings, ModelSettings, "max_batch_size", "max_batch_tokens", "max_wait_ms")
 EXAMPLES = """\
@@ -67,7 +67,7 @@ def _table(out: Console, title: str, *columns: str) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
 
 
-def _show_labels(out: Console, outcome: "Outcome", texts: dict[str, str]) -> None:
+def _show_labels(out: Console, outcome: "DemoResult", texts: dict[str, str]) -> None:
     if not outcome.labels:
         return
     order = {ticket_id: index for index, ticket_id in enumerate(texts)}
@@ -82,7 +82,7 @@ def _show_labels(out: Console, outcome: "Outcome", texts: dict[str, str]) -> Non
     out.print(one_line(f"In all: {counts}", 500))
 
 
-def _show_dead_letters(out: Console, outcome: "Outcome") -> None:
+def _show_dead_letters(out: Console, outcome: "DemoResult") -> None:
     if outcome.dead_letters:
         table = _table(out, "Dead letters", "Reason", "Detail")
         for headers in outcome.dead_letters[:_SHOWN_LETTERS]:
@@ -90,7 +90,7 @@ def _show_dead_letters(out: Console, outcome: "Outcome") -> None:
         out.print(table)
 
 
-def _show_batches(out: Console, outcome: "Outcome") -> None:
+def _show_batches(out: Console, outcome: "DemoResult") -> None:
     total = outcome.metrics.total
     if not (processed := total("processed_tokens_total")):
         return
@@ -106,7 +106,7 @@ def _show_batches(out: Console, outcome: "Outcome") -> None:
     out.print(f"{useful:,.0f} tokens, {1 - useful / processed:.0%} padding")
 
 
-def _show_totals(out: Console, outcome: "Outcome") -> None:
+def _show_totals(out: Console, outcome: "DemoResult") -> None:
     parts = [f"{outcome.classes.total():,} labels", f"{outcome.reasons.total():,} dead letters"]
     parts += [f"{outcome.tombstones:,} tombstones"] * bool(outcome.tombstones)
     parts += [f"{outcome.skipped:,} skipped"] * bool(outcome.skipped)

@@ -18,7 +18,7 @@ from worker.errors import StopError, UsageError
 from worker.files import exported
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import read_topic
-from worker.kafka.tools.replay import Outcome, Replay
+from worker.kafka.tools.replay import Replay, ReplayCounts
 from worker.messages.letters import DeadLetter, Selection
 from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
@@ -29,7 +29,7 @@ SETTINGS = ()  # they follow the action's name, so each action takes them
 EXAMPLES = """\
   ticket-worker dlq list --since 2h
   ticket-worker dlq replay --reason inference_failed --to tickets --dry-run
-  ticket-worker dlq export mend.jsonl --reason invalid_json && ticket-worker send mend.jsonl"""
+  ticket-worker dlq export fix.jsonl --reason invalid_json && ticket-worker send fix.jsonl"""
 
 _ROWS_SHOWN = 20
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"Show the newest N. Default: {_ROWS_SHOWN}, or all with --json.",
     )
     listing.add_argument("--json", action="store_true", help="Print a line of JSON for each.")
-    export = _add_action(actions, "export", "Save dead letters, to be mended and sent again.")
+    export = _add_action(actions, "export", "Save dead letters, to be fixed and sent again.")
     export.add_argument("file", metavar="FILE", help="A new file. - is standard output.")
     replay = _add_action(actions, "replay", "Publish the original records again, once each.")
     replay.add_argument(
@@ -170,13 +170,13 @@ def _export(letters: Iterator[DeadLetter], path: str) -> int:
             record = letter.record
             file.write(exported.line(about, record.key, record.value, letter.replay_headers()))
             count += 1
-    _tell(f"Exported {count:,}. Mend each `value`, then publish the file with `send`.")
+    _tell(f"Exported {count:,}. Fix each `value`, then publish the file with `send`.")
     return _report_refused(refused)
 
 
 @contextlib.contextmanager
 def _new_file(path: str) -> Iterator[BinaryIO]:
-    """Private, as it holds ticket text, and never over a file that someone may have mended."""
+    """Private, as it holds ticket text, and never over a file that someone may have fixed."""
     if path == "-":
         yield sys.stdout.buffer
         return
@@ -211,7 +211,7 @@ def _replay(
     return _report_refused(replay.outcome.refused)
 
 
-def _report(outcome: Outcome, verb: str, target: str) -> None:
+def _report(outcome: ReplayCounts, verb: str, target: str) -> None:
     reasons = f" ({_counted(outcome.sent)})" if outcome.sent else ""
     _show(f"{verb} {outcome.sent.total():,} to {target}{reasons}.")
     if outcome.sent_before:

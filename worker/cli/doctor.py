@@ -1,4 +1,4 @@
-"""`doctor`: check what `run` would need with the same settings, and say how to mend it."""
+"""`doctor`: check what `run` would need with the same settings, and say how to fix it."""
 
 import argparse
 from collections.abc import Iterator

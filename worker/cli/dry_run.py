@@ -12,7 +12,7 @@ from worker.messages.decode import Decoder
 from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
 
-Outcome = tuple[Record, Decoded | None, Prediction | None]
+Preview = tuple[Record, Decoded | None, Prediction | None]
 
 
 def dry_run(settings: Settings, count: int) -> int:
@@ -23,7 +23,7 @@ def dry_run(settings: Settings, count: int) -> int:
     if not sample.pending:
         print(f"Group {settings.kafka.group} has nothing left to read. These are recent records.")
     counts: Counter[str] = Counter()
-    for record, content, prediction in _outcomes(sample.records, settings):
+    for record, content, prediction in _previews(sample.records, settings):
         kind, detail = _describe(content, prediction)
         counts[kind] += 1
         print(one_line(f"{record.topic}:{record.partition}:{record.offset} {kind}: {detail}", 600))
@@ -33,22 +33,22 @@ def dry_run(settings: Settings, count: int) -> int:
     return 0
 
 
-def _outcomes(records: list[Record], settings: Settings) -> list[Outcome]:
+def _previews(records: list[Record], settings: Settings) -> list[Preview]:
     decoder = Decoder(settings.messages, settings.model.cleaning())
     decoded = [decoder.decode(record.key, record.value) for record in records]
     if not any(isinstance(content, Ticket) for content in decoded):
         # With a wrong --text-field, the answer need not wait for a model.
         return [(record, content, None) for record, content in zip(records, decoded, strict=True)]
-    outcomes: list[Outcome] = []
+    previews: list[Preview] = []
     with progress() as bar:
         task = bar.add_task("Labelling", total=len(records))
 
         def keep(record: Record, job: Job) -> None:
-            outcomes.append((record, job.content, job.prediction))
+            previews.append((record, job.content, job.prediction))
             bar.advance(task)
 
         label_records(records, settings, load_model(settings.model), keep)
-    return outcomes
+    return previews
 
 
 def _describe(content: Decoded | None, prediction: Prediction | None) -> tuple[str, str]:

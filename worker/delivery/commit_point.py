@@ -10,7 +10,7 @@ import orjson
 from worker.errors import StopError
 
 FORMAT_VERSION = 1
-# Offsets past the committed one that a checkpoint can mark as done. The bitmap is 2 KiB at
+# Offsets past the committed one that a commit point can mark as done. The bitmap is 2 KiB at
 # worst, which in base64 stays inside the 4,095 bytes that a broker stores by default.
 SPAN = 16_384
 
@@ -23,10 +23,10 @@ class Suspect(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class CommitPoint:
     offset: int
     done: frozenset[int] = frozenset()  # finished already, at or past `offset`
-    starts: int = 0  # owners in a row that ran tickets here and made no progress
+    restart_count: int = 0  # owners in a row that ran tickets here and made no progress
     suspect: Suspect | None = None
 
     def metadata(self) -> str:
@@ -37,14 +37,14 @@ class Checkpoint:
                 byte, bit = divmod(offset - self.offset, 8)
                 bitmap[byte] |= 1 << bit
             stored["done"] = base64.b64encode(zlib.compress(bitmap)).decode()
-        if self.starts:
-            stored["starts"] = self.starts
+        if self.restart_count:
+            stored["starts"] = self.restart_count
         if self.suspect:
             stored["suspect"] = list(self.suspect)
         return orjson.dumps(stored).decode()
 
     @classmethod
-    def from_commit(cls, offset: int, metadata: str | None) -> "Checkpoint":
+    def from_commit(cls, offset: int, metadata: str | None) -> "CommitPoint":
         """Another program's metadata, or ours left beside a moved offset, says nothing."""
         try:
             stored = orjson.loads(metadata or "")

@@ -6,19 +6,19 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from worker.batching.buckets import bucket_of
-from worker.batching.scheduler import Batch, Scheduler
-from worker.delivery.dead_letter_limit import FloodLimit
+from worker.batching.scheduler import MicroBatch, Scheduler
+from worker.delivery.dead_letter_limit import DeadLetterLimit
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Classifier, Prediction
-from worker.delivery.partition_ledgers import Books, Commit
+from worker.delivery.partition_ledgers import Commit, PartitionLedgers
 from worker.delivery.quarantine import Quarantine
 from worker.delivery.records import Rejection, Ticket, Tombstone
 
 _CEILING_RECOVERY = 1.01  # per good batch: about 70 of them undo one halving
 
 
-def runs_alone(batch: Batch[Job]) -> bool:
+def runs_alone(batch: MicroBatch[Job]) -> bool:
     """One ticket with nothing beside it on the device, so that a failure is its own."""
     return len(batch.tickets) == 1 and batch.reason in ("retry", "quarantine")
 
@@ -26,20 +26,20 @@ def runs_alone(batch: Batch[Job]) -> bool:
 class Coordinator:
     def __init__(
         self,
-        books: Books,
+        partitions: PartitionLedgers,
         scheduler: Scheduler[Job],
         model: Classifier,
         max_attempts: int = 3,
         max_dead_letter_share: float | None = None,
     ) -> None:
-        self.books = books
+        self.partitions = partitions
         self.scheduler = scheduler
         self.model = model
-        self.running: set[Batch[Job]] = set()
+        self.running: set[MicroBatch[Job]] = set()
         self._max_attempts = max_attempts
-        self._flood = FloodLimit(max_dead_letter_share)
-        self._quarantine = Quarantine(books)
-        self._retries: deque[Batch[Job]] = deque()
+        self._dead_letter_limit = DeadLetterLimit(max_dead_letter_share)
+        self._quarantine = Quarantine(partitions)
+        self._retries: deque[MicroBatch[Job]] = deque()
         self._stale: list[Job] = []
 
     @property
@@ -52,7 +52,7 @@ class Coordinator:
             if not job.ledger.owned:
                 continue
             if job.ordered_by is None:
-                self._flood.records += 1
+                self._dead_letter_limit.records += 1
                 if isinstance(job.content, Ticket | Tombstone):
                     job.ledger.keep_order(job, job.content.id)
             if not isinstance(job.content, Ticket):
@@ -60,7 +60,7 @@ class Coordinator:
             elif not self._expire(job, now):
                 self._admit(job)
 
-    def next_batch(self, now: float) -> Batch[Job] | None:
+    def next_batch(self, now: float) -> MicroBatch[Job] | None:
         if self.device_is_taken():
             return None
         if self._quarantine.active:
@@ -86,7 +86,9 @@ class Coordinator:
         blocked = self._quarantine.active or self._retries or self.device_is_taken()
         return math.inf if blocked else self.scheduler.next_due_s()
 
-    def completed(self, batch: Batch[Job], results: Sequence[Prediction], seconds: float) -> None:
+    def completed(
+        self, batch: MicroBatch[Job], results: Sequence[Prediction], seconds: float
+    ) -> None:
         self._returned(batch)
         self.scheduler.observe(batch.processed_tokens(self.scheduler.limits.pads), seconds)
         self.scheduler.token_ceiling *= _CEILING_RECOVERY
@@ -94,7 +96,7 @@ class Coordinator:
             job.prediction = prediction
             self._resolve(job)
 
-    def failed(self, batch: Batch[Job], cause: str, *, out_of_memory: bool) -> None:
+    def failed(self, batch: MicroBatch[Job], cause: str, *, out_of_memory: bool) -> None:
         """A batch raised. Report one that ran alone only after a known-good probe has passed."""
         self._returned(batch)
         jobs = batch.tickets
@@ -113,15 +115,15 @@ class Coordinator:
                 jobs[0],
                 "inference_failed",
                 f"The model failed on this ticket alone ({cause}) while a known-good one passed; "
-                "mend the model or the ticket, then replay it.",
+                "fix the model or the ticket, then replay it.",
             )
 
     def committed(self, commit: Commit) -> None:
-        self.books.committed(commit)
+        self.partitions.committed(commit)
         for job in self._quarantine.after_commit():
             self._admit(job)
 
-    def give_up(self, ledgers: Collection[Ledger], hanging: Iterable[Batch[Job]] = ()) -> None:
+    def give_up(self, ledgers: Collection[Ledger], hanging: Iterable[MicroBatch[Job]] = ()) -> None:
         """Stop work on partitions. What was sent can still be committed, until they are closed."""
         ledgers = [ledger for ledger in ledgers if ledger.owned]
         for ledger in ledgers:
@@ -145,7 +147,7 @@ class Coordinator:
         elif not self._quarantine.holds_back(job):
             self.scheduler.add(job)
 
-    def _next_scheduled(self, now: float) -> Batch[Job] | None:
+    def _next_scheduled(self, now: float) -> MicroBatch[Job] | None:
         while batch := self.scheduler.next_batch(now):
             batch.tickets = [job for job in batch.tickets if not self._expire(job, now)]
             if batch.tickets:
@@ -162,20 +164,20 @@ class Coordinator:
             self._retries.popleft()
         return False
 
-    def _next_trial(self) -> Batch[Job] | None:
+    def _next_trial(self) -> MicroBatch[Job] | None:
         if self.running:
             return None
         while culprit := self._quarantine.name_next():
             self._blame(
                 culprit,
                 "crashed_worker",
-                "Workers died or hung each time that this ticket ran alone; mend the model or "
+                "Workers died or hung each time that this ticket ran alone; fix the model or "
                 "the ticket, then replay it.",
             )
         job = self._quarantine.next_trial()
-        return Batch([job], job.lane, bucket_of(job.tokens), "quarantine") if job else None
+        return MicroBatch([job], job.lane, bucket_of(job.tokens), "quarantine") if job else None
 
-    def _returned(self, batch: Batch[Job]) -> None:
+    def _returned(self, batch: MicroBatch[Job]) -> None:
         self.running.remove(batch)
         if batch.reason == "quarantine":
             self._quarantine.survived()
@@ -196,5 +198,5 @@ class Coordinator:
         if not job.ledger.owned:
             return
         if isinstance(job.content, Rejection):
-            self._flood.count_dead_letter()
-        self.books.outbox.extend(job.ledger.resolve(job))
+            self._dead_letter_limit.count_dead_letter()
+        self.partitions.outbox.extend(job.ledger.resolve(job))

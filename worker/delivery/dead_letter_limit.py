@@ -7,7 +7,7 @@ from worker.errors import StopError
 _WINDOW, _MINIMUM = 1000, 100
 
 
-class FloodLimit:
+class DeadLetterLimit:
     def __init__(self, max_share: float | None) -> None:
         self.records = 0  # counted as they are decoded, since rejections overtake labels
         self._max_share = max_share

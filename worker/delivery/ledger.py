@@ -6,13 +6,13 @@ A record is *open* until its result may go out, then *sent* until the broker has
 import heapq
 from collections import OrderedDict, deque
 
-from worker.delivery.commit_point import SPAN, Checkpoint, Suspect
+from worker.delivery.commit_point import SPAN, CommitPoint, Suspect
 from worker.delivery.job import Job
 from worker.delivery.records import Record
 
 
 class Ledger:
-    def __init__(self, topic: str, partition: int, start: Checkpoint, *, stored: bool) -> None:
+    def __init__(self, topic: str, partition: int, start: CommitPoint, *, stored: bool) -> None:
         """`stored` says whether the broker already holds `start`."""
         self.topic = topic
         self.partition = partition
@@ -25,9 +25,9 @@ class Ledger:
         self.open: OrderedDict[int, Job] = OrderedDict()
         self.sent: dict[int, Job] = {}
         self.held_bytes = 0
-        self.starts = start.starts
+        self.restart_count = start.restart_count
         self.suspect: Suspect | None = start.suspect
-        self.progress_offset: int | None = None  # passing it clears `starts`
+        self.progress_offset: int | None = None  # passing it clears `restart_count`
         self._done = set(start.done)
         self._by_id: dict[str, deque[Job]] = {}
         self._too_far: list[int] = []
@@ -67,18 +67,18 @@ class Ledger:
         self._done.add(job.record.offset)
         self.held_bytes -= _size(job.record)
 
-    def checkpoint(self, *, with_sent: bool) -> Checkpoint:
+    def commit_point(self, *, with_sent: bool) -> CommitPoint:
         """What to commit. Only a transaction that holds the sent results may count them."""
         unfinished = min(self._oldest_open(), min(self.sent, default=self.next_offset))
         self._done = {offset for offset in self._done if offset >= unfinished}
         offset = self._oldest_open() if with_sent else unfinished
         done = self._done | self.sent.keys() if with_sent else self._done
         if self.progress_offset is not None and offset > self.progress_offset:
-            self.starts = 0
-        return Checkpoint(
+            self.restart_count = 0
+        return CommitPoint(
             offset,
             frozenset(other for other in done if offset <= other < offset + SPAN),
-            self.starts,
+            self.restart_count,
             self.suspect if self.suspect and self.suspect.offset >= offset else None,
         )
 
@@ -92,7 +92,7 @@ class Ledger:
         while queue and queue[0].resolved:
             offset = queue[0].record.offset
             if offset >= self._oldest_open() + SPAN:
-                # No checkpoint could record it yet, so the next owner would repeat it.
+                # No commit point could record it yet, so the next owner would repeat it.
                 heapq.heappush(self._too_far, offset)
                 return
             self.sent[offset] = self.open.pop(offset)

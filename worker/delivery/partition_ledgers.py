@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from worker.delivery.commit_point import Checkpoint
+from worker.delivery.commit_point import CommitPoint
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 
@@ -13,15 +13,17 @@ MAX_HELD_BYTES = 64 << 20
 
 @dataclass
 class Commit:
-    checkpoints: dict[Ledger, Checkpoint]
+    commit_points: dict[Ledger, CommitPoint]
     jobs: list[Job] = field(default_factory=list)  # the results inside a transaction
 
 
-class Books:
-    def __init__(self, window: int, sent_windows: int = 2) -> None:
-        self.window = window  # open records a topic may have
-        self._max_sent = sent_windows * window  # results of a topic that may wait for the broker
-        self.ledgers: dict[tuple[str, int], Ledger] = {}
+class PartitionLedgers:
+    def __init__(self, in_flight_limit: int, sent_multiple: int = 2) -> None:
+        self.in_flight_limit = in_flight_limit  # open records a topic may have
+        self._max_sent = (
+            sent_multiple * in_flight_limit
+        )  # results of a topic that may wait for the broker
+        self.by_partition: dict[tuple[str, int], Ledger] = {}
         self.outbox: deque[Job] = deque()
 
     @property
@@ -30,7 +32,7 @@ class Books:
         return len(self.outbox) >= self._max_sent // 2
 
     def of_topic(self, topic: str) -> list[Ledger]:
-        return [ledger for ledger in self.ledgers.values() if ledger.topic == topic]
+        return [ledger for ledger in self.by_partition.values() if ledger.topic == topic]
 
     def room(self, topic: str) -> int:
         """How many more records to read. Each topic has its own, so none hides another."""
@@ -39,32 +41,32 @@ class Books:
             return 0
         if sum(len(ledger.sent) for ledger in ledgers) >= self._max_sent:
             return 0
-        return max(0, self.window - sum(len(ledger.open) for ledger in ledgers))
+        return max(0, self.in_flight_limit - sum(len(ledger.open) for ledger in ledgers))
 
     def unfinished(self) -> int:
-        return sum(len(ledger.open) + len(ledger.sent) for ledger in self.ledgers.values())
+        return sum(len(ledger.open) + len(ledger.sent) for ledger in self.by_partition.values())
 
     def close(self, ledgers: Collection[Ledger]) -> None:
         """Forget partitions, with those of their results that no producer has yet."""
         for ledger in filter(self._holds, ledgers):
-            del self.ledgers[ledger.topic, ledger.partition]
+            del self.by_partition[ledger.topic, ledger.partition]
         self.outbox = deque(job for job in self.outbox if self._holds(job.ledger))
 
     def settled(self, ledgers: Collection[Ledger]) -> bool:
         """Whether the broker knows all that was done for these partitions."""
         return all(
-            not ledger.sent and ledger.committed == ledger.checkpoint(with_sent=False)
+            not ledger.sent and ledger.committed == ledger.commit_point(with_sent=False)
             for ledger in ledgers
         )
 
     def offsets_commit(self, topics: Collection[str]) -> Commit:
-        """At-least-once: the checkpoints that changed, counting acknowledged results only."""
+        """At-least-once: the commit points that changed, counting acknowledged results only."""
         return Commit(self._changed(topics, with_sent=False))
 
     def transaction(self, topics: Collection[str]) -> Commit:
-        """Exactly-once: the waiting results of `topics`, and checkpoints that count them.
+        """Exactly-once: the waiting results of `topics`, and commit points that count them.
 
-        One may be open at a time. Every result changes its partition's checkpoint, so the
+        One may be open at a time. Every result changes its partition's commit point, so the
         offsets, which are what fences a stale worker, always travel with it.
         """
         jobs = [job for job in self.outbox if job.ledger.topic in topics]
@@ -74,12 +76,12 @@ class Books:
     def committed(self, commit: Commit) -> None:
         for job in commit.jobs:
             job.ledger.finish(job)
-        for ledger, checkpoint in commit.checkpoints.items():
-            ledger.committed, ledger.committed_offset = checkpoint, checkpoint.offset
+        for ledger, commit_point in commit.commit_points.items():
+            ledger.committed, ledger.committed_offset = commit_point, commit_point.offset
 
     def refused(self, commit: Commit) -> None:
         self.send_again(commit.jobs)
-        for ledger in commit.checkpoints:
+        for ledger in commit.commit_points:
             ledger.committed = None  # a commit that timed out may have landed all the same
 
     def send_again(self, jobs: Sequence[Job]) -> None:
@@ -87,9 +89,9 @@ class Books:
         self.outbox.extendleft(job for job in reversed(jobs) if self._holds(job.ledger))
 
     def _holds(self, ledger: Ledger) -> bool:
-        return self.ledgers.get((ledger.topic, ledger.partition)) is ledger
+        return self.by_partition.get((ledger.topic, ledger.partition)) is ledger
 
-    def _changed(self, topics: Collection[str], *, with_sent: bool) -> dict[Ledger, Checkpoint]:
-        ledgers = [ledger for ledger in self.ledgers.values() if ledger.topic in topics]
-        latest = {ledger: ledger.checkpoint(with_sent=with_sent) for ledger in ledgers}
+    def _changed(self, topics: Collection[str], *, with_sent: bool) -> dict[Ledger, CommitPoint]:
+        ledgers = [ledger for ledger in self.by_partition.values() if ledger.topic in topics]
+        latest = {ledger: ledger.commit_point(with_sent=with_sent) for ledger in ledgers}
         return {ledger: new for ledger, new in latest.items() if new != ledger.committed}

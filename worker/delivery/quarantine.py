@@ -1,7 +1,7 @@
 """Finds a ticket that kills or hangs the process, by leaving notes in the commit metadata.
 
 An owner commits a count of starts before it runs a partition's first ticket, and progress clears
-the count. After CAREFUL_AFTER_STARTS such starts, tickets run one at a time with nothing beside
+the count. After CAREFUL_AFTER_RESTARTS such starts, tickets run one at a time with nothing beside
 them, each named in a commit first. One that was named BLAME_AFTER_TRIES times is to blame. Both
 are 2, so that it takes four kills from outside, the last two on one ticket, to blame a sound one.
 """
@@ -12,15 +12,15 @@ from collections.abc import Collection
 from worker.delivery.commit_point import Suspect
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
-from worker.delivery.partition_ledgers import Books
+from worker.delivery.partition_ledgers import PartitionLedgers
 
-CAREFUL_AFTER_STARTS = 2
+CAREFUL_AFTER_RESTARTS = 2
 BLAME_AFTER_TRIES = 2
 
 
 class Quarantine:
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, partitions: PartitionLedgers) -> None:
+        self._partitions = partitions
         self._starting: dict[Ledger, list[Job]] = {}  # until the start is committed
         self._careful_left: dict[Ledger, int] = {}  # of the partitions that have started
         self._waiting: deque[Job] = deque()
@@ -42,7 +42,7 @@ class Quarantine:
         ledger = job.ledger
         careful_left = self._careful_left.get(ledger)
         if careful_left is None:
-            ledger.starts = ledger.inherited.starts + 1
+            ledger.restart_count = ledger.inherited.restart_count + 1
             self._starting.setdefault(ledger, []).append(job)
             return True
         suspect = ledger.inherited.suspect
@@ -68,11 +68,11 @@ class Quarantine:
                 self._careful_left[ledger], ledger.progress_offset = 0, ledger.inherited.offset
         started = []
         for ledger in list(self._starting):
-            if ledger.committed and ledger.committed.starts == ledger.starts:
+            if ledger.committed and ledger.committed.restart_count == ledger.restart_count:
                 jobs = self._starting.pop(ledger)
-                careful = ledger.inherited.starts >= CAREFUL_AFTER_STARTS
+                careful = ledger.inherited.restart_count >= CAREFUL_AFTER_RESTARTS
                 # The culprit was among the records that the last owner had open.
-                self._careful_left[ledger] = self._books.window if careful else 0
+                self._careful_left[ledger] = self._partitions.in_flight_limit if careful else 0
                 ledger.progress_offset = None if careful else jobs[0].record.offset
                 started += jobs
         return started
@@ -108,7 +108,7 @@ class Quarantine:
         trial = self._named or self._running
         for ledger in ledgers:
             if ledger not in hanging:
-                ledger.starts = min(ledger.starts, ledger.inherited.starts)
+                ledger.restart_count = min(ledger.restart_count, ledger.inherited.restart_count)
                 if trial and trial.ledger is ledger and ledger.suspect:
                     offset, tries = ledger.suspect
                     ledger.suspect = Suspect(offset, tries - 1) if tries > 1 else None

@@ -30,7 +30,7 @@ class CheckError(Exception):
 
 
 def probe_tickets(tokenizer: TicketTokenizer) -> list[list[int]]:
-    """A few fixed tickets, of which one fills the model's window."""
+    """A few fixed tickets, of which one fills the model's token limit."""
     story = " ".join(PROBE_TEXTS) + " "
     texts = [*PROBE_TEXTS[:2], story * (tokenizer.max_tokens // 40 + 1), *PROBE_TEXTS[2:]]
     return [ticket.token_ids for ticket in tokenizer.encode(texts)]

@@ -1,4 +1,4 @@
-"""Dead letters as lines that a person can mend, and that `send` and `classify` take back."""
+"""Dead letters as lines that a person can fix, and that `send` and `classify` take back."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def read(number: int, data: bytes) -> FileRecord | None:
         if not _OPENING.match(data):
             return None
         cause = refusal.detail.partition(";")[0].removeprefix("The value ")
-        raise FileError(f"the dead letter in line {number} {cause}. Mend that line") from None
+        raise FileError(f"the dead letter in line {number} {cause}. Fix that line") from None
     if not isinstance(entry, dict) or _MARKER not in entry:
         return None
     if entry[_MARKER] != EXPORT_VERSION:
@@ -53,7 +53,7 @@ def read(number: int, data: bytes) -> FileRecord | None:
     except (AttributeError, KeyError, TypeError, ValueError):
         raise FileError(
             f"the dead letter in line {number} needs a `value` of whole characters, and `headers` "
-            "as [name, text] pairs. Mend that line"
+            "as [name, text] pairs. Fix that line"
         ) from None
 
 

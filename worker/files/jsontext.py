@@ -61,7 +61,7 @@ def _whole_lines(lines: Iterator[str], max_chars: int) -> Iterator[tuple[int, st
 class _Splitter:
     """Finds where each item of an array, or each of a series of objects, ends.
 
-    A streaming parser would stop at the first NaN or half an emoji, which the decoder accepts.
+    A streaming parser would stop at a NaN or an unpaired surrogate, which the decoder accepts.
     """
 
     def __init__(self, in_array: bool, max_chars: int) -> None:
@@ -116,6 +116,4 @@ class _Splitter:
         return self._item_depth == 1 and (mark, self._depth) in (("[", 1), ("]", 0))
 
     def _broken(self, problem: str) -> FileError:
-        return FileError(
-            f"item {self._count + 1} of its JSON {problem}. Mend it or export it again"
-        )
+        return FileError(f"item {self._count + 1} of its JSON {problem}. Fix it or export it again")

@@ -6,7 +6,7 @@ from collections import deque
 
 from prometheus_client.metrics import MetricWrapperBase
 
-from worker.batching.scheduler import Batch, Limits
+from worker.batching.scheduler import Limits, MicroBatch
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier, EngineTraits
 from worker.limits.derive import Delivery, derive
@@ -83,7 +83,7 @@ class Governor:
             self.limits = self._limits(model)
         return self.limits
 
-    def ran(self, batch: Batch[Job], seconds: float, running: int) -> None:
+    def ran(self, batch: MicroBatch[Job], seconds: float, running: int) -> None:
         if (profile := self._profile) and batch.tickets[0].model is self._model:
             lengths = [job.tokens for job in batch.tickets]
             expected_s = profile.costs.mixed_s(lengths, profile.subject.pads)

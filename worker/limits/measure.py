@@ -26,8 +26,6 @@ _LARGEST_SIZE = 1024
 _SLOWEST_BATCH_S = 1.0  # no budget is helped by knowing about slower ones
 _VARIATION_SLICES = 100
 
-Batch = list[Encoded]
-
 
 @dataclass(frozen=True)
 class Effort:
@@ -84,7 +82,7 @@ class _Bench:
     def __init__(
         self,
         model: Classifier,
-        sample: Batch,
+        sample: list[Encoded],
         pool: ThreadPoolExecutor,
         effort: Effort,
         advance: Callable[[], None],
@@ -154,12 +152,12 @@ class _Bench:
         body = itertools.islice(itertools.cycle(ids[1:-1] or ids), length - 2)
         return Encoded([ids[0], *body, ids[-1]], False)
 
-    def _real_batches(self, profile: Profile) -> list[Batch]:
+    def _real_batches(self, profile: Profile) -> list[list[Encoded]]:
         """Full at the knee, and of similar lengths for an engine that pads."""
         tickets = self._random.choices(self._sample, k=max(3000, 20 * profile.knee.size))
         if profile.subject.pads:
             tickets.sort(key=lambda ticket: len(ticket.token_ids))
-        batches: list[Batch] = [[]]
+        batches: list[list[Encoded]] = [[]]
         tokens = 0
         for ticket in tickets:
             tokens += len(ticket.token_ids)
@@ -173,7 +171,7 @@ class _Bench:
         return batches
 
     def _against_formula(
-        self, profile: Profile, batches: list[Batch], streams: int, duration_s: float
+        self, profile: Profile, batches: list[list[Encoded]], streams: int, duration_s: float
     ) -> list[tuple[float, float]]:
         """For each batch, its time over the formula's, and the formula's."""
         pairs = []
@@ -184,13 +182,13 @@ class _Bench:
         return pairs
 
     def _time(
-        self, batches: list[Batch], streams: int, duration_s: float
-    ) -> list[tuple[Batch, float]]:
+        self, batches: list[list[Encoded]], streams: int, duration_s: float
+    ) -> list[tuple[list[Encoded], float]]:
         start, turns = threading.Barrier(streams), itertools.count()
 
-        def stream(_: int) -> list[tuple[Batch, float]]:
+        def stream(_: int) -> list[tuple[list[Encoded], float]]:
             start.wait()
-            timed: list[tuple[Batch, float]] = []
+            timed: list[tuple[list[Encoded], float]] = []
             end_s = time.perf_counter() + duration_s
             while not timed or time.perf_counter() < end_s:
                 batch = batches[next(turns) % len(batches)]

@@ -35,7 +35,7 @@ class Host:
     """The worker's own work around the engine. A short profile leaves it at zero."""
 
     batch_cpu_s: float = 0.0
-    ticket_cpu_s: float = 0.0  # decoding, the books and the label
+    ticket_cpu_s: float = 0.0  # decoding, the ledgers and the label
     token_cpu_s: float = 0.0  # tokenizing
     token_wall_s: float = 0.0  # the same, spread over the cores
     polling_cores: float = 0.0  # what the loop takes while it waits for a batch

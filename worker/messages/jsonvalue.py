@@ -44,7 +44,7 @@ def dump(value: Any) -> bytes:
 
 
 def without_surrogates(text: str) -> str:
-    """Text in which half an emoji is U+FFFD, so that it can be encoded and tokenized."""
+    """Text in which an unpaired surrogate is U+FFFD, so that it can be encoded and tokenized."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -77,7 +77,7 @@ def _depth(data: bytes) -> int:
 
 
 def _parse_forgivingly(data: bytes, max_depth: int, skipped_bytes: int) -> Any:
-    """Also takes a byte-order mark, NaN, Infinity, half an emoji and integers of any length."""
+    """Also takes a byte-order mark, NaN, Infinity, unpaired surrogates and very long integers."""
     if data.startswith(codecs.BOM_UTF8):
         data, skipped_bytes = data[3:], skipped_bytes + 3
     if data.startswith((b"\xff\xfe", b"\xfe\xff", b"{\0", b"\0{")):

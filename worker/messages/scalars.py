@@ -24,7 +24,7 @@ def to_id(value: Any, place: object) -> str:
     try:
         size = len(str(value).encode())
     except UnicodeEncodeError:
-        # Mending it, as is done for text, could give two tickets one ID.
+        # Fixing it, as is done for text, could give two tickets one ID.
         detail = f"The ID in {place} holds half a surrogate pair; send whole characters."
         raise RefusalError("invalid_id", detail) from None
     if not 0 < size <= MAX_ID_BYTES:

@@ -22,7 +22,7 @@ from worker.models.locate import PICKLED_WEIGHTS, TOKENIZER_FILES, Location, loc
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.weights import Encoder, Head
 
-_DEFAULT_WINDOW = 512
+_DEFAULT_TOKEN_LIMIT = 512
 _NO_STATED_LIMIT = 1_000_000  # transformers writes 1e30 for a tokenizer that has none
 
 
@@ -40,8 +40,8 @@ class Checkpoint:
         return families.family_of(self.config)
 
     def tokenizer(self, max_tokens: int | None = None) -> TicketTokenizer:
-        window = min(max_tokens or self.max_tokens, self.max_tokens)
-        return TicketTokenizer(Tokenizer.from_str(self.tokenizer_json), window)
+        token_limit = min(max_tokens or self.max_tokens, self.max_tokens)
+        return TicketTokenizer(Tokenizer.from_str(self.tokenizer_json), token_limit)
 
     def encoder(self) -> Encoder:
         try:
@@ -119,8 +119,8 @@ def open_checkpoint(source: str | Location, *, allow_pickle: bool = False) -> Ch
     limits = [stated_limit] if stated_limit < _NO_STATED_LIMIT else []
     if positions := config.get("max_position_embeddings") or config.get("n_positions"):
         limits.append(positions - families.first_position(config))
-    window = min((limit for limit in limits if limit > 0), default=_DEFAULT_WINDOW)
-    return Checkpoint(location, config, tensors, tokenizer_json, window)
+    token_limit = min((limit for limit in limits if limit > 0), default=_DEFAULT_TOKEN_LIMIT)
+    return Checkpoint(location, config, tensors, tokenizer_json, token_limit)
 
 
 def quiet_transformers() -> ModuleType:

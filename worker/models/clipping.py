@@ -1,4 +1,4 @@
-"""Cut long text before tokenizing, without changing the tokens of the model's window.
+"""Cut long text before tokenizing, without changing the tokens of the model's token limit.
 
 Most long text fills the window with its first few thousand characters. The rest has long
 stretches that make few tokens: blanks, invisible characters, a word too long to be split. Those
@@ -26,9 +26,9 @@ class _Kind(enum.IntEnum):
 
 
 class Clipper:
-    def __init__(self, backend: Tokenizer, window_tokens: int) -> None:
+    def __init__(self, backend: Tokenizer, token_limit: int) -> None:
         self._backend = backend
-        self._enough_tokens = window_tokens + _SPARE_TOKENS
+        self._enough_tokens = token_limit + _SPARE_TOKENS
         self._short_characters = self._enough_tokens * _CHARACTERS_PER_TOKEN
         self._longest_word: int | None = getattr(backend.model, "max_input_chars_per_word", None)
         self._kinds = np.zeros(0x110000, np.uint8)  # by code point, filled in as they are met

@@ -51,7 +51,7 @@ class Model:
         if weights.output_size != len(self.labels):
             raise StopError(
                 f"The model {self.name} has {weights.output_size} outputs and names "
-                f"{len(self.labels)} labels. Mend id2label in its config.json."
+                f"{len(self.labels)} labels. Fix id2label in its config.json."
             )
         if self.tokenizer.vocabulary_size > len(weights.encoder.word_embeddings):
             raise StopError(f"The tokenizer of {self.name} has tokens that its weights lack.")
@@ -93,13 +93,13 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
     manifest = folder.manifest
     source = manifest.encoder or Location(location.path / ENCODER_FOLDER, manifest.name, None)
     checkpoint = open_checkpoint(source, allow_pickle=settings.allow_pickle)
-    window = settings.window(min(manifest.max_tokens, checkpoint.max_tokens))
+    token_limit = settings.token_limit(min(manifest.max_tokens, checkpoint.max_tokens))
     return Model(
         name=manifest.name,
         labels=manifest.labels,
         scoring=Scoring(manifest.temperature, manifest.multi_label),
         cleaning=settings.cleaning(manifest.cleaning),
-        tokenizer=checkpoint.tokenizer(window),
+        tokenizer=checkpoint.tokenizer(token_limit),
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,
@@ -125,7 +125,7 @@ def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
         labels=labels,
         scoring=Scoring(multi_label=multi_label),
         cleaning=settings.cleaning(),
-        tokenizer=checkpoint.tokenizer(settings.window(checkpoint.max_tokens)),
+        tokenizer=checkpoint.tokenizer(settings.token_limit(checkpoint.max_tokens)),
         stored=checkpoint,
     )
 

@@ -1,4 +1,4 @@
-"""Text to the token IDs of a model's window."""
+"""Text to the token IDs of a model's token limit."""
 
 import hashlib
 import os
@@ -41,7 +41,10 @@ class TicketTokenizer:
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         try:
             return self._encode(texts)
-        except (TypeError, UnicodeEncodeError):  # half an emoji in one text must not fail the rest
+        except (
+            TypeError,
+            UnicodeEncodeError,
+        ):  # an unpaired surrogate in one text must not fail the rest
             return self._encode([_SURROGATE.sub("\ufffd", text) for text in texts])
 
     def _encode(self, texts: Sequence[str]) -> list[Encoded]:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from worker.batching.scheduler import Batch
+from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import runs_alone
 from worker.delivery.job import Job
 from worker.delivery.model import Prediction
@@ -22,12 +22,12 @@ class Failure:
 
 @dataclass
 class Run:
-    batch: Batch[Job]
+    batch: MicroBatch[Job]
     seconds: float
     outcome: list[Prediction] | Failure
 
 
-def run_batch(batch: Batch[Job]) -> Run:
+def run_batch(batch: MicroBatch[Job]) -> Run:
     model = batch.tickets[0].model
     assert model is not None
     started = time.monotonic()
@@ -42,7 +42,7 @@ def run_batch(batch: Batch[Job]) -> Run:
     return Run(batch, seconds, outcome)
 
 
-def probe_device(batch: Batch[Job]) -> Batch[Job]:
+def probe_device(batch: MicroBatch[Job]) -> MicroBatch[Job]:
     """Raises StopError unless the batch's model labels a known-good ticket."""
     model = batch.tickets[0].model
     assert model is not None

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from worker.batching.scheduler import Batch
+from worker.batching.scheduler import MicroBatch
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
@@ -83,12 +83,12 @@ class Pipeline:
             return True
         ending = self._parts.stopping or all(source.exhausted() for source in self._sources)
         self._coordinator.scheduler.draining = ending
-        return ending and not self._parts.books.unfinished()
+        return ending and not self._parts.partitions.unfinished()
 
     def _read(self) -> None:
-        books = self._parts.books
+        partitions = self._parts.partitions
         for source in self._sources:
-            room = 0 if self._parts.stopping else books.room(source.topic)
+            room = 0 if self._parts.stopping else partitions.room(source.topic)
             limit = self._throttle.allow(room, time.monotonic())
             wait_s = _IDLE_TURN_S if self._idle() else 0
             if jobs := source.read(limit, wait_s):
@@ -96,7 +96,7 @@ class Pipeline:
                 self._prepare(source.topic, jobs)
 
     def _idle(self) -> bool:
-        return len(self._sources) == 1 and not self._parts.books.unfinished()
+        return len(self._sources) == 1 and not self._parts.partitions.unfinished()
 
     def _patience_s(self) -> float:
         if self._idle():
@@ -131,11 +131,11 @@ class Pipeline:
                 self._start(batch)
             self._parts.observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
 
-    def _start(self, batch: Batch[Job]) -> None:
+    def _start(self, batch: MicroBatch[Job]) -> None:
         self._parts.health.batch_started_s[batch] = time.monotonic()
         self._device.submit(partial(run_batch, batch), self._ran)
 
-    def _probe(self, batch: Batch[Job]) -> Batch[Job]:
+    def _probe(self, batch: MicroBatch[Job]) -> MicroBatch[Job]:
         with self._parts.health.working():
             return probe_device(batch)
 

@@ -7,7 +7,7 @@ from worker.batching.scheduler import Limits, Scheduler
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
-from worker.delivery.partition_ledgers import Books
+from worker.delivery.partition_ledgers import PartitionLedgers
 from worker.limits.governor import Governor
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
@@ -44,9 +44,11 @@ class Parts:
         metrics = metrics or Metrics()
         governor = governor or Governor(settings, metrics)
         limits = governor.use(model)
-        window = settings.run.max_in_flight or default_window(limits, model.traits.concurrency)
+        window = settings.run.max_in_flight or default_in_flight_limit(
+            limits, model.traits.concurrency
+        )
         coordinator = Coordinator(
-            Books(window, _SENT_WINDOWS[settings.run.guarantee]),
+            PartitionLedgers(window, _SENT_WINDOWS[settings.run.guarantee]),
             Scheduler[Job](limits, settings.batching.lanes()),
             model,
             settings.run.max_attempts,
@@ -57,8 +59,8 @@ class Parts:
         return cls(settings, coordinator, Mailbox(), observer, health, governor)
 
     @property
-    def books(self) -> Books:
-        return self.coordinator.books
+    def partitions(self) -> PartitionLedgers:
+        return self.coordinator.partitions
 
     @property
     def metrics(self) -> Metrics:
@@ -69,5 +71,5 @@ class Parts:
         return self.stop_by_s < math.inf
 
 
-def default_window(limits: Limits, concurrency: int) -> int:
+def default_in_flight_limit(limits: Limits, concurrency: int) -> int:
     return max(_MIN_WINDOW, _WINDOW_BATCHES * limits.max_batch_size * concurrency)

@@ -21,5 +21,5 @@ class Sink(Protocol):
     """Owns sending results and finishing their records."""
 
     def tick(self) -> None:
-        """Send what the books have released, and commit if it is time."""
+        """Send what the ledgers have released, and commit if it is time."""
         ...

@@ -56,7 +56,7 @@ class Preparer:
 
     def _decode(self, record: Record) -> Decoded | None:
         if self._skipped and (record.topic, record.partition, record.offset) in self._skipped:
-            return Rejection("skipped_by_operator", "--skip named this record; mend and replay it.")
+            return Rejection("skipped_by_operator", "--skip named this record; fix and replay it.")
         fallback_id = self._fallback_id(record) if self._fallback_id else None
         backoff_s = 0.1
         while True:
@@ -80,7 +80,7 @@ class Preparer:
             else:
                 job, ticket = tickets[0]
                 detail = f"The tokenizer failed on the text ({describe_without_text(error)}); "
-                detail += "mend the ticket, then replay it."
+                detail += "fix the ticket, then replay it."
                 job.content = Rejection("inference_failed", detail, ticket.id, "failed")
             return
         for (job, ticket), tokens in zip(tickets, encoded, strict=True):

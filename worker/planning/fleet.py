@@ -9,8 +9,8 @@ import numpy as np
 
 from worker.limits.profile import Profile
 from worker.planning.day import HOUR_S, Arrivals, Day, Span
-from worker.planning.replica_capacity import Goal, Rating
-from worker.planning.simulate import Outcome, simulate
+from worker.planning.replica_capacity import Goal, ReplicaCapacity
+from worker.planning.simulate import SimulatedRun, simulate
 
 _PEAK_TICKETS = 10_000
 _PARTITION_COUNTS = (6, 12, 24, 36, 48, 60, 120, 180, 240, 360, 720)  # each has many divisors
@@ -24,7 +24,7 @@ _MOST_GROWTH = 64
 class Hour:
     span: Span
     replicas: int
-    replay: Outcome  # of its busiest replica
+    replay: SimulatedRun  # of its busiest replica
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def device_hours(replicas: Sequence[int], spans: Sequence[Span], startup_s: floa
 class Sizer:
     """Replicas are alike, so it replays one: that with the most partitions."""
 
-    def __init__(self, day: Day, profile: Profile, rating: Rating, goal: Goal) -> None:
-        self._day, self._profile, self._rating, self._goal = day, profile, rating, goal
+    def __init__(self, day: Day, profile: Profile, capacity: ReplicaCapacity, goal: Goal) -> None:
+        self._day, self._profile, self._capacity, self._goal = day, profile, capacity, goal
         # Settings that never meet the budget are sized to keep up.
-        self._per_s = rating.safe_per_s or goal.max_utilisation * rating.capacity_per_s
+        self._per_s = capacity.safe_per_s or goal.max_utilisation * capacity.max_per_s
         self._peaks_per_s = [day.peak_per_s(span) for span in day.hours]
 
     def size(self, replay_tickets: int) -> Fleet:
@@ -114,9 +114,9 @@ class Sizer:
         return _fewest(holds, replicas, _MOST_GROWTH * replicas)
 
     def _hold_hour(self, hour: Span, replicas: int, partitions: int, part: float) -> Hour:
-        replays: dict[float, Outcome] = {}
+        replays: dict[float, SimulatedRun] = {}
 
-        def replay(count: int) -> Outcome:
+        def replay(count: int) -> SimulatedRun:
             if (share := busiest_share(count, partitions)) not in replays:
                 replays[share] = self._replay(self._pieces(hour, part), share)
             return replays[share]
@@ -136,23 +136,23 @@ class Sizer:
         )
         return [Span(int(start), int(start) + length_s) for start in starts]
 
-    def _replay(self, spans: list[Span], share: float) -> Outcome:
+    def _replay(self, spans: list[Span], share: float) -> SimulatedRun:
         seed = spans[0].start_s
         drawn = [self._day.draw(span, share, np.random.default_rng(span)) for span in spans]
         times_s = np.concatenate([piece.times_s for piece in drawn])
         arrivals = Arrivals(times_s, np.concatenate([piece.tokens for piece in drawn]))
-        return simulate(self._profile, self._rating.limits, self._goal.delivery, arrivals, seed)
+        return simulate(self._profile, self._capacity.limits, self._goal.delivery, arrivals, seed)
 
-    def _holds(self, outcome: Outcome) -> bool:
+    def _holds(self, outcome: SimulatedRun) -> bool:
         late = np.count_nonzero(outcome.latencies_s > self._goal.budget_ms / 1000)
         within = late <= max(_STRAGGLERS, 0.01 * len(outcome.latencies_s))
-        return bool(within) or not self._rating.safe_per_s
+        return bool(within) or not self._capacity.safe_per_s
 
     def _p99_ms(self, hours: list[Hour]) -> float:
         """A replayed ticket counts for all those of its hour that it stands for."""
         replayed = [(h.span, h.replay.latencies_s) for h in hours if len(h.replay.latencies_s)]
         if not replayed:
-            return self._rating.p99_ms
+            return self._capacity.p99_ms
         latencies_s = np.concatenate([found for _, found in replayed])
         weights = np.concatenate(
             [np.full(len(found), self._day.tickets(span) / len(found)) for span, found in replayed]

@@ -84,7 +84,7 @@ def _by_utilisation(plan: Plan, axes: Axes) -> None:
 
 def _by_cost(plan: Plan, axes: Axes) -> None:
     for number, option in enumerate(_options(plan)):
-        busy_cost = 1e6 * option.offer.price_per_hour / 3600 / option.rating.capacity_per_s
+        busy_cost = 1e6 * option.offer.price_per_hour / 3600 / option.capacity.max_per_s
         safe = _safe_load(option)
         costs = [busy_cost / load for load, _ in option.curve]
         _curve(axes, option, number, costs, safe and busy_cost / safe)
@@ -98,7 +98,7 @@ def _by_cost(plan: Plan, axes: Axes) -> None:
 def _curve(axes: Axes, option: Option, number: int, places: list[float], safe_at: float) -> None:
     axes.plot(places, [ms for _, ms in option.curve], color=f"C{number}", label=option.name)
     if safe_at:
-        axes.plot(safe_at, option.rating.p99_ms, "o", color=f"C{number}")
+        axes.plot(safe_at, option.capacity.p99_ms, "o", color=f"C{number}")
 
 
 def _budget(plan: Plan, axes: Axes) -> None:
@@ -128,4 +128,4 @@ def _options(plan: Plan) -> list[Option]:
 
 
 def _safe_load(option: Option) -> float:
-    return option.rating.safe_per_s / option.rating.capacity_per_s
+    return option.capacity.safe_per_s / option.capacity.max_per_s

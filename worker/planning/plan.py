@@ -9,7 +9,7 @@ from worker.errors import StopError
 from worker.limits.profile import Profile
 from worker.planning.day import Day
 from worker.planning.fleet import Fleet, Sizer
-from worker.planning.replica_capacity import Goal, Rater, Rating, best_of
+from worker.planning.replica_capacity import CapacityEstimator, Goal, ReplicaCapacity, best_of
 
 REPLAY_TICKETS = 1_100_000
 _OTHERS_REPLAY_SHARE = 0.1
@@ -26,7 +26,7 @@ class Offer(NamedTuple):
 class Option:
     name: str
     offer: Offer
-    rating: Rating
+    capacity: ReplicaCapacity
     fleet: Fleet
     curve: list[tuple[float, float]]  # utilisation and p99
     meets_budget: bool
@@ -43,7 +43,7 @@ class Plan:
     chosen: Option
     baselines: list[Option]  # on the chosen profile
     other_profiles: list[Option]
-    tried: list[Rating]  # on the chosen profile
+    tried: list[ReplicaCapacity]  # on the chosen profile
 
     @property
     def tickets(self) -> float:
@@ -55,7 +55,7 @@ class Plan:
         delivery = self.goal.delivery
         until_commit_ms = 0 if delivery.exactly_once else delivery.commit_interval_ms
         lagging_ms = self.goal.budget_ms + until_commit_ms
-        return math.ceil(self.chosen.rating.safe_per_s * lagging_ms / 1000)
+        return math.ceil(self.chosen.capacity.safe_per_s * lagging_ms / 1000)
 
     def notes(self) -> Iterator[tuple[str, str]]:
         """Each has a name for programs and a sentence for people."""
@@ -78,7 +78,7 @@ class Plan:
                 )
 
     def _unfilled_batches(self) -> Iterator[tuple[str, str]]:
-        limits, hours = self.chosen.rating.limits, self.chosen.fleet.hours
+        limits, hours = self.chosen.capacity.limits, self.chosen.fleet.hours
         shared = [hour.replay for hour in hours if hour.replicas > 1 and hour.replay.batches]
         thin = [
             replay
@@ -99,7 +99,7 @@ class Plan:
         host = option.offer.profile.host
         tokenizing_s = host.token_wall_s * float(self.day.lengths.mean())
         # Short tickets wait on the loop and long ones on the tokenizer, hence the margin.
-        if max(tokenizing_s, host.ticket_cpu_s) * option.rating.capacity_per_s > 0.7:
+        if max(tokenizing_s, host.ticket_cpu_s) * option.capacity.max_per_s > 0.7:
             kind = "tokenizer" if tokenizing_s >= host.ticket_cpu_s else "loop"
             remedy = "more cores" if kind == "tokenizer" else "more processes on each device"
             yield (
@@ -129,21 +129,21 @@ def make_plan(
     advance: Callable[[], None] = lambda: None,
 ) -> Plan:
     """Raises StopError if no profile meets the budget."""
-    raters = {offer: Rater(offer.profile, day.lengths, goal) for offer in offers}
+    estimators = {offer: CapacityEstimator(offer.profile, day.lengths, goal) for offer in offers}
 
-    def rate(offer: Offer) -> Iterator[Rating]:
-        for limits in raters[offer].candidates():
-            yield raters[offer].rate(limits)
+    def rate(offer: Offer) -> Iterator[ReplicaCapacity]:
+        for limits in estimators[offer].candidates():
+            yield estimators[offer].rate(limits)
             advance()
 
-    def option(name: str, offer: Offer, rating: Rating, share: float) -> Option:
-        fleet = Sizer(day, offer.profile, rating, goal).size(math.ceil(share * replay_tickets))
+    def option(name: str, offer: Offer, capacity: ReplicaCapacity, share: float) -> Option:
+        fleet = Sizer(day, offer.profile, capacity, goal).size(math.ceil(share * replay_tickets))
         advance()
-        meets = bool(rating.safe_per_s) and fleet.p99_ms <= goal.budget_ms
-        return Option(name, offer, rating, fleet, raters[offer].curve(rating), meets)
+        meets = bool(capacity.safe_per_s) and fleet.p99_ms <= goal.budget_ms
+        return Option(name, offer, capacity, fleet, estimators[offer].curve(capacity), meets)
 
     tried = {offer: list(rate(offer)) for offer in offers}
-    best = {offer: best_of(ratings) for offer, ratings in tried.items()}
+    best = {offer: best_of(capacities) for offer, capacities in tried.items()}
     others = [option(o.source, o, best[o], _OTHERS_REPLAY_SHARE) for o in offers if offers[1:]]
     others.sort(key=lambda found: (not found.meets_budget, found.cost))
     ranked = [found.offer for found in others] or list(offers)
@@ -151,27 +151,27 @@ def make_plan(
     replayed = (option("plan", o, best[o], 1) for o in ranked if best[o].safe_per_s)
     if not (chosen := next((found for found in replayed if found.meets_budget), None)):
         raise _cannot_be_met(goal, list(best.values()))
-    offer, rater = chosen.offer, raters[chosen.offer]
+    offer, estimator = chosen.offer, estimators[chosen.offer]
     baselines = [
-        option(name, offer, rater.rate(limits), _OTHERS_REPLAY_SHARE)
-        for name, limits in rater.baselines().items()
+        option(name, offer, estimator.rate(limits), _OTHERS_REPLAY_SHARE)
+        for name, limits in estimator.baselines().items()
     ]
     # Steady load ranked the settings, and on this day's own shape a baseline may do better.
     for baseline in baselines:
         if baseline.meets_budget and baseline.cost < chosen.cost:
-            rival = option("plan", offer, baseline.rating, 1)
+            rival = option("plan", offer, baseline.capacity, 1)
             chosen = rival if rival.meets_budget and rival.cost < chosen.cost else chosen
     others = [found for found in others if found.offer != offer]
-    ratings = tried[offer] + [baseline.rating for baseline in baselines]
-    return Plan(day, goal, chosen, baselines, others, ratings)
+    capacities = tried[offer] + [baseline.capacity for baseline in baselines]
+    return Plan(day, goal, chosen, baselines, others, capacities)
 
 
-def _cannot_be_met(goal: Goal, ratings: list[Rating]) -> StopError:
+def _cannot_be_met(goal: Goal, capacities: list[ReplicaCapacity]) -> StopError:
     start = f"No settings meet a p99 of {goal.budget_ms:g} ms"
-    if any(rating.safe_per_s for rating in ratings):
+    if any(capacity.safe_per_s for capacity in capacities):
         remedy = "Raise --partitions or the budget" if goal.partitions else "Raise the budget"
         return StopError(f"{start} through this day's peaks and bursts. {remedy}.")
     return StopError(
-        f"{start}: the least at any load is {min(r.p99_ms for r in ratings):,.0f} ms. Raise the "
+        f"{start}: the least at any load is {min(r.p99_ms for r in capacities):,.0f} ms. Raise the "
         "budget, lower --max-ticket-tokens, or tune a faster device."
     )

@@ -8,7 +8,7 @@ from worker.batching.scheduler import Limits
 from worker.limits.derive import Delivery, derive
 from worker.limits.profile import Profile
 from worker.planning.day import Arrivals, Ints
-from worker.planning.simulate import Outcome, simulate
+from worker.planning.simulate import SimulatedRun, simulate
 from worker.settings.batching import BatchingSettings
 
 _TICKETS = 15_000
@@ -30,14 +30,14 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Rating:
+class ReplicaCapacity:
     limits: Limits
-    capacity_per_s: float  # under a backlog
+    max_per_s: float  # under a backlog
     safe_per_s: float  # the most that keeps the budget; 0 if no load does
     p99_ms: float  # at that load, or the least at any
 
 
-class Rater:
+class CapacityEstimator:
     """Every trial has the same tickets in the same order, so that luck favours no setting."""
 
     def __init__(self, profile: Profile, lengths: Ints, goal: Goal) -> None:
@@ -66,18 +66,20 @@ class Rater:
         unbatched = {"no batching": Limits(1, _NO_TOKEN_LIMIT, 0, subject.pads)}
         return {} if subject.batches_itself else unbatched | fixed
 
-    def rate(self, limits: Limits) -> Rating:
+    def rate(self, limits: Limits) -> ReplicaCapacity:
         """From the top down, since a wait can make a light load slower than a heavy one."""
         capacity = self.at(limits, np.inf).tickets_per_s
         top = self._goal.max_utilisation
-        failed: list[tuple[float, Outcome]] = []
+        failed: list[tuple[float, SimulatedRun]] = []
         for load in [top, *(load for load in reversed(_LOADS) if load < top)]:
             outcome = self.at(limits, load * capacity)
             if outcome.p99_ms <= self._goal.budget_ms:
                 break
             failed.append((load, outcome))
         else:
-            return Rating(limits, capacity, 0, min(outcome.p99_ms for _, outcome in failed))
+            return ReplicaCapacity(
+                limits, capacity, 0, min(outcome.p99_ms for _, outcome in failed)
+            )
         too_much = failed[-1][0] if failed else load
         for _ in range(_HALVINGS if failed else 0):
             middle = (load + too_much) / 2
@@ -85,22 +87,22 @@ class Rater:
                 load, outcome = middle, trial
             else:
                 too_much = middle
-        return Rating(limits, capacity, load * capacity, outcome.p99_ms)
+        return ReplicaCapacity(limits, capacity, load * capacity, outcome.p99_ms)
 
-    def curve(self, rating: Rating) -> list[tuple[float, float]]:
+    def curve(self, capacity: ReplicaCapacity) -> list[tuple[float, float]]:
         """Utilisation, and the p99 there."""
-        rates = {load: load * rating.capacity_per_s for load in (*_LOADS, 0.95)}
-        return [(load, self.at(rating.limits, rate).p99_ms) for load, rate in rates.items()]
+        rates = {load: load * capacity.max_per_s for load in (*_LOADS, 0.95)}
+        return [(load, self.at(capacity.limits, rate).p99_ms) for load, rate in rates.items()]
 
-    def at(self, limits: Limits, per_s: float) -> Outcome:
+    def at(self, limits: Limits, per_s: float) -> SimulatedRun:
         arrivals = Arrivals(self._times / per_s, self._tokens)
         return simulate(self._profile, limits, self._goal.delivery, arrivals)
 
 
-def best_of(ratings: list[Rating]) -> Rating:
+def best_of(capacities: list[ReplicaCapacity]) -> ReplicaCapacity:
     """The quickest of those that take about the most load."""
-    most_per_s = max(rating.safe_per_s for rating in ratings)
+    most_per_s = max(capacity.safe_per_s for capacity in capacities)
     return min(
-        (rating for rating in ratings if rating.safe_per_s >= _AS_GOOD * most_per_s),
-        key=lambda rating: rating.p99_ms,
+        (capacity for capacity in capacities if capacity.safe_per_s >= _AS_GOOD * most_per_s),
+        key=lambda capacity: capacity.p99_ms,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from worker.batching.scheduler import Limits
 from worker.planning.fleet import Hour
 from worker.planning.plan import Option, Plan
-from worker.planning.replica_capacity import Rating
+from worker.planning.replica_capacity import ReplicaCapacity
 from worker.settings import Settings
 from worker.settings.model import ENGINES
 
@@ -27,7 +27,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "plan": _option(plan, plan.chosen),
         "baselines": [_option(plan, option) for option in plan.baselines],
         "other_profiles": [_option(plan, option) for option in plan.other_profiles],
-        "settings_tried": [_rating(rating) for rating in plan.tried],
+        "settings_tried": [_capacity(capacity) for capacity in plan.tried],
         "notes": [{"kind": kind, "text": text} for kind, text in plan.notes()],
     }
 
@@ -50,7 +50,7 @@ def as_config(plan: Plan, settings: Settings) -> str:
         "commit_interval_ms": delivery.commit_interval_ms,
         "delivery_ms": settings.batching.delivery_ms,
         "latency_budget_ms": plan.goal.budget_ms,
-        **({} if subject.batches_itself else _limits(plan.chosen.rating.limits)),
+        **({} if subject.batches_itself else _limits(plan.chosen.capacity.limits)),
         "topic_partitions": min(10_000, plan.chosen.fleet.partitions),
     }
     lines = [
@@ -64,7 +64,7 @@ def as_config(plan: Plan, settings: Settings) -> str:
 
 def introduction(plan: Plan) -> str:
     day, chosen = plan.day, plan.chosen
-    limits = chosen.rating.limits
+    limits = chosen.capacity.limits
     peak_per_s = max(day.peak_per_s(hour) for hour in day.hours)
     return (
         f"{plan.tickets:,.0f} tickets of {day.lengths.mean():.0f} tokens on average, over "
@@ -92,7 +92,7 @@ def comparison(plan: Plan) -> Table:
     for option in (plan.chosen, *plan.baselines, *plan.other_profiles):
         fleet, per_hour = option.fleet, 1000 * option.offer.price_per_hour / plan.tickets
         figures = (
-            f"{option.rating.safe_per_s:,.0f}" if option.rating.safe_per_s else "-",
+            f"{option.capacity.safe_per_s:,.0f}" if option.capacity.safe_per_s else "-",
             f"{fleet.p99_ms:,.0f}",
             str(fleet.peak_replicas),
             f"{fleet.device_hours:,.1f}",
@@ -124,13 +124,13 @@ def by_hour(plan: Plan) -> Table:
 def settings_tried(plan: Plan) -> Table:
     rows = [
         [
-            *(f"{value:,.0f}" for value in _limits(rating.limits).values()),
-            f"{rating.capacity_per_s:,.0f}",
-            f"{rating.safe_per_s:,.0f}" if rating.safe_per_s else "-",
-            f"{rating.p99_ms:,.0f}",
-            "chosen" if rating is plan.chosen.rating else "",
+            *(f"{value:,.0f}" for value in _limits(capacity.limits).values()),
+            f"{capacity.max_per_s:,.0f}",
+            f"{capacity.safe_per_s:,.0f}" if capacity.safe_per_s else "-",
+            f"{capacity.p99_ms:,.0f}",
+            "chosen" if capacity is plan.chosen.capacity else "",
         ]
-        for rating in plan.tried
+        for capacity in plan.tried
     ]
     header = ["Size", "Tokens", "Wait ms", "Tickets/s, backlog", "Tickets/s, in budget", "p99 ms"]
     return Table("Settings tried, on one replica", [*header, ""], rows)
@@ -143,7 +143,7 @@ def _option(plan: Plan, option: Option) -> dict[str, Any]:
         "profile": option.offer.source,
         "subject": dataclasses.asdict(option.offer.profile.subject),
         "price_per_hour": option.offer.price_per_hour,
-        **_rating(option.rating),
+        **_capacity(option.capacity),
         "meets_budget": option.meets_budget,
         "p99_ms": fleet.p99_ms,
         "partitions": fleet.partitions,
@@ -157,12 +157,12 @@ def _option(plan: Plan, option: Option) -> dict[str, Any]:
     }
 
 
-def _rating(rating: Rating) -> dict[str, Any]:
+def _capacity(capacity: ReplicaCapacity) -> dict[str, Any]:
     return {
-        "settings": _limits(rating.limits),
-        "capacity_per_s": rating.capacity_per_s,
-        "within_budget_per_s": rating.safe_per_s,
-        "p99_ms": rating.p99_ms,
+        "settings": _limits(capacity.limits),
+        "capacity_per_s": capacity.max_per_s,
+        "within_budget_per_s": capacity.safe_per_s,
+        "p99_ms": capacity.p99_ms,
     }
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from worker.batching.scheduler import Batch, Limits, Scheduler
+from worker.batching.scheduler import Limits, MicroBatch, Scheduler
 from worker.limits.derive import Delivery
 from worker.limits.profile import Profile
 from worker.pipeline.loop import FULL_TURN_S
-from worker.pipeline.parts import default_window
+from worker.pipeline.parts import default_in_flight_limit
 from worker.planning.day import Arrivals, Floats
 from worker.settings.lanes import DEFAULT_LANE
 
@@ -25,7 +25,7 @@ class _Ticket:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulatedRun:
     latencies_s: Floats
     seconds: float  # from the first arrival to the last result
     batches: int
@@ -43,9 +43,9 @@ class Outcome:
 
 def simulate(
     profile: Profile, limits: Limits, delivery: Delivery, arrivals: Arrivals, seed: int = 0
-) -> Outcome:
+) -> SimulatedRun:
     if not len(arrivals.times_s):
-        return Outcome(np.empty(0), 0, 0, 0, 0)
+        return SimulatedRun(np.empty(0), 0, 0, 0, 0)
     # Drawn for each ticket rather than each batch, so that all settings meet the same luck.
     variation = np.random.default_rng(seed).choice(profile.variation, len(arrivals.tokens))
     # Tickets that come within one turn of the loop share a read.
@@ -59,7 +59,7 @@ def simulate(
         interval_s = delivery.commit_interval_ms / 1000
         done_s = np.ceil(done_s / interval_s) * interval_s
     latencies_s = done_s - arrivals.times_s + delivery.transit_ms / 1000
-    return Outcome(
+    return SimulatedRun(
         latencies_s, seconds, replica.batches, int(arrivals.tokens.sum()), replica.busy_s
     )
 
@@ -85,21 +85,21 @@ class _Replica:
         self._scheduler = Scheduler[_Ticket](limits)
         self._streams = profile.subject.concurrency
         self._speeds = [profile.speed(max(1, running)) for running in range(self._streams + 1)]
-        self._window = default_window(limits, self._streams)
+        self._in_flight_limit = default_in_flight_limit(limits, self._streams)
         self._variation = variation
         self._starts_read = starts_read
 
     def run(self, ready_s: list[float], tokens: list[int]) -> list[float]:
         """When each ticket's batch ends."""
         scheduler, count = self._scheduler, len(tokens)
-        running: list[tuple[float, int, Batch[_Ticket]]] = []
+        running: list[tuple[float, int, MicroBatch[_Ticket]]] = []
         done_s, ready_s = [0.0] * count, [*ready_s, math.inf]
         now = work = 0.0
         read = started = finished = 0
         while finished < count:
             speed = self._speeds[len(running)]
             next_s = ends_s = now + (running[0][0] - work) / speed if running else math.inf
-            if read - finished < self._window:
+            if read - finished < self._in_flight_limit:
                 next_s = min(next_s, max(now, ready_s[read]))
             if read > started and len(running) < self._streams:
                 next_s = min(next_s, scheduler.next_due_s())
@@ -109,7 +109,7 @@ class _Replica:
                 for ticket in heapq.heappop(running)[2].tickets:
                     done_s[ticket.index] = now
                     finished += 1
-            while ready_s[read] <= now and read - finished < self._window:
+            while ready_s[read] <= now and read - finished < self._in_flight_limit:
                 scheduler.add(_Ticket(read, tokens[read], now))
                 read += 1
             while read > started and len(running) < self._streams:
@@ -119,7 +119,7 @@ class _Replica:
                 heapq.heappush(running, (work + self._work_s(batch), self.batches, batch))
         return done_s
 
-    def _work_s(self, batch: Batch[_Ticket]) -> float:
+    def _work_s(self, batch: MicroBatch[_Ticket]) -> float:
         profile, host = self._profile, self._profile.host
         lengths = [ticket.tokens for ticket in batch.tickets]
         engine_s = profile.costs.mixed_s(lengths, profile.subject.pads)

@@ -58,7 +58,7 @@ class ModelSettings:
         maximum=1024,
     )
     max_ticket_tokens: int | None = setting(
-        None, "Cut a ticket to this many tokens. Default: the model's window.", minimum=8
+        None, "Cut a ticket to this many tokens. Default: the model's token limit.", minimum=8
     )
     html: bool | None = setting(
         None, "Turn HTML into text. Default: as the model was trained, or else on."
@@ -82,8 +82,8 @@ class ModelSettings:
             rules.drop_quotes if self.drop_quotes is None else self.drop_quotes,
         )
 
-    def window(self, limit: int) -> int:
+    def token_limit(self, limit: int) -> int:
         """The tokens to read of a ticket, for a model that can read `limit`."""
         if (self.max_ticket_tokens or 0) > limit:
-            raise UsageError(f"--max-ticket-tokens is above the model's window of {limit} tokens.")
+            raise UsageError(f"--max-ticket-tokens is above the model's token limit of {limit}.")
         return self.max_ticket_tokens or limit

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from worker.batching.scheduler import Batch
+from worker.batching.scheduler import MicroBatch
 from worker.delivery.job import Job
 
 # Longer than any wait inside a rebalance.
@@ -16,7 +16,7 @@ _MAY_BE_HANGING_AFTER_S = 0.5
 class Health:
     def __init__(self, inference_timeout_s: float) -> None:
         self.ready = False
-        self.batch_started_s: dict[Batch[Job], float] = {}
+        self.batch_started_s: dict[MicroBatch[Job], float] = {}
         self._inference_timeout_s = inference_timeout_s
         self._beat_s: float | None = None
         self._work_started_s: dict[int, float] = {}  # by thread
@@ -41,7 +41,7 @@ class Health:
         started = [*self.batch_started_s.copy().values(), *self._work_started_s.copy().values()]
         return now - min(started, default=now)
 
-    def maybe_hanging(self) -> list[Batch[Job]]:
+    def maybe_hanging(self) -> list[MicroBatch[Job]]:
         before_s = time.monotonic() - _MAY_BE_HANGING_AFTER_S
         return [batch for batch, started_s in self.batch_started_s.items() if started_s < before_s]
 

@@ -19,7 +19,9 @@ class Metrics:
         self.consumed = counter("records_consumed_total", "Records read.", "topic")
         self.labels = counter("labels_total", "Labels that the broker has, by class.", "label")
         self.needs_review = counter("needs_review_total", "Labels under --min-confidence.")
-        self.truncated = counter("truncated_total", "Labels of tickets cut to the model's window.")
+        self.truncated = counter(
+            "truncated_total", "Labels of tickets cut to the model's token limit."
+        )
         self.tombstones = counter("tombstones_total", "Deletions passed to the output topic.")
         self.skipped = counter("skipped_total", "Records that a setting passes over.", "reason")
         self.dead_letters = counter(

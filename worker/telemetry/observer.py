@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from worker.batching.buckets import bucket_of
-from worker.batching.scheduler import Batch
+from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
@@ -46,7 +46,7 @@ class Observer:
         for label in model.labels:
             self.metrics.labels.labels(label)  # so that a rate sees the first one
 
-    def dispatched(self, batch: Batch[Job], pads: bool, now: float) -> None:
+    def dispatched(self, batch: MicroBatch[Job], pads: bool, now: float) -> None:
         metrics = self.metrics
         metrics.batches.labels(batch.lane, batch.bucket, batch.reason).inc()
         metrics.batch_size.labels(batch.lane, batch.bucket).observe(len(batch.tickets))
@@ -92,16 +92,16 @@ class Observer:
             self.metrics.labels.labels(label).inc(count)
 
     def state(self, coordinator: Coordinator, now: float) -> None:
-        books, scheduler, metrics = coordinator.books, coordinator.scheduler, self.metrics
+        partitions, scheduler, metrics = coordinator.partitions, coordinator.scheduler, self.metrics
         arrivals = (
             job.arrived_s
-            for ledger in books.ledgers.values()
+            for ledger in partitions.by_partition.values()
             for jobs in (ledger.open, ledger.sent)
             for job in jobs.values()
         )
         metrics.oldest_unfinished.set(now - min(arrivals, default=now))
-        metrics.in_flight.set(books.unfinished())
-        metrics.partitions.set(len(books.ledgers))
+        metrics.in_flight.set(partitions.unfinished())
+        metrics.partitions.set(len(partitions.by_partition))
         metrics.max_batch_size.set(scheduler.limits.max_batch_size)
         metrics.max_batch_tokens.set(
             min(scheduler.limits.max_batch_tokens, scheduler.token_ceiling)

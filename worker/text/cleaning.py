@@ -1,4 +1,4 @@
-"""Markup and quoted replies, taken out so that they don't use up the model's window."""
+"""Markup and quoted replies, taken out so that they don't use up the model's token limit."""
 
 import re
 import threading

@@ -30,7 +30,7 @@ class Scored:
     labels: list[str]  # the model's, then those that only the file has
     unknown_labels: list[str]
     rows: Sequence[Example]
-    outcome: metrics.Outcome
+    outcome: metrics.Graded
     truncated: int
 
     def names(self, marks: metrics.Marks) -> list[str]:

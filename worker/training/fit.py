@@ -91,8 +91,8 @@ class _Trainer:
     ) -> None:
         self._data, self._recipe, self._settings, self._stages = data, recipe, settings, stages
         self._base = checkpoint
-        self._window = settings.window(checkpoint.max_tokens)
-        encoded = checkpoint.tokenizer(self._window).encode(data.texts)
+        self._token_limit = settings.token_limit(checkpoint.max_tokens)
+        encoded = checkpoint.tokenizer(self._token_limit).encode(data.texts)
         self._tickets: Batch = [ticket.token_ids for ticket in encoded]
         self._classes, self._folds = torch.tensor(data.classes), torch.tensor(data.folds)
 
@@ -113,7 +113,7 @@ class _Trainer:
         advance = self._stages("Fitting the head", len(LOOSENESS) * len(held_out))
         head = fit_head(rows, self._classes, held_out, advance)
         is_published = checkpoint is self._base and checkpoint.location.pinned is not None
-        return Trained(checkpoint, is_published, delta, head, self._window, self._notes(head))
+        return Trained(checkpoint, is_published, delta, head, self._token_limit, self._notes(head))
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads

@@ -14,7 +14,7 @@ BINS = 15  # of equal width, as in most published calibration errors
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Graded:
     truth: Marks  # [tickets, classes]
     given: Marks  # [tickets, classes]
     best: NDArray[np.intp]  # [tickets]: the class with the highest score
@@ -50,21 +50,21 @@ class Coverage(NamedTuple):
     accuracy: float | None  # among those
 
 
-def outcome_of(scores: Scores, truth: Marks, threshold: float | None = None) -> Outcome:
+def outcome_of(scores: Scores, truth: Marks, threshold: float | None = None) -> Graded:
     """`truth` may have more classes than `scores`. `threshold` is a multi-label model's."""
     best, given = scores.argmax(axis=1), np.zeros_like(truth)
     if threshold is None:
         given[np.arange(len(best)), best] = True
     else:
         given[:, : scores.shape[1]] = scores >= threshold
-    return Outcome(truth, given, best, scores.max(axis=1))
+    return Graded(truth, given, best, scores.max(axis=1))
 
 
-def single_label(scores: Scores, classes: NDArray[Any]) -> Outcome:
+def single_label(scores: Scores, classes: NDArray[Any]) -> Graded:
     return outcome_of(scores, classes[:, None] == np.arange(scores.shape[1]))
 
 
-def headline(outcome: Outcome) -> dict[str, float]:
+def headline(outcome: Graded) -> dict[str, float]:
     scores = [figures.f1 for figures in per_class(outcome)]
     gaps = [b.tickets * abs(b.accuracy - b.confidence) for b in reliability(outcome)]
     return {
@@ -74,7 +74,7 @@ def headline(outcome: Outcome) -> dict[str, float]:
     }
 
 
-def per_class(outcome: Outcome) -> list[ClassFigures]:
+def per_class(outcome: Graded) -> list[ClassFigures]:
     """For each class that some ticket has or was given."""
     columns = (outcome.truth, outcome.given, outcome.truth & outcome.given)
     counts = zip(*(marks.sum(axis=0).tolist() for marks in columns), strict=True)
@@ -85,7 +85,7 @@ def per_class(outcome: Outcome) -> list[ClassFigures]:
     ]
 
 
-def reliability(outcome: Outcome) -> list[Bin]:
+def reliability(outcome: Graded) -> list[Bin]:
     places = np.minimum((outcome.confidence * BINS).astype(int), BINS - 1)
     members = (places == place for place in np.unique(places))
     hits = outcome.best_is_true
@@ -95,7 +95,7 @@ def reliability(outcome: Outcome) -> list[Bin]:
     ]
 
 
-def coverage(outcome: Outcome, thresholds: Sequence[float]) -> list[Coverage]:
+def coverage(outcome: Graded, thresholds: Sequence[float]) -> list[Coverage]:
     right, rows = outcome.right, []
     for threshold in thresholds:
         kept = outcome.confidence >= threshold
@@ -104,7 +104,7 @@ def coverage(outcome: Outcome, thresholds: Sequence[float]) -> list[Coverage]:
     return rows
 
 
-def confusion_matrix(outcome: Outcome) -> NDArray[np.int64]:
+def confusion_matrix(outcome: Graded) -> NDArray[np.int64]:
     """[true, given]. With several labels, each missed one counts against each wrong one."""
     missed, wrong = outcome.truth & ~outcome.given, outcome.given & ~outcome.truth
     mistakes = ~outcome.right

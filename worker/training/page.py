@@ -66,7 +66,7 @@ def _draw_reliability(report: dict[str, Any], axes: Axes) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _draw_coverage(outcome: metrics.Outcome, axes: Axes) -> None:
+def _draw_coverage(outcome: metrics.Graded, axes: Axes) -> None:
     rows = metrics.coverage(outcome, np.linspace(0, 1, 101).tolist())
     thresholds = [row.min_confidence for row in rows]
     accuracy = [np.nan if row.accuracy is None else row.accuracy for row in rows]

@@ -16,7 +16,9 @@ class Table(NamedTuple):
 def introduction(report: dict[str, Any]) -> str:
     model = report["model"]
     text = f"{_model(model)} on {model['engine']}: {report['tickets']:,} tickets"
-    text += f", {report['truncated']:,} cut to the model's window." if report["truncated"] else "."
+    text += (
+        f", {report['truncated']:,} cut to the model's token limit." if report["truncated"] else "."
+    )
     if "accuracy" in report:
         low, high = report["accuracy_interval"]
         text += f" The 95% interval of its accuracy is {low:.1%} to {high:.1%}."

@@ -52,7 +52,7 @@ _CERTIFICATE_REFUSED = re.compile(r"alert (bad certificate|certificate \w+|unkno
 
 
 def explain(error: KafkaError) -> StopError | None:
-    """The message for an error that retrying cannot mend; None for any other."""
+    """The message for an error that retrying cannot fix; None for any other."""
     text = _text(error)
     if error.code() in _NOT_ALLOWED:
         denied = _NOT_ALLOWED[error.code()]

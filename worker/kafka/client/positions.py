@@ -1,21 +1,21 @@
-"""Where reading starts and ends: committed checkpoints, --start-from and --until."""
+"""Where reading starts and ends: committed commit points, --start-from and --until."""
 
 from collections.abc import Collection
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
-from worker.delivery.commit_point import Checkpoint
+from worker.delivery.commit_point import CommitPoint
 
 _TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
 
 
 def committed(
     consumer: Consumer, topic: str, partitions: Collection[int], timeout_s: float = _TIMEOUT_S
-) -> dict[int, Checkpoint]:
+) -> dict[int, CommitPoint]:
     """Of the partitions that have one. Waits out a transaction that holds their offsets."""
     found = _checked(consumer.committed([TopicPartition(topic, n) for n in partitions], timeout_s))
     return {
-        place.partition: Checkpoint.from_commit(place.offset, place.metadata)
+        place.partition: CommitPoint.from_commit(place.offset, place.metadata)
         for place in found
         if place.offset >= 0
     }

@@ -49,7 +49,7 @@ class AtLeastOnce(Committer):
     def _send(self) -> None:
         if self._broken:
             return
-        if self._parts.books.outbox:
+        if self._parts.partitions.outbox:
             with self._parts.metrics.stage.labels("produce").time():
                 self._produce()
         self._poll(self._producer)
@@ -57,7 +57,10 @@ class AtLeastOnce(Committer):
             self._read_reports()
 
     def _produce(self) -> None:
-        outbox, digest = self._parts.books.outbox, self._parts.coordinator.model.identity.digest
+        outbox, digest = (
+            self._parts.partitions.outbox,
+            self._parts.coordinator.model.identity.digest,
+        )
         while outbox:
             job = outbox[0]
             if output := self._outputs.of(job, digest):
@@ -82,7 +85,7 @@ class AtLeastOnce(Committer):
             for job, output, error in reports:
                 if error and output:
                     self._outputs.refused(output, error)
-                    self._parts.books.send_again([job])
+                    self._parts.partitions.send_again([job])
                 else:
                     job.ledger.finish(job)
                     delivered.append(job)
@@ -98,18 +101,18 @@ class AtLeastOnce(Committer):
 
     def _commit(self) -> None:
         for topic in self.consumers.keys() - self._unanswered.keys():
-            self._commit_in_passing(topic, self._parts.books.offsets_commit([topic]))
+            self._commit_in_passing(topic, self._parts.partitions.offsets_commit([topic]))
 
     def _commit_during_revoke(self, topic: str) -> None:
         """An asynchronous commit is answered inside `poll`, which a rebalance callback cannot
         call, so this one blocks. It leaves other topics out: their consumers may have asked to
         join already, and their commits would wait behind that, which waits for this callback."""
-        books = self._parts.books
+        partitions = self._parts.partitions
         if superseded := self._unanswered.get(topic):
-            books.refused(superseded[0])
+            partitions.refused(superseded[0])
             self._unanswered[topic] = None
-        commit, started_s = books.offsets_commit([topic]), time.monotonic()
-        if commit.checkpoints:
+        commit, started_s = partitions.offsets_commit([topic]), time.monotonic()
+        if commit.commit_points:
             offsets = offsets_by_topic(commit)[topic]
             try:
                 places = self.consumers[topic].commit(offsets=offsets, asynchronous=False)
@@ -119,7 +122,7 @@ class AtLeastOnce(Committer):
             self._ended(commit, started_s, refusal)
 
     def _commit_in_passing(self, topic: str, commit: Commit) -> None:
-        if commit.checkpoints:
+        if commit.commit_points:
             try:
                 self.consumers[topic].commit(offsets=offsets_by_topic(commit)[topic])
                 self._unanswered[topic] = commit, time.monotonic()

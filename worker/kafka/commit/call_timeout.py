@@ -12,7 +12,7 @@ _GRACE_S = 3
 _TICK_S = 0.25
 
 
-class OverstayError(Exception):
+class CallTimeoutError(Exception):
     """A call got no answer in time, and may still be running. Its client is of no more use."""
 
 
@@ -33,4 +33,4 @@ def call_within(call: Callable[[float], object], timeout_s: float) -> None:
             if error := outcome.get(timeout=_TICK_S):
                 raise error
             return
-    raise OverstayError
+    raise CallTimeoutError

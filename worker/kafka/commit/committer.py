@@ -37,7 +37,7 @@ class Committer(ABC):
         return False
 
     def tick(self, *, hurry: bool = False) -> None:
-        hurry = hurry or self._parts.coordinator.awaits_commit or self._parts.books.backed_up
+        hurry = hurry or self._parts.coordinator.awaits_commit or self._parts.partitions.backed_up
         if self._commit_is_due(hurry):
             self._commit()
 
@@ -57,7 +57,9 @@ class Committer(ABC):
             self.tick(hurry=True)
             poll()
 
-        return self._settle(self.consumers, list(self._parts.books.ledgers.values()), wait_s, turn)
+        return self._settle(
+            self.consumers, list(self._parts.partitions.by_partition.values()), wait_s, turn
+        )
 
     def close(self, wait_s: float) -> bool:
         """Leave the group. Whether that ended in time."""
@@ -103,7 +105,7 @@ class Committer(ABC):
         turn: Callable[[], None],
     ) -> bool:
         deadline = time.monotonic() + wait_s
-        while (ledgers and self._committing(topics)) or not self._parts.books.settled(ledgers):
+        while (ledgers and self._committing(topics)) or not self._parts.partitions.settled(ledgers):
             if time.monotonic() >= deadline:
                 self._parts.metrics.handover_failures.inc()
                 return False
@@ -143,7 +145,7 @@ class Committer(ABC):
             parts.coordinator.committed(commit)
             parts.observer.finished(commit.jobs)
             return
-        parts.books.refused(commit)
+        parts.partitions.refused(commit)
         self._not_before_s = now + _RETRY_AFTER_S
         if stop := explain(refusal):
             raise stop
@@ -154,8 +156,10 @@ class Committer(ABC):
 
 def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
     offsets: dict[str, list[TopicPartition]] = {}
-    for ledger, checkpoint in commit.checkpoints.items():
+    for ledger, commit_point in commit.commit_points.items():
         offsets.setdefault(ledger.topic, []).append(
-            TopicPartition(ledger.topic, ledger.partition, checkpoint.offset, checkpoint.metadata())
+            TopicPartition(
+                ledger.topic, ledger.partition, commit_point.offset, commit_point.metadata()
+            )
         )
     return offsets

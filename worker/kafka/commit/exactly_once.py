@@ -17,7 +17,7 @@ from worker.delivery.partition_ledgers import Commit
 from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
-from worker.kafka.commit.call_timeout import OverstayError, call_within
+from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
 from worker.kafka.commit.committer import Committer, offsets_by_topic
 from worker.kafka.commit.outputs import Outputs, produce
 from worker.pipeline.parts import Parts
@@ -76,7 +76,7 @@ class ExactlyOnce(Committer):
             try:
                 self._insist(self._producer.init_transactions)
                 return
-            except OverstayError:
+            except CallTimeoutError:
                 continue
             except KafkaException as failure:
                 if stop := explain(failure.args[0]):
@@ -119,12 +119,12 @@ class ExactlyOnce(Committer):
         return None if error.code() in _OVERDUE else super()._fatal(error)
 
     def _commit(self) -> None:
-        # Taken with the checkpoints, so that it vouches for the ownership that they reflect.
+        # Taken with the commit points, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
-        commit = self._parts.books.transaction(memberships)
+        commit = self._parts.partitions.transaction(memberships)
         digest = self._parts.coordinator.model.identity.digest
-        if commit.checkpoints:
+        if commit.commit_points:
             self._transacting = True
             self._thread.submit(
                 partial(self._transact, commit, memberships, digest),
@@ -149,7 +149,7 @@ class ExactlyOnce(Committer):
             self._insist(self._producer.commit_transaction)
             self._replacements = 0
             return None
-        except OverstayError:
+        except CallTimeoutError:
             refusal = None
         except KafkaException as failure:
             refusal = self._abort(failure.args[0])
@@ -185,7 +185,7 @@ class ExactlyOnce(Committer):
             return None
         try:
             self._insist(self._producer.abort_transaction)
-        except (OverstayError, KafkaException):
+        except (CallTimeoutError, KafkaException):
             return None
         return error
 
@@ -204,4 +204,4 @@ class ExactlyOnce(Committer):
                 self._poll(self._producer)
                 self.on_client_error(failure.args[0])
                 time.sleep(0.05)
-        raise OverstayError
+        raise CallTimeoutError

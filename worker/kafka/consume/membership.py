@@ -6,7 +6,7 @@ import time
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
 
-from worker.delivery.commit_point import Checkpoint
+from worker.delivery.commit_point import CommitPoint
 from worker.delivery.ledger import Ledger
 from worker.kafka.client import positions
 from worker.kafka.client.cluster import explain
@@ -75,20 +75,20 @@ class Membership:
     def restart(self, ledger: Ledger, offset: int) -> Ledger:
         """The topic was made again or its log cut, so the offsets now mean other records."""
         self._parts.coordinator.give_up([ledger])
-        self._parts.books.close([ledger])
-        return self._adopt(Ledger(self._topic, ledger.partition, Checkpoint(offset), stored=False))
+        self._parts.partitions.close([ledger])
+        return self._adopt(Ledger(self._topic, ledger.partition, CommitPoint(offset), stored=False))
 
     def _start_over(self) -> None:
         """Forget all that is not committed, also of partitions that are being revoked."""
-        ledgers = self._parts.books.of_topic(self._topic)
+        ledgers = self._parts.partitions.of_topic(self._topic)
         self._parts.coordinator.give_up(ledgers)
-        self._parts.books.close(ledgers)
+        self._parts.partitions.close(ledgers)
         self.waiting += self.ledgers
         self.ledgers.clear()
 
     def _adopt(self, ledger: Ledger) -> Ledger:
         self.ledgers[ledger.partition] = ledger
-        self._parts.books.ledgers[self._topic, ledger.partition] = ledger
+        self._parts.partitions.by_partition[self._topic, ledger.partition] = ledger
         return ledger
 
     def _take(self, ledgers: list[Ledger]) -> None:
@@ -115,8 +115,8 @@ class Membership:
                 error=failure.args[0].str(),
             )
             return []
-        checkpoints = stored | {number: Checkpoint(offset) for number, offset in starts.items()}
-        return [Ledger(self._topic, n, checkpoints[n], stored=n in stored) for n in numbers]
+        commit_points = stored | {number: CommitPoint(offset) for number, offset in starts.items()}
+        return [Ledger(self._topic, n, commit_points[n], stored=n in stored) for n in numbers]
 
     def _give_up(self, places: list[TopicPartition]) -> list[Ledger]:
         if self.left:
@@ -128,7 +128,7 @@ class Membership:
         return ledgers
 
     def _close(self, kind: str, ledgers: list[Ledger]) -> None:
-        self._parts.books.close(ledgers)
+        self._parts.partitions.close(ledgers)
         for ledger in ledgers:
             self._parts.metrics.lag.remove(self._topic, str(ledger.partition))
         self._record(kind, ledgers)

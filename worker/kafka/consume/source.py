@@ -198,7 +198,7 @@ class KafkaSource:
         if error.code() in _UNREADABLE:
             raise StopError(
                 f"Cannot read {self.topic}:{message.partition()} at offset {message.offset()} "
-                f"({error.str()}). Nothing is committed past it. Mend the partition's log, or "
+                f"({error.str()}). Nothing is committed past it. Fix the partition's log, or "
                 "reset the group's offset beyond the damage."
             )
         self._committer.on_client_error(error)

@@ -33,7 +33,7 @@ _MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 
 
 @dataclass
-class Outcome:
+class ReplayCounts:
     sent: Counter[str] = field(default_factory=Counter)  # by reason
     sent_before: int = 0
     refused: Counter[str] = field(default_factory=Counter)  # by cause
@@ -43,7 +43,7 @@ class Replay:
     def __init__(
         self, kafka: KafkaSettings, cluster: Cluster, target: str, max_replays: int, again: bool
     ) -> None:
-        self.outcome = Outcome()  # so far, also after an error
+        self.outcome = ReplayCounts()  # so far, also after an error
         self._journal = f"{kafka.dlq_topic}.replays"
         if target in (kafka.dlq_topic, kafka.output_topic, self._journal):
             raise UsageError(f"--to {target} is not a topic for tickets. Name an input topic.")

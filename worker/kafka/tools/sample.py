@@ -49,7 +49,7 @@ def _next_for_group(
     for topic, numbers in partitions.items():
         offsets = positions.offsets_at(consumer, topic, numbers, start_from, _SILENCE_S)
         stored = positions.committed(consumer, topic, numbers, _SILENCE_S)
-        offsets |= {number: checkpoint.offset for number, checkpoint in stored.items()}
+        offsets |= {number: commit_point.offset for number, commit_point in stored.items()}
         places += [TopicPartition(topic, number, offset) for number, offset in offsets.items()]
     return places
 
