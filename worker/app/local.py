@@ -6,15 +6,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from worker.app.core import build_coordinator
 from worker.delivery.commit_point import CommitPoint
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
+from worker.limits.governor import Governor
 from worker.pipeline.loop import Pipeline
-from worker.pipeline.parts import Parts
+from worker.pipeline.shutdown import Shutdown
+from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
+from worker.telemetry.health import Health
 from worker.telemetry.metrics import Metrics
+from worker.telemetry.observer import Observer
 
 _TOPIC = ""
 
@@ -30,9 +36,22 @@ def label_records(
 ) -> None:
     """Call `emit` with each record and its finished job. An error from `records` is raised once
     the records before it are done. With `offset_as_id`, that serves where an ID is missing."""
-    parts = Parts.assemble(settings, model, metrics)
-    ends = _Ends(records, parts, emit)
-    pipeline = Pipeline(parts, [ends], ends, ends.original_offset if offset_as_id else None)
+    metrics = metrics or Metrics()
+    governor, observer = Governor(settings, metrics), Observer(metrics, settings)
+    coordinator = build_coordinator(settings, model, governor.use(model))
+    ends = _Ends(records, coordinator, observer, emit)
+    pipeline = Pipeline(
+        settings,
+        coordinator,
+        [ends],
+        ends,
+        mailbox=Mailbox(),
+        governor=governor,
+        observer=observer,
+        health=Health(settings.run.inference_timeout_s),
+        shutdown=Shutdown(),
+        fallback_id=ends.original_offset if offset_as_id else None,
+    )
     try:
         pipeline.run()
     finally:
@@ -48,15 +67,20 @@ class _Ends:
     topic = _TOPIC
 
     def __init__(
-        self, records: Iterable[Record], parts: Parts, emit: Callable[[Record, Job], None]
+        self,
+        records: Iterable[Record],
+        coordinator: Coordinator,
+        observer: Observer,
+        emit: Callable[[Record, Job], None],
     ) -> None:
         self.failure: Exception | None = None
-        self._parts = parts
+        self._coordinator = coordinator
+        self._observer = observer
         self._emit = emit
-        self._ledger = parts.partitions.by_partition[_TOPIC, 0] = Ledger(
-            _TOPIC, 0, CommitPoint(0), stored=True
+        self._ledger = coordinator.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
+        self._incoming: queue.Queue[Record | None] = queue.Queue(
+            coordinator.partitions.in_flight_limit
         )
-        self._incoming: queue.Queue[Record | None] = queue.Queue(parts.partitions.in_flight_limit)
         self._originals: dict[int, Record] = {}
         self._unemitted: deque[Job] = deque()
         self._ended = self._closed = False
@@ -82,15 +106,15 @@ class _Ends:
         return str(self._originals[record.offset].offset)
 
     def tick(self) -> None:
-        partitions, done = self._parts.partitions, []
+        partitions, done = self._coordinator.partitions, []
         partitions.outbox.clear()
         while self._unemitted and self._unemitted[0].record.offset in self._ledger.sent:
             done.append(job := self._unemitted.popleft())
             self._emit(self._originals.pop(job.record.offset), job)
             self._ledger.finish(job)
-        if done or self._parts.coordinator.awaits_commit:
-            self._parts.observer.finished(done)
-            self._parts.coordinator.committed(partitions.offsets_commit([_TOPIC]))
+        if done or self._coordinator.awaits_commit:
+            self._observer.finished(done)
+            self._coordinator.committed(partitions.offsets_commit([_TOPIC]))
 
     def close(self) -> None:
         self._closed = True

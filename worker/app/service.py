@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import logging
-import math
-import time
 from collections.abc import Callable
 
+from worker.app.core import build_coordinator
 from worker.app.reload import Reloader, load_model
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.model import Classifier
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
@@ -15,15 +15,18 @@ from worker.kafka.commit.at_least_once import AtLeastOnce
 from worker.kafka.commit.committer import Committer
 from worker.kafka.commit.exactly_once import ExactlyOnce
 from worker.kafka.commit.outputs import Outputs
+from worker.kafka.consume.membership import Membership
 from worker.kafka.consume.source import KafkaSource
 from worker.limits.governor import Governor
 from worker.pipeline.loop import Pipeline
-from worker.pipeline.parts import Parts
+from worker.pipeline.shutdown import Shutdown
+from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
 from worker.settings.model import ModelSettings
 from worker.telemetry.health import Health
 from worker.telemetry.http import TelemetryServer
 from worker.telemetry.metrics import Metrics
+from worker.telemetry.observer import Observer
 
 _log = logging.getLogger("worker")
 
@@ -46,13 +49,15 @@ class Worker:
         self._governor = Governor(settings, self.metrics)
         self._load_model = load
         self._reloader = Reloader(self._load, self.metrics)
-        self._parts: Parts | None = None
-        self._stop_by_s = math.inf
+        self._observer = Observer(self.metrics, settings)
+        self._mailbox = Mailbox()
+        self._shutdown = Shutdown()
+        self._coordinator: Coordinator | None = None
 
     @property
     def started(self) -> bool:
         """Whether it may hold partitions, so that ending the process is no longer harmless."""
-        return self._parts is not None
+        return self._coordinator is not None
 
     def run(self) -> None:
         """Label tickets until `stop` or --until. Raises StopError for anything else."""
@@ -65,32 +70,30 @@ class Worker:
                 )
                 stack.callback(server.close)
             cluster = self._checked_cluster()
-            parts = self._parts = Parts.assemble(
-                self.settings, self._load(), self.metrics, self.health, self._governor
-            )
-            parts.stop_by_s = min(parts.stop_by_s, self._stop_by_s)
-            finished = not parts.stopping and self._serve(parts, cluster)
+            coordinator = self._coordinator = self._start_core()
+            finished = not self._shutdown.requested and self._serve(coordinator, cluster)
         if self.settings.run.must_finish and not finished:
             raise StopError(UNFINISHED)
 
     def stop(self) -> None:
         """Finish what was read, commit, and make `run` return."""
-        drain_s = self.settings.run.drain_timeout_s * _DRAIN_SHARE
-        self._stop_by_s = min(self._stop_by_s, time.monotonic() + drain_s)
+        self._shutdown.request(self.settings.run.drain_timeout_s * _DRAIN_SHARE)
         self.health.ready = False
-        if self._parts:
-            self._parts.stop_by_s = self._stop_by_s
 
     def reload(self) -> None:
         """Load the model again beside the running one, and switch to it if it is sound."""
         self._reloader.request()
 
+    def _start_core(self) -> Coordinator:
+        model = self._load()  # a local here, so that `run` does not keep it after a reload
+        return build_coordinator(self.settings, model, self._governor.use(model))
+
     def _load(self) -> Classifier:
         saved = self._governor.saved_profile()  # a wrong file is found before the slow part
         wanted = self.settings.model
-        if self._parts:
+        if self._coordinator:
             # A GPU with no room for a second model must refuse it, and not send it to the CPU.
-            wanted = dataclasses.replace(wanted, device=self._parts.coordinator.model.traits.device)
+            wanted = dataclasses.replace(wanted, device=self._coordinator.model.traits.device)
         model = self._load_model(wanted)
         self._governor.study(model, saved)
         return model
@@ -105,11 +108,13 @@ class Worker:
         cluster.require_topics([*inputs, kafka.output_topic, kafka.dlq_topic])
         return cluster
 
-    def _serve(self, parts: Parts, cluster: Cluster) -> bool:
+    def _serve(self, coordinator: Coordinator, cluster: Cluster) -> bool:
         """Whether the sources ended before a stop came."""
         exactly_once = self.settings.run.guarantee == "exactly-once"
         outputs = Outputs(self.settings, cluster)
-        committer = (ExactlyOnce if exactly_once else AtLeastOnce)(parts, outputs)
+        committer = (ExactlyOnce if exactly_once else AtLeastOnce)(
+            self.settings, coordinator, outputs, self._mailbox, self._observer
+        )
         leave_s = self.settings.run.drain_timeout_s * _LEAVE_SHARE / 2
         with contextlib.ExitStack() as stack:
             stack.callback(self._close, committer.close, leave_s)
@@ -117,30 +122,55 @@ class Worker:
             # Lanes' topics first, so that they have the first claim on --max-rate.
             inputs = self.settings.input_topics
             for topic in sorted(inputs, key=self.settings.kafka.input_topic.__contains__):
-                sources.append(KafkaSource(topic, parts, committer, cluster))
+                sources.append(self._source(topic, coordinator, committer, cluster))
                 stack.callback(sources[-1].leave)
-            pipeline = Pipeline(parts, sources, committer)
+            pipeline = Pipeline(
+                self.settings,
+                coordinator,
+                sources,
+                committer,
+                mailbox=self._mailbox,
+                governor=self._governor,
+                observer=self._observer,
+                health=self.health,
+                shutdown=self._shutdown,
+            )
             stack.callback(self._close, pipeline.close, leave_s)
-            stack.enter_context(self._reloader.serving(parts.mailbox, pipeline.use_model))
-            self._announce(parts)
+            stack.enter_context(self._reloader.serving(self._mailbox, pipeline.use_model))
+            self._announce(coordinator)
             try:
                 pipeline.run()
             except Exception:
                 # What was acknowledged can still be committed, which saves repeating it.
                 with contextlib.suppress(Exception):
-                    self._last_commit(parts, committer, sources, min(2.0, leave_s))
+                    self._last_commit(coordinator, committer, sources, min(2.0, leave_s))
                 raise
-            finished = not parts.stopping
+            finished = not self._shutdown.requested
             self._last_commit(
-                parts, committer, sources, self.settings.run.drain_timeout_s * _COMMIT_SHARE
+                coordinator, committer, sources, self.settings.run.drain_timeout_s * _COMMIT_SHARE
             )
         self.threads_ended &= not self._reloader.loading
         _log.info("Stopped")
         return finished
 
-    def _announce(self, parts: Parts) -> None:
-        model, limits = parts.coordinator.model, parts.coordinator.scheduler.limits
-        self.health.ready = not parts.stopping
+    def _source(
+        self, topic: str, coordinator: Coordinator, committer: Committer, cluster: Cluster
+    ) -> KafkaSource:
+        membership = Membership(
+            topic,
+            self.settings.run.start_from,
+            coordinator,
+            committer,
+            mailbox=self._mailbox,
+            observer=self._observer,
+            health=self.health,
+            shutdown=self._shutdown,
+        )
+        return KafkaSource(topic, self.settings, membership, committer, cluster, self.metrics)
+
+    def _announce(self, coordinator: Coordinator) -> None:
+        model, limits = coordinator.model, coordinator.scheduler.limits
+        self.health.ready = not self._shutdown.requested
         _log.info(
             "Ready",
             extra={
@@ -157,15 +187,19 @@ class Worker:
         )
 
     def _last_commit(
-        self, parts: Parts, committer: Committer, sources: list[KafkaSource], wait_s: float
+        self,
+        coordinator: Coordinator,
+        committer: Committer,
+        sources: list[KafkaSource],
+        wait_s: float,
     ) -> None:
         def poll() -> None:
             for source in sources:
                 source.poll_without_reading()
 
         self.stop()
-        parts.coordinator.give_up(
-            parts.partitions.by_partition.values(), self.health.maybe_hanging()
+        coordinator.give_up(
+            coordinator.partitions.by_partition.values(), self.health.maybe_hanging()
         )
         if not committer.settle_all(wait_s, poll):
             raise StopError(

@@ -60,6 +60,12 @@ class Scheduler(Generic[W]):
     def __len__(self) -> int:
         return sum(queue.buckets.size for queue in self._queues.values())
 
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+
+    def set_draining(self, draining: bool) -> None:
+        self.draining = draining
+
     def add(self, ticket: W) -> None:
         queue = self._queues[ticket.lane]
         due_s = ticket.arrived_s + self._wait_s(queue.lane)

@@ -31,6 +31,10 @@ class PartitionLedgers:
         """So many results wait that reading would stop before the next commit is due."""
         return len(self.outbox) >= self._max_sent // 2
 
+    def open(self, ledger: Ledger) -> Ledger:
+        self.by_partition[ledger.topic, ledger.partition] = ledger
+        return ledger
+
     def of_topic(self, topic: str) -> list[Ledger]:
         return [ledger for ledger in self.by_partition.values() if ledger.topic == topic]
 

@@ -7,16 +7,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from worker.batching.scheduler import MicroBatch
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
 from worker.errors import StopError
+from worker.limits.governor import Governor
 from worker.pipeline.inference import Failure, Run, probe_device, run_batch
-from worker.pipeline.parts import Parts
 from worker.pipeline.ports import Sink, Source
 from worker.pipeline.prepare import Preparer
-from worker.pipeline.threads import Threads
+from worker.pipeline.shutdown import Shutdown
+from worker.pipeline.threads import Mailbox, Threads
 from worker.pipeline.throttle import Throttle
+from worker.settings import Settings
+from worker.telemetry.health import Health
+from worker.telemetry.observer import Observer
 
 # A consumer cannot be waited on together with the mailbox, so a busy loop looks at it this often.
 _BUSY_TURN_S = 0.004
@@ -31,44 +36,57 @@ _PREPARE_AT_ONCE = 512
 class Pipeline:
     def __init__(
         self,
-        parts: Parts,
+        settings: Settings,
+        coordinator: Coordinator,
         sources: Sequence[Source],
         sink: Sink,
+        *,
+        mailbox: Mailbox,
+        governor: Governor,
+        observer: Observer,
+        health: Health,
+        shutdown: Shutdown,
         fallback_id: Callable[[Record], str] | None = None,
     ) -> None:
-        self._parts = parts
-        self._coordinator = parts.coordinator
+        self._settings = settings
+        self._coordinator = coordinator
+        self._partitions = coordinator.partitions
+        self._mailbox = mailbox
+        self._governor = governor
+        self._observer = observer
+        self._health = health
+        self._shutdown = shutdown
         self._sources = sources
         self._sink = sink
         self._fallback_id = fallback_id
         self._closing = threading.Event()
-        self._throttle = Throttle(parts.settings.run.max_rate, time.monotonic())
+        self._throttle = Throttle(settings.run.max_rate, time.monotonic())
         # One thread a topic keeps its records in order, and a backlog out of another's way.
-        self._preparing = {source.topic: Threads("prepare", parts.mailbox) for source in sources}
+        self._preparing = {source.topic: Threads("prepare", mailbox) for source in sources}
         self._unprepared: defaultdict[str, deque[Job]] = defaultdict(deque)
-        self._device = Threads("inference", parts.mailbox)
+        self._device = Threads("inference", mailbox)
         self._report_at_s = 0.0
-        self._has_lanes = len(parts.settings.batching.lanes()) > 1
+        self._has_lanes = len(settings.batching.lanes()) > 1
         self.use_model(self._coordinator.model)
 
     def run(self) -> None:
         """Until the sources end, or a stop has drained what was read or run out of time."""
         while not self._done():
             self._read()
-            self._parts.mailbox.handle(self._patience_s())
+            self._mailbox.handle(self._patience_s())
             self._dispatch()
             self._sink.tick()
             self._watch()
 
     def use_model(self, model: Classifier) -> None:
-        parts = self._parts
+        metrics = self._observer.metrics
         self._preparer = Preparer(
-            parts.settings, model, parts.metrics, parts.health, self._closing, self._fallback_id
+            self._settings, model, metrics, self._health, self._closing, self._fallback_id
         )
         self._device.grow(model.traits.concurrency)
-        self._coordinator.scheduler.limits = parts.governor.use(model)
+        self._coordinator.scheduler.set_limits(self._governor.use(model))
         self._coordinator.switch(model)
-        parts.observer.model_in_use(model)
+        self._observer.model_in_use(model)
 
     def close(self, wait_s: float) -> bool:
         """Whether every thread has ended."""
@@ -79,16 +97,15 @@ class Pipeline:
         return all(ended)
 
     def _done(self) -> bool:
-        if time.monotonic() >= self._parts.stop_by_s:
+        if self._shutdown.overdue:
             return True
-        ending = self._parts.stopping or all(source.exhausted() for source in self._sources)
-        self._coordinator.scheduler.draining = ending
-        return ending and not self._parts.partitions.unfinished()
+        ending = self._shutdown.requested or all(source.exhausted() for source in self._sources)
+        self._coordinator.scheduler.set_draining(ending)
+        return ending and not self._partitions.unfinished()
 
     def _read(self) -> None:
-        partitions = self._parts.partitions
         for source in self._sources:
-            room = 0 if self._parts.stopping else partitions.room(source.topic)
+            room = 0 if self._shutdown.requested else self._partitions.room(source.topic)
             limit = self._throttle.allow(room, time.monotonic())
             wait_s = _IDLE_TURN_S if self._idle() else 0
             if jobs := source.read(limit, wait_s):
@@ -96,7 +113,7 @@ class Pipeline:
                 self._prepare(source.topic, jobs)
 
     def _idle(self) -> bool:
-        return len(self._sources) == 1 and not self._parts.partitions.unfinished()
+        return len(self._sources) == 1 and not self._partitions.unfinished()
 
     def _patience_s(self) -> float:
         if self._idle():
@@ -129,26 +146,26 @@ class Pipeline:
                 self._device.submit(partial(self._probe, batch), self._start)
             else:
                 self._start(batch)
-            self._parts.observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
+            self._observer.dispatched(batch, self._coordinator.scheduler.limits.pads, now)
 
     def _start(self, batch: MicroBatch[Job]) -> None:
-        self._parts.health.batch_started_s[batch] = time.monotonic()
+        self._health.batch_started_s[batch] = time.monotonic()
         self._device.submit(partial(run_batch, batch), self._ran)
 
     def _probe(self, batch: MicroBatch[Job]) -> MicroBatch[Job]:
-        with self._parts.health.working():
+        with self._health.working():
             return probe_device(batch)
 
     def _ran(self, run: Run) -> None:
-        del self._parts.health.batch_started_s[run.batch]
-        self._parts.observer.ran(run.seconds, self._coordinator.model.traits.concurrency)
+        del self._health.batch_started_s[run.batch]
+        self._observer.ran(run.seconds, self._coordinator.model.traits.concurrency)
         batch, outcome = run.batch, run.outcome
         if isinstance(outcome, Failure):
             cause, out_of_memory = outcome.cause, outcome.out_of_memory
-            self._parts.observer.batch_failed(len(batch.tickets), cause, out_of_memory)
+            self._observer.batch_failed(len(batch.tickets), cause, out_of_memory)
             self._coordinator.failed(batch, cause, out_of_memory=out_of_memory)
         else:
-            self._parts.governor.ran(batch, run.seconds, len(self._coordinator.running))
+            self._governor.ran(batch, run.seconds, len(self._coordinator.running))
             self._coordinator.completed(batch, outcome, run.seconds)
 
     def _watch(self) -> None:
@@ -156,10 +173,10 @@ class Pipeline:
         if now < self._report_at_s:
             return
         self._report_at_s = now + _REPORT_EVERY_S
-        self._parts.health.beat()
-        self._coordinator.scheduler.limits = self._parts.governor.review(now)
-        self._parts.observer.state(self._coordinator, now)
-        if self._parts.health.device_hung():
+        self._health.beat()
+        self._coordinator.scheduler.set_limits(self._governor.review(now))
+        self._observer.state(self._coordinator, now)
+        if self._health.device_hung():
             raise StopError(
                 "A batch has run for longer than --inference-timeout-s, so the device or a ticket "
                 "hangs. Restart the worker: a ticket that does it again is found and set aside."

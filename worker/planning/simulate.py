@@ -8,9 +8,9 @@ import numpy as np
 
 from worker.batching.scheduler import Limits, MicroBatch, Scheduler
 from worker.limits.derive import Delivery
+from worker.limits.in_flight import default_in_flight_limit
 from worker.limits.profile import Profile
 from worker.pipeline.loop import FULL_TURN_S
-from worker.pipeline.parts import default_in_flight_limit
 from worker.planning.day import Arrivals, Floats
 from worker.settings.lanes import DEFAULT_LANE
 

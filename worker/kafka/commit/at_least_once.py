@@ -7,25 +7,35 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.partition_ledgers import Commit
 from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.commit.committer import Committer, offsets_by_topic
 from worker.kafka.commit.outputs import Outputs, produce
-from worker.pipeline.parts import Parts
+from worker.pipeline.threads import Mailbox
+from worker.settings import Settings
+from worker.telemetry.observer import Observer
 
 
 class AtLeastOnce(Committer):
-    def __init__(self, parts: Parts, outputs: Outputs) -> None:
-        super().__init__(parts, outputs)
+    def __init__(
+        self,
+        settings: Settings,
+        coordinator: Coordinator,
+        outputs: Outputs,
+        mailbox: Mailbox,
+        observer: Observer,
+    ) -> None:
+        super().__init__(settings, coordinator, outputs, mailbox, observer)
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
         self._reports: list[tuple[Job, Output | None, KafkaError | None]] = []
         self._broken = False
         # By topic: the asynchronous commit and its start, or None once a later one replaced it.
         self._unanswered: dict[str, tuple[Commit, float] | None] = {}
-        kafka = parts.settings.kafka
+        kafka = settings.kafka
         for topic in (kafka.output_topic, kafka.dlq_topic):
             self._learn_leaders(topic)
 
@@ -33,7 +43,7 @@ class AtLeastOnce(Committer):
         return super().consumer_properties(topic) | {"on_commit": partial(self._answered, topic)}
 
     def needs_poll(self, topic: str) -> bool:
-        return topic in self._unanswered and self._parts.coordinator.awaits_commit
+        return topic in self._unanswered and self._coordinator.awaits_commit
 
     def close(self, wait_s: float) -> bool:
         self._producer.purge(blocking=False)  # what is left is not committed, and must not go late
@@ -42,15 +52,15 @@ class AtLeastOnce(Committer):
     def _learn_leaders(self, topic: str) -> None:
         """Otherwise the first record waits up to a second for the topic's metadata."""
         try:
-            self._producer.list_topics(topic, self._parts.settings.kafka.connect_timeout_s)
+            self._producer.list_topics(topic, self._settings.kafka.connect_timeout_s)
         except KafkaException as error:
             self.on_client_error(error.args[0])
 
     def _send(self) -> None:
         if self._broken:
             return
-        if self._parts.partitions.outbox:
-            with self._parts.metrics.stage.labels("produce").time():
+        if self._partitions.outbox:
+            with self._metrics.stage.labels("produce").time():
                 self._produce()
         self._poll(self._producer)
         if self._reports:
@@ -58,8 +68,8 @@ class AtLeastOnce(Committer):
 
     def _produce(self) -> None:
         outbox, digest = (
-            self._parts.partitions.outbox,
-            self._parts.coordinator.model.identity.digest,
+            self._partitions.outbox,
+            self._coordinator.model.identity.digest,
         )
         while outbox:
             job = outbox[0]
@@ -85,7 +95,7 @@ class AtLeastOnce(Committer):
             for job, output, error in reports:
                 if error and output:
                     self._outputs.refused(output, error)
-                    self._parts.partitions.send_again([job])
+                    self._partitions.send_again([job])
                 else:
                     job.ledger.finish(job)
                     delivered.append(job)
@@ -94,20 +104,20 @@ class AtLeastOnce(Committer):
             self._broken = True
             raise
         finally:
-            self._parts.observer.finished(delivered)
+            self._observer.finished(delivered)
 
     def _committing(self, topics: Collection[str]) -> bool:
         return any(self._unanswered.get(topic) for topic in topics)
 
     def _commit(self) -> None:
         for topic in self.consumers.keys() - self._unanswered.keys():
-            self._commit_in_passing(topic, self._parts.partitions.offsets_commit([topic]))
+            self._commit_in_passing(topic, self._partitions.offsets_commit([topic]))
 
     def _commit_during_revoke(self, topic: str) -> None:
         """An asynchronous commit is answered inside `poll`, which a rebalance callback cannot
         call, so this one blocks. It leaves other topics out: their consumers may have asked to
         join already, and their commits would wait behind that, which waits for this callback."""
-        partitions = self._parts.partitions
+        partitions = self._partitions
         if superseded := self._unanswered.get(topic):
             partitions.refused(superseded[0])
             self._unanswered[topic] = None
@@ -134,7 +144,7 @@ class AtLeastOnce(Committer):
             try:
                 self._ended(*asked, error or _first_error(places))
             except StopError as stop:
-                self._parts.mailbox.fail(stop)
+                self._mailbox.fail(stop)
 
 
 def _first_error(places: list[TopicPartition]) -> KafkaError | None:

@@ -7,26 +7,40 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.ledger import Ledger
 from worker.delivery.partition_ledgers import Commit
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.client.config import client_config
 from worker.kafka.commit.outputs import Outputs
-from worker.pipeline.parts import Parts
-from worker.pipeline.threads import Threads
+from worker.pipeline.threads import Mailbox, Threads
+from worker.settings import Settings
+from worker.telemetry.observer import Observer
 
 _RETRY_AFTER_S = 0.05
 
 
 class Committer(ABC):
-    def __init__(self, parts: Parts, outputs: Outputs) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        coordinator: Coordinator,
+        outputs: Outputs,
+        mailbox: Mailbox,
+        observer: Observer,
+    ) -> None:
         self.consumers: dict[str, Consumer] = {}
         self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
-        self._parts = parts
+        self._settings = settings
+        self._coordinator = coordinator
+        self._partitions = coordinator.partitions
+        self._mailbox = mailbox
+        self._observer = observer
+        self._metrics = observer.metrics
         self._outputs = outputs
         # For calls that have no timeout, or that the loop should not wait for.
-        self._thread = Threads("commit", parts.mailbox)
+        self._thread = Threads("commit", mailbox)
         self._due_s = self._not_before_s = 0.0
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
@@ -37,7 +51,7 @@ class Committer(ABC):
         return False
 
     def tick(self, *, hurry: bool = False) -> None:
-        hurry = hurry or self._parts.coordinator.awaits_commit or self._parts.partitions.backed_up
+        hurry = hurry or self._coordinator.awaits_commit or self._partitions.backed_up
         if self._commit_is_due(hurry):
             self._commit()
 
@@ -58,7 +72,7 @@ class Committer(ABC):
             poll()
 
         return self._settle(
-            self.consumers, list(self._parts.partitions.by_partition.values()), wait_s, turn
+            self.consumers, list(self._partitions.by_partition.values()), wait_s, turn
         )
 
     def close(self, wait_s: float) -> bool:
@@ -70,9 +84,9 @@ class Committer(ABC):
     def on_client_error(self, error: KafkaError) -> None:
         """librdkafka retries what it can. Say why the worker waits, or stop if that is in vain."""
         if stop := explain(error) or self._fatal(error):
-            self._parts.mailbox.fail(stop)
+            self._mailbox.fail(stop)
         else:
-            self._parts.observer.warn("kafka", "Waiting for Kafka", error=error.str())
+            self._observer.warn("kafka", "Waiting for Kafka", error=error.str())
 
     @abstractmethod
     def _send(self) -> None:
@@ -94,7 +108,7 @@ class Committer(ABC):
         now = time.monotonic()
         if now < self._not_before_s or (now < self._due_s and not hurry):
             return False
-        self._due_s = now + self._parts.settings.run.commit_interval_ms / 1000
+        self._due_s = now + self._settings.run.commit_interval_ms / 1000
         return True
 
     def _settle(
@@ -105,12 +119,12 @@ class Committer(ABC):
         turn: Callable[[], None],
     ) -> bool:
         deadline = time.monotonic() + wait_s
-        while (ledgers and self._committing(topics)) or not self._parts.partitions.settled(ledgers):
+        while (ledgers and self._committing(topics)) or not self._partitions.settled(ledgers):
             if time.monotonic() >= deadline:
-                self._parts.metrics.handover_failures.inc()
+                self._metrics.handover_failures.inc()
                 return False
             turn()
-            self._parts.mailbox.handle(0.002)
+            self._mailbox.handle(0.002)
         return True
 
     def _poll(self, producer: Producer) -> None:
@@ -135,23 +149,23 @@ class Committer(ABC):
             "reconnect.backoff.max.ms": 2000,
         }
         shared |= self._outputs.producer_sizes
-        return client_config("producer", self._parts.settings.kafka, shared | defaults, required)
+        return client_config("producer", self._settings.kafka, shared | defaults, required)
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
-        parts, now = self._parts, time.monotonic()
-        parts.metrics.stage.labels("commit").observe(now - started_s)
-        parts.metrics.commits.labels("refused" if refusal else "ok").inc()
+        now = time.monotonic()
+        self._metrics.stage.labels("commit").observe(now - started_s)
+        self._metrics.commits.labels("refused" if refusal else "ok").inc()
         if refusal is None:
-            parts.coordinator.committed(commit)
-            parts.observer.finished(commit.jobs)
+            self._coordinator.committed(commit)
+            self._observer.finished(commit.jobs)
             return
-        parts.partitions.refused(commit)
+        self._partitions.refused(commit)
         self._not_before_s = now + _RETRY_AFTER_S
         if stop := explain(refusal):
             raise stop
         if refusal.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise StopError("Kafka refused a commit's size. Set offset.metadata.max.bytes to 4096.")
-        parts.observer.warn("commit", "A commit was refused; trying again", error=refusal.str())
+        self._observer.warn("commit", "A commit was refused; trying again", error=refusal.str())
 
 
 def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:

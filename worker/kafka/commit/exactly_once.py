@@ -13,6 +13,7 @@ from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.partition_ledgers import Commit
 from worker.delivery.records import Output
 from worker.errors import StopError
@@ -20,7 +21,9 @@ from worker.kafka.client.cluster import explain
 from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
 from worker.kafka.commit.committer import Committer, offsets_by_topic
 from worker.kafka.commit.outputs import Outputs, produce
-from worker.pipeline.parts import Parts
+from worker.pipeline.threads import Mailbox
+from worker.settings import Settings
+from worker.telemetry.observer import Observer
 
 # The broker's default of 60 s is how long a killed worker's transaction would block readers.
 _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
@@ -55,10 +58,17 @@ def is_member(membership: bytes) -> bool:
 
 
 class ExactlyOnce(Committer):
-    def __init__(self, parts: Parts, outputs: Outputs) -> None:
-        super().__init__(parts, outputs)
+    def __init__(
+        self,
+        settings: Settings,
+        coordinator: Coordinator,
+        outputs: Outputs,
+        mailbox: Mailbox,
+        observer: Observer,
+    ) -> None:
+        super().__init__(settings, coordinator, outputs, mailbox, observer)
         # One ID a process needs no setting, since the offsets do the fencing.
-        self._identity = {"transactional.id": f"{parts.settings.kafka.group}-{uuid.uuid4()}"}
+        self._identity = {"transactional.id": f"{settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[Output, KafkaError]] = []
         self._transacting = self._closed = False
         self._replacements = 0  # since the last commit
@@ -122,8 +132,8 @@ class ExactlyOnce(Committer):
         # Taken with the commit points, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
-        commit = self._parts.partitions.transaction(memberships)
-        digest = self._parts.coordinator.model.identity.digest
+        commit = self._partitions.transaction(memberships)
+        digest = self._coordinator.model.identity.digest
         if commit.commit_points:
             self._transacting = True
             self._thread.submit(
@@ -138,7 +148,7 @@ class ExactlyOnce(Committer):
         asked_to_commit = False
         try:
             self._producer.begin_transaction()
-            with self._parts.metrics.stage.labels("produce").time():
+            with self._metrics.stage.labels("produce").time():
                 for job in commit.jobs:
                     if output := self._outputs.of(job, digest):
                         self._produce(output)

@@ -7,11 +7,15 @@ import time
 from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
 
 from worker.delivery.commit_point import CommitPoint
+from worker.delivery.coordinator import Coordinator
 from worker.delivery.ledger import Ledger
 from worker.kafka.client import positions
 from worker.kafka.client.cluster import explain
 from worker.kafka.commit.committer import Committer
-from worker.pipeline.parts import Parts
+from worker.pipeline.shutdown import Shutdown
+from worker.pipeline.threads import Mailbox
+from worker.telemetry.health import Health
+from worker.telemetry.observer import Observer
 
 _log = logging.getLogger(__name__)
 
@@ -23,14 +27,31 @@ _RETRY_AFTER_S = 2
 
 
 class Membership:
-    def __init__(self, topic: str, parts: Parts, committer: Committer) -> None:
+    def __init__(
+        self,
+        topic: str,
+        start_from: str | int,
+        coordinator: Coordinator,
+        committer: Committer,
+        *,
+        mailbox: Mailbox,
+        observer: Observer,
+        health: Health,
+        shutdown: Shutdown,
+    ) -> None:
         self.ledgers: dict[int, Ledger] = {}
         self.just_assigned: set[int] = set()
         self.waiting: list[int] = []  # assigned, and where to start is not known yet
         self._retry_at_s = 0.0
         self.left = False  # the last commit is over, so later callbacks have nothing to do
         self._topic = topic
-        self._parts = parts
+        self._start_from = start_from
+        self._coordinator = coordinator
+        self._partitions = coordinator.partitions
+        self._mailbox = mailbox
+        self._observer = observer
+        self._health = health
+        self._shutdown = shutdown
         self._committer = committer
         committer.on_doubt.append(self._start_over)
 
@@ -60,7 +81,7 @@ class Membership:
 
     def on_revoke(self, _: Consumer, places: list[TopicPartition]) -> None:
         if ledgers := self._give_up(places):
-            wait_s = _HANDOVER_WHILE_STOPPING_S if self._parts.stopping else _HANDOVER_TIMEOUT_S
+            wait_s = _HANDOVER_WHILE_STOPPING_S if self._shutdown.requested else _HANDOVER_TIMEOUT_S
             try:
                 if not self._committer.settle_revoked(self._topic, ledgers, wait_s):
                     _log.warning("The last commit before a revoke failed; the next owner redoes it")
@@ -74,22 +95,21 @@ class Membership:
 
     def restart(self, ledger: Ledger, offset: int) -> Ledger:
         """The topic was made again or its log cut, so the offsets now mean other records."""
-        self._parts.coordinator.give_up([ledger])
-        self._parts.partitions.close([ledger])
+        self._coordinator.give_up([ledger])
+        self._partitions.close([ledger])
         return self._adopt(Ledger(self._topic, ledger.partition, CommitPoint(offset), stored=False))
 
     def _start_over(self) -> None:
         """Forget all that is not committed, also of partitions that are being revoked."""
-        ledgers = self._parts.partitions.of_topic(self._topic)
-        self._parts.coordinator.give_up(ledgers)
-        self._parts.partitions.close(ledgers)
+        ledgers = self._partitions.of_topic(self._topic)
+        self._coordinator.give_up(ledgers)
+        self._partitions.close(ledgers)
         self.waiting += self.ledgers
         self.ledgers.clear()
 
     def _adopt(self, ledger: Ledger) -> Ledger:
         self.ledgers[ledger.partition] = ledger
-        self._parts.partitions.by_partition[self._topic, ledger.partition] = ledger
-        return ledger
+        return self._partitions.open(ledger)
 
     def _take(self, ledgers: list[Ledger]) -> None:
         if ledgers:
@@ -97,17 +117,16 @@ class Membership:
 
     def _read_starts(self, consumer: Consumer, numbers: list[int]) -> list[Ledger]:
         """None of them while the broker is away, or a transaction holds one of the offsets."""
-        if self._parts.stopping:
+        if self._shutdown.requested:
             return []
         try:
             stored = positions.committed(consumer, self._topic, numbers)
             new = [number for number in numbers if number not in stored]
-            start_from = self._parts.settings.run.start_from
-            starts = positions.offsets_at(consumer, self._topic, new, start_from)
+            starts = positions.offsets_at(consumer, self._topic, new, self._start_from)
         except KafkaException as failure:
             if stop := explain(failure.args[0]):
-                self._parts.mailbox.fail(stop)
-            self._parts.observer.warn(
+                self._mailbox.fail(stop)
+            self._observer.warn(
                 "start",
                 "Waiting for committed offsets: the broker is away, or a transaction holds them",
                 topic=self._topic,
@@ -124,17 +143,17 @@ class Membership:
         gone = {place.partition for place in places}
         self.waiting = [number for number in self.waiting if number not in gone]
         ledgers = [self.ledgers.pop(p.partition) for p in places if p.partition in self.ledgers]
-        self._parts.coordinator.give_up(ledgers, self._parts.health.maybe_hanging())
+        self._coordinator.give_up(ledgers, self._health.maybe_hanging())
         return ledgers
 
     def _close(self, kind: str, ledgers: list[Ledger]) -> None:
-        self._parts.partitions.close(ledgers)
+        self._partitions.close(ledgers)
         for ledger in ledgers:
-            self._parts.metrics.lag.remove(self._topic, str(ledger.partition))
+            self._observer.metrics.lag.remove(self._topic, str(ledger.partition))
         self._record(kind, ledgers)
 
     def _record(self, kind: str, ledgers: list[Ledger]) -> None:
-        self._parts.metrics.rebalances.labels(kind).inc()
+        self._observer.metrics.rebalances.labels(kind).inc()
         _log.log(
             logging.WARNING if kind == "lost" else logging.INFO,
             f"Partitions {kind}",

@@ -19,7 +19,8 @@ from worker.kafka.commit.committer import Committer
 from worker.kafka.consume.backfill import Backfill
 from worker.kafka.consume.membership import Membership
 from worker.kafka.consume.topic_watch import TopicWatch
-from worker.pipeline.parts import Parts
+from worker.settings import Settings
+from worker.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 
@@ -49,12 +50,20 @@ _REQUIRED = {
 
 
 class KafkaSource:
-    def __init__(self, topic: str, parts: Parts, committer: Committer, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        topic: str,
+        settings: Settings,
+        membership: Membership,
+        committer: Committer,
+        cluster: Cluster,
+        metrics: Metrics,
+    ) -> None:
         self.topic = topic
-        self._parts = parts
+        self._metrics = metrics
         self._committer = committer
-        self._consumer = committer.consumers[topic] = Consumer(self._config())
-        self._membership = member = Membership(topic, parts, committer)
+        self._consumer = committer.consumers[topic] = Consumer(self._config(settings))
+        self._membership = member = membership
         self._paused: set[int] = set()
         self._read_s = time.monotonic()
         self._stalled = False
@@ -62,7 +71,7 @@ class KafkaSource:
         self._watch.refresh([])
         self._topic_id: str | None = None
         self._watch_at_s = 0.0
-        until = parts.settings.run.until
+        until = settings.run.until
         self._backfill = None
         if until is not None:
             self._backfill = Backfill(self._consumer, topic, cluster.partitions(topic), until)
@@ -95,7 +104,7 @@ class KafkaSource:
             return []
         jobs = self._enter(self._without_stale(messages))
         if jobs:
-            self._parts.metrics.consumed.labels(self.topic).inc(len(jobs))
+            self._metrics.consumed.labels(self.topic).inc(len(jobs))
         return jobs
 
     def exhausted(self) -> bool:
@@ -112,8 +121,7 @@ class KafkaSource:
     def leave(self) -> None:
         self._membership.left = True
 
-    def _config(self) -> Any:
-        settings = self._parts.settings
+    def _config(self, settings: Settings) -> Any:
         defaults = _DEFAULTS | self._committer.consumer_properties(self.topic)
         required = _REQUIRED | {"group.id": settings.kafka.group}
         config = client_config("consumer", settings.kafka, defaults, required)
@@ -213,7 +221,7 @@ class KafkaSource:
         """Most gaps are compaction or transaction markers. One below the log's start is not."""
         deleted = min(offset, self._watermarks(ledger)[0]) - ledger.next_offset
         if deleted > 0 and not self._at_end(ledger):
-            self._parts.metrics.overtaken.labels(self.topic).inc(deleted)
+            self._metrics.overtaken.labels(self.topic).inc(deleted)
             place = {"topic": self.topic, "partition": ledger.partition, "count": deleted}
             _log.warning("Retention deleted unread records", extra=place)
 
@@ -231,4 +239,4 @@ class KafkaSource:
         for number, ledger in ledgers.items():
             end = max(self._watermarks(ledger)[1], watch.end_offsets.get(number, 0))
             lag = max(0, end - ledger.committed_offset)
-            self._parts.metrics.lag.labels(self.topic, str(number)).set(lag)
+            self._metrics.lag.labels(self.topic, str(number)).set(lag)
