@@ -16,7 +16,8 @@ import orjson
 
 from worker.app.embedded import embedded_worker
 from worker.delivery.model import Classifier, Encoded, Prediction
-from worker.kafka.tools.publisher import TopicWriter
+from worker.files import FileRecord
+from worker.kafka.tools.publisher import Publisher
 from worker.limits.profile import Profile
 from worker.settings import Settings
 from worker.settings.batching import BatchingSettings
@@ -54,13 +55,12 @@ def _cpu_s_of_lone_tickets(model: Classifier, texts: Sequence[str], gap_s: float
     """Of every thread but this one, which sends."""
     settings = Settings(batching=BatchingSettings(max_wait_ms=0))
     with _quiet(), embedded_worker(settings, model, round(1000 * gap_s)) as (worker, check):
-        kafka = worker.settings.kafka
-        writer = TopicWriter(kafka, kafka.input_topic[0], 1 << 20)
+        publisher = Publisher(worker.settings.kafka, settings.messages)
         before_s = time.process_time() - time.thread_time()
         for text in texts:
-            writer.write(None, orjson.dumps({"id": "1", "text": text}), None, lambda _: None)
+            publisher.publish(FileRecord(1, b"1", orjson.dumps({"text": text})))
             time.sleep(gap_s)
-        writer.flush()
+        publisher.flush()
         total = worker.metrics.total
         while total("labels_total") + total("dead_letters_total") < len(texts):
             check()

@@ -6,12 +6,10 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
-
 from worker.cli.labelled import READING_SETTINGS, add_file_arguments, warn
 from worker.cli.stages import StageProgress
 from worker.reports import pages
-from worker.reports.terminal import console, one_line, progress
+from worker.reports.terminal import console, one_line, print_table, progress
 from worker.settings import Settings
 from worker.settings.model import ModelSettings
 from worker.training import tables
@@ -117,15 +115,5 @@ def _show(report: dict[str, Any]) -> None:
     out.print(one_line(tables.introduction(report), 1000))
     for name, value in tables.headline(report).items():
         out.print(f"  {name:<18} {value:>6}", style="bold")
-    for title, note, header, rows in tables.tables(report):
-        out.print(f"\n{one_line(title)}", style="bold")
-        if note:
-            out.print(note)
-        grid = Table(box=None)
-        for index, name in enumerate(header):
-            is_number = pages.is_number_column(rows, index)
-            grid.add_column(name, justify="right" if is_number else "left", overflow="fold")
-        for row in rows:
-            grid.add_row(*map(one_line, row))
-        if rows:
-            out.print(grid)
+    for table in tables.tables(report):
+        print_table(out, table)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from rich.table import Table
 
 from worker.errors import UsageError
 from worker.limits import stored, texts
@@ -18,7 +17,7 @@ from worker.planning.day import CountedDay, Day
 from worker.planning.plan import REPLAY_TICKETS, Offer, Plan, make_plan
 from worker.planning.replica_capacity import Goal
 from worker.planning.trace import load_trace
-from worker.reports.terminal import console, one_line, progress
+from worker.reports.terminal import console, one_line, print_table, progress
 from worker.settings import Settings
 from worker.settings.messages import TEXT_SETTINGS
 
@@ -155,12 +154,7 @@ def _show(plan: Plan) -> None:
     output.print(one_line(report.introduction(plan), 1000), end="\n\n")
     for name, figure in report.headline(plan).items():
         output.print(f"{name:<24}{figure}")
-    for found in (report.comparison(plan), report.by_hour(plan)):
-        table = Table(box=None, pad_edge=False)
-        for place, title in enumerate(found.header):
-            table.add_column(title, justify="right" if place else "left", no_wrap=not place)
-        for row in found.rows:
-            table.add_row(*(one_line(cell, 24) for cell in row))
-        output.print(f"\n{found.title}", table)
+    print_table(output, report.comparison(plan))
+    print_table(output, report.by_hour(plan))
     for _, text in plan.notes():
         output.print(f"\n{one_line(text, 1000)}")

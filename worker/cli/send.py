@@ -7,7 +7,7 @@ from itertools import chain, islice
 from worker.errors import StopError, UsageError
 from worker.files import read_records
 from worker.kafka.client.cluster import Cluster
-from worker.kafka.tools.publisher import Pace, Publisher
+from worker.kafka.tools.publisher import Publisher, RateLimiter
 from worker.reports.terminal import progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     if settings.run.create_topics:
         cluster.create_topics([topic], settings.messages.max_value_bytes)
     cluster.require_topics([topic])
-    publisher, pace = Publisher(settings.kafka, settings.messages, topic), Pace(args.rate)
+    publisher, pace = Publisher(settings.kafka, settings.messages, topic), RateLimiter(args.rate)
     try:
         with progress() as bar:
             for record in bar.track(chain(first, records), description=f"Sending to {topic}"):

@@ -25,7 +25,7 @@ def _parts(plan: Plan) -> Iterator[Markup]:
     yield pages.paragraph(report.introduction(plan))
     yield pages.headline_figures(report.headline(plan))
     yield from (pages.paragraph(text) for _, text in plan.notes())
-    yield from _section(report.comparison(plan))
+    yield pages.section(report.comparison(plan))
     yield pages.heading("The day's load and its replicas")
     yield pages.chart("Tickets a second and replicas by hour", partial(_day, plan), (10, 3.4))
     yield pages.heading("Latency, against utilisation and cost")
@@ -37,13 +37,8 @@ def _parts(plan: Plan) -> Iterator[Markup]:
     for option in (plan.chosen, *plan.other_profiles):
         description = f"Throughput by batch size for {option.offer.source}"
         yield pages.chart(description, partial(_throughput, option.offer))
-    yield from _section(report.settings_tried(plan))
-    yield from _section(report.by_hour(plan))
-
-
-def _section(table: report.Table) -> Iterator[Markup]:
-    yield pages.heading(table.title)
-    yield pages.table(table.header, table.rows)
+    yield pages.section(report.settings_tried(plan))
+    yield pages.section(report.by_hour(plan))
 
 
 def _day(plan: Plan, axes: Axes) -> None:

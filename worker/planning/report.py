@@ -2,20 +2,15 @@
 
 import dataclasses
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from worker.batching.scheduler import Limits
 from worker.planning.fleet import Hour
 from worker.planning.plan import Option, Plan
 from worker.planning.replica_capacity import ReplicaCapacity
+from worker.reports.table import Table
 from worker.settings import Settings
 from worker.settings.model import ENGINES
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -101,7 +96,9 @@ def comparison(plan: Plan) -> Table:
         )
         rows.append([option.name, *figures])
     header = ["Settings", "Tickets/s a replica", "p99 ms", "Peak replicas", "Device hours"]
-    return Table("Scaled by the hour", [*header, "Cost per 1,000", "Hours if held at peak"], rows)
+    return Table(
+        "Scaled by the hour", "", [*header, "Cost per 1,000", "Hours if held at peak"], rows
+    )
 
 
 def by_hour(plan: Plan) -> Table:
@@ -118,7 +115,7 @@ def by_hour(plan: Plan) -> Table:
         for hour in hours
     ]
     header = ["Hour", "Tickets", "Peak a second", "Replicas", "p99 ms", "Mean batch"]
-    return Table("Replicas by hour", header, rows)
+    return Table("Replicas by hour", "", header, rows)
 
 
 def settings_tried(plan: Plan) -> Table:
@@ -133,7 +130,7 @@ def settings_tried(plan: Plan) -> Table:
         for capacity in plan.tried
     ]
     header = ["Size", "Tokens", "Wait ms", "Tickets/s, backlog", "Tickets/s, in budget", "p99 ms"]
-    return Table("Settings tried, on one replica", [*header, ""], rows)
+    return Table("Settings tried, on one replica", "", [*header, ""], rows)
 
 
 def _option(plan: Plan, option: Option) -> dict[str, Any]:

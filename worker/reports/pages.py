@@ -4,7 +4,6 @@ Every function here escapes the plain strings that it is given, so users' text s
 """
 
 import io
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup
 
 from worker.errors import StopError, UsageError
+from worker.reports.table import Table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,6 @@ _CHART_STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-_NUMBER = re.compile(r"[-+]?[\d,.]+ ?[%×a-z]{0,2}|-")
 _PAGE = Markup("""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -85,20 +84,25 @@ def headline_figures(figures: Mapping[str, str]) -> Markup:
     return Markup("<dl>{}</dl>").format(Markup().join(cards))
 
 
-def is_number_column(rows: Sequence[Sequence[str]], column: int) -> bool:
-    return all(_NUMBER.fullmatch(row[column]) for row in rows)
+def section(table: Table) -> Markup:
+    parts = [heading(table.title)]
+    if table.note:
+        parts.append(paragraph(table.note))
+    if table.rows:
+        parts.append(_grid(table))
+    return Markup("\n").join(parts)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Markup:
+def _grid(table: Table) -> Markup:
     """Columns of numbers are set to the right."""
-    kinds = ["number" if is_number_column(rows, i) else "text" for i in range(len(header))]
+    kinds = ["number" if table.holds_numbers(i) else "text" for i in range(len(table.header))]
 
     def line(tag: str, cells: Sequence[str]) -> Markup:
         cell = Markup('<{0} class="{1}">{2}</{0}>')
         filled = (cell.format(tag, *pair) for pair in zip(kinds, cells, strict=True))
         return Markup("<tr>{}</tr>\n").format(Markup().join(filled))
 
-    lines = Markup().join([line("th", header), *(line("td", row) for row in rows)])
+    lines = Markup().join([line("th", table.header), *(line("td", row) for row in table.rows)])
     return Markup('<div class="table"><table>{}</table></div>').format(lines)
 
 

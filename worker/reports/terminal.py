@@ -2,8 +2,11 @@
 
 import re
 
+import rich.table
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from worker.reports.table import Table
 
 _CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
 
@@ -17,6 +20,20 @@ def one_line(text: str, width: int = 200) -> str:
     """Text on one line, without the control characters that could drive a terminal."""
     line = _CONTROL.sub(" ", text[: width * 4]).strip()
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def print_table(output: Console, table: Table) -> None:
+    output.print(f"\n{one_line(table.title)}", style="bold")
+    if table.note:
+        output.print(table.note)
+    grid = rich.table.Table(box=None, pad_edge=False)
+    for column, name in enumerate(table.header):
+        is_number = table.holds_numbers(column)
+        grid.add_column(name, justify="right" if is_number else "left", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(one_line, row))
+    if table.rows:
+        output.print(grid)
 
 
 def progress() -> Progress:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from worker.reports import pages
+from worker.reports.table import Table
 from worker.reports.terminal import one_line
 from worker.training import metrics, tables
 from worker.training.evaluate import Scored
@@ -31,19 +32,11 @@ def _parts(report: dict[str, Any], scored: Scored) -> Iterator[Markup]:
         yield from _confidence(report, scored)
         yield from _confusion_matrix(scored)
     for table in tables.tables(report):
-        yield from _section(table)
+        yield pages.section(table)
     if "against" in report:
-        yield from _section(_changed_tickets(report["against"]["changes"], scored))
+        yield pages.section(_changed_tickets(report["against"]["changes"], scored))
     if "accuracy" in report:
-        yield from _section(_confident_mistakes(scored))
-
-
-def _section(table: tables.Table) -> Iterator[Markup]:
-    yield pages.heading(table.title)
-    if table.note:
-        yield pages.paragraph(table.note)
-    if table.rows:
-        yield pages.table(table.header, table.rows)
+        yield pages.section(_confident_mistakes(scored))
 
 
 def _confidence(report: dict[str, Any], scored: Scored) -> Iterator[Markup]:
@@ -106,7 +99,7 @@ def _draw_matrix(counts: Any, names: list[str], axes: Axes) -> None:
     axes.set(xlabel="Given", ylabel="True")
 
 
-def _confident_mistakes(scored: Scored) -> tables.Table:
+def _confident_mistakes(scored: Scored) -> Table:
     outcome = scored.outcome
     wrong = sorted(np.flatnonzero(~outcome.right).tolist(), key=lambda i: -outcome.confidence[i])
     rows = [
@@ -121,10 +114,10 @@ def _confident_mistakes(scored: Scored) -> tables.Table:
     ]
     note = f"{len(rows)} of {len(wrong):,}. Check these for wrong labels in the file."
     header = ["Line", "True", "Given", "Confidence", "Text"]
-    return tables.Table("Most confident mistakes", note if rows else "None.", header, rows)
+    return Table("Most confident mistakes", note if rows else "None.", header, rows)
 
 
-def _changed_tickets(changes: list[dict[str, Any]], scored: Scored) -> tables.Table:
+def _changed_tickets(changes: list[dict[str, Any]], scored: Scored) -> Table:
     texts = {row.record: row.text for row in scored.rows}
     rows = [
         [
@@ -136,4 +129,4 @@ def _changed_tickets(changes: list[dict[str, Any]], scored: Scored) -> tables.Ta
         for change in changes[:_TICKETS_SHOWN]
     ]
     note = f"{len(rows)} of {len(changes):,}. --json lists them all." if rows else "None."
-    return tables.Table("Tickets that would change", note, ["Line", "Old", "New", "Text"], rows)
+    return Table("Tickets that would change", note, ["Line", "Old", "New", "Text"], rows)

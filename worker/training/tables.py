@@ -1,16 +1,11 @@
 """An evaluation in words and tables, which the terminal and the page both show."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from worker.reports.table import Table
 
 _MOVES_SHOWN = 15
-
-
-class Table(NamedTuple):
-    title: str
-    note: str
-    header: Sequence[str]
-    rows: list[list[str]]
 
 
 def introduction(report: dict[str, Any]) -> str:

@@ -26,6 +26,7 @@ T = TypeVar("T")
 # A record is more than its value: a key, headers and, in a dead letter, our own headers.
 INPUT_HEADROOM_BYTES = 64 << 10
 DEAD_LETTER_HEADROOM_BYTES = 128 << 10
+MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 
 _REQUEST_TIMEOUT_S = 15
 _KAFKA_DEFAULT_MESSAGE_BYTES = 1_048_588

@@ -7,7 +7,12 @@ from confluent_kafka import KafkaError, Message, Producer
 from worker.delivery.job import Job
 from worker.delivery.records import Output, Rejection, Ticket, Tombstone
 from worker.errors import StopError
-from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, explain
+from worker.kafka.client.cluster import (
+    DEAD_LETTER_HEADROOM_BYTES,
+    MAX_MESSAGE_BYTES,
+    Cluster,
+    explain,
+)
 from worker.messages.dead_letters import DeadLetterWriter
 from worker.messages.labels import LabelWriter
 from worker.settings import Settings
@@ -41,7 +46,7 @@ class Outputs:
         self._letter_bytes = cluster.max_message_bytes(kafka.dlq_topic) or assumed
         label_bytes = cluster.max_message_bytes(kafka.output_topic) or assumed
         self.producer_sizes = {
-            "message.max.bytes": min(max(assumed, self._letter_bytes), 1_000_000_000),
+            "message.max.bytes": min(max(assumed, self._letter_bytes), MAX_MESSAGE_BYTES),
             # A topic's limit applies to a whole batch, and librdkafka never splits one.
             "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
         }

@@ -2,14 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from worker.delivery.records import Headers
 from worker.errors import RetryError, StopError
 from worker.files import FileRecord
-from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, explain
+from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, MAX_MESSAGE_BYTES, explain
 from worker.kafka.client.config import client_config, refusal
 from worker.kafka.client.redaction import redact
 from worker.messages.decode import Decoder
@@ -17,7 +16,6 @@ from worker.settings.cleaning import Cleaning
 from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings
 
-_MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 _DEFAULTS = {
     "delivery.timeout.ms": 60_000,
     "log_level": 3,  # its warnings are of retries, and a failure is reported as such
@@ -27,79 +25,11 @@ _DEFAULTS = {
 }
 
 
-class TopicWriter:
-    """Writes records in order, and reports on each."""
-
-    def __init__(self, kafka: KafkaSettings, topic: str, max_record_bytes: int) -> None:
-        limit = min(max(max_record_bytes, 1000), _MAX_MESSAGE_BYTES)
-        defaults = {**_DEFAULTS, "message.max.bytes": limit}
-        defaults["queue.buffering.max.kbytes"] += limit >> 10
-        try:
-            self._producer = Producer(client_config("producer", kafka, defaults))
-            # Otherwise the first record waits a second for the topic's leaders.
-            self._producer.list_topics(topic, kafka.connect_timeout_s)
-        except KafkaException as error:
-            raise self._stop(error.args[0], topic) from None
-        self._topic = topic
-        self._failure: KafkaError | None = None
-
-    def write(
-        self,
-        key: bytes | None,
-        value: bytes | None,
-        headers: Headers | None,
-        on_result: Callable[[bool], None],
-    ) -> None:
-        """`on_result` gets True once the broker has the record, or False if it is too large.
-
-        It is called within a later `write` or `flush`. Those raise StopError for other failures.
-        """
-
-        def on_delivery(error: KafkaError | None, _: Message) -> None:
-            if error is None or error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
-                on_result(error is None)
-            else:
-                self._failure = self._failure or error
-
-        while True:
-            try:
-                self._producer.produce(
-                    self._topic, value, key, headers=list(headers or ()), on_delivery=on_delivery
-                )
-                break
-            except BufferError:
-                self._poll(0.05)
-            except KafkaException as error:
-                on_delivery(error.args[0], None)  # type: ignore[arg-type]
-                break
-        self._poll(0)
-
-    def flush(self) -> None:
-        while self._producer.flush(0.2):  # in short waits, so that Ctrl-C is heard
-            self._poll(0)
-        self._poll(0)
-
-    def _poll(self, timeout_s: float) -> None:
-        try:
-            self._producer.poll(timeout_s)
-        except KafkaException as error:
-            self._failure = self._failure or error.args[0]
-        if self._failure:
-            raise self._stop(self._failure, self._topic)
-
-    @staticmethod
-    def _stop(error: KafkaError, topic: str) -> StopError:
-        if error.code() == KafkaError._INVALID_ARG:
-            return refusal(KafkaException(error))
-        return explain(error) or StopError(
-            f"Cannot write to {topic}: {redact(error.str())}. Check the topic and the brokers."
-        )
-
-
 class Publisher:
-    """Publishes a file's records unchanged, malformed ones too, each under its ID as the key.
+    """Publishes a file's records unchanged and in order, each under its ID as the key.
 
-    A record with no ID is keyed by its row number, which the worker then takes as its ID.
+    Malformed ones go too. A record with no ID is keyed by its row number, which the worker then
+    takes as its ID.
     """
 
     def __init__(
@@ -107,31 +37,71 @@ class Publisher:
     ) -> None:
         self.delivered = 0
         self.too_large: list[int] = []  # the lines that were not sent
+        self._topic = topic or kafka.input_topic[0]
         self._max_value_bytes = messages.max_value_bytes
+        self._failure: KafkaError | None = None
         self._decoder = Decoder(
             dataclasses.replace(messages, only=(), tombstones="pass"), Cleaning(html=False)
         )
-        max_record_bytes = messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
-        self._writer = TopicWriter(kafka, topic or kafka.input_topic[0], max_record_bytes)
+        limit = min(messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES, MAX_MESSAGE_BYTES)
+        defaults = {**_DEFAULTS, "message.max.bytes": limit}
+        defaults["queue.buffering.max.kbytes"] += limit >> 10
+        try:
+            self._producer = Producer(client_config("producer", kafka, defaults))
+            # Otherwise the first record waits a second for the topic's leaders.
+            self._producer.list_topics(self._topic, kafka.connect_timeout_s)
+        except KafkaException as error:
+            raise self._stop(error.args[0]) from None
 
     def publish(self, record: FileRecord) -> None:
         """Queue one record. Waits while the queue is full. Raises StopError."""
-
-        def on_result(delivered: bool) -> None:
-            if delivered:
-                self.delivered += 1
-            else:
-                self.too_large.append(record.line)
-
         # The reader may have kept only the start of such a value.
         if record.value and len(record.value) > self._max_value_bytes:
-            on_result(False)
-        else:
-            self._writer.write(self._key(record), record.value, record.headers, on_result)
+            self.too_large.append(record.line)
+            return
+        key, headers = self._key(record), record.headers or ()
+        report = partial(self._report, record.line)
+        while True:
+            try:
+                self._producer.produce(
+                    self._topic, record.value, key, headers=[*headers], on_delivery=report
+                )
+                break
+            except BufferError:
+                self._poll(0.05)
+            except KafkaException as error:
+                report(error.args[0])
+                break
+        self._poll(0)
 
     def flush(self) -> None:
         """Wait until the broker has answered for every record."""
-        self._writer.flush()
+        while self._producer.flush(0.2):  # in short waits, so that Ctrl-C is heard
+            self._poll(0)
+        self._poll(0)
+
+    def _report(self, line: int, error: KafkaError | None, _: Message | None = None) -> None:
+        if error is None:
+            self.delivered += 1
+        elif error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+            self.too_large.append(line)
+        else:
+            self._failure = self._failure or error
+
+    def _poll(self, timeout_s: float) -> None:
+        try:
+            self._producer.poll(timeout_s)
+        except KafkaException as error:
+            self._failure = self._failure or error.args[0]
+        if self._failure:
+            raise self._stop(self._failure)
+
+    def _stop(self, error: KafkaError) -> StopError:
+        if error.code() == KafkaError._INVALID_ARG:
+            return refusal(KafkaException(error))
+        return explain(error) or StopError(
+            f"Cannot write to {self._topic}: {redact(error.str())}. Check it and the brokers."
+        )
 
     def _key(self, record: FileRecord) -> bytes | None:
         if record.key is not None:
@@ -145,7 +115,7 @@ class Publisher:
         return ticket_id.encode() if ticket_id else None
 
 
-class Pace:
+class RateLimiter:
     """Spaces calls evenly. After a stall it catches up by a tenth of a second at most."""
 
     def __init__(self, per_second: float | None) -> None:

@@ -16,7 +16,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import NewTopic
 
 from worker.errors import StopError, UsageError
-from worker.kafka.client.cluster import Cluster, explain
+from worker.kafka.client.cluster import MAX_MESSAGE_BYTES, Cluster, explain
 from worker.kafka.client.config import client_config
 from worker.kafka.client.redaction import redact
 from worker.kafka.tools.reader import read_topic
@@ -29,7 +29,6 @@ _TIMEOUT_S = 60
 # A transaction fits in the producer's queue, and holds back the target's readers only briefly.
 _TRANSACTION_RECORDS = 500
 _TRANSACTION_BYTES = 8 << 20
-_MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 
 
 @dataclass
@@ -53,7 +52,7 @@ class Replay:
         self._target = target
         self._max_replays = max_replays
         self._again = again
-        self._max_bytes = cluster.max_message_bytes(target) or _MAX_MESSAGE_BYTES
+        self._max_bytes = cluster.max_message_bytes(target) or MAX_MESSAGE_BYTES
 
     def rehearse(self, letters: Iterable[DeadLetter]) -> None:
         """Count what `run` would do, and write nothing."""
@@ -107,7 +106,7 @@ class Replay:
         self.outcome.sent.update(letter.reason for letter in batch)
 
     def _producer(self) -> Producer:
-        defaults = {"message.max.bytes": _MAX_MESSAGE_BYTES, "log_level": 2}
+        defaults = {"message.max.bytes": MAX_MESSAGE_BYTES, "log_level": 2}
         required = {
             "transactional.id": f"{self._kafka.group}-replay-{self._kafka.dlq_topic}",
             "batch.size": min(self._max_bytes, 1 << 19),
