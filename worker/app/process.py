@@ -11,11 +11,14 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from typing import NoReturn
 
 from worker.app.service import UNFINISHED, Worker
 from worker.errors import StopError
-from worker.telemetry.logs import logs_are_json
+from worker.telemetry.health import LOOP_STUCK_AFTER_S
+from worker.telemetry.logs import logs_are_json, places_of
+from worker.telemetry.stderr import never_wait_for_reader
 
 _log = logging.getLogger("worker")
 _WATCH_EVERY_S = 0.25
@@ -29,6 +32,7 @@ def serve(worker: Worker) -> int:
     # Records die by reference counting. At the default of 700, a window of them keeps the
     # collector walking torch's heap for nothing.
     gc.set_threshold(100_000)
+    never_wait_for_reader(worker.metrics.log_lines_dropped.inc)
     with _Watchdog(worker):
         status = _run(worker)
         if not worker.threads_ended:
@@ -64,6 +68,7 @@ class _Watchdog:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._exit_by_s = math.inf
+        self._stuck_ticks = 0
         self._signals, self._sender = socket.socketpair()
         self._signals.settimeout(_WATCH_EVERY_S)
         self._sender.setblocking(False)
@@ -73,6 +78,7 @@ class _Watchdog:
         signal.set_wakeup_fd(self._sender.fileno())
         for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         self._thread.start()
 
     def __exit__(self, *_: object) -> None:
@@ -95,6 +101,20 @@ class _Watchdog:
             if time.monotonic() >= self._exit_by_s:
                 _log.error("Out of time to stop. Unfinished tickets stay in their topic")
                 _exit(1)
+            self._watch_loop()
+
+    def _watch_loop(self) -> None:
+        """A stuck loop fails /healthz first, and ends the process after as long again."""
+        stuck = self._worker.health.loop_silent_s() > LOOP_STUCK_AFTER_S
+        # Counted in ticks, so that a process that was frozen has time to go on.
+        self._stuck_ticks = self._stuck_ticks + 1 if stuck else 0
+        if self._stuck_ticks * _WATCH_EVERY_S > LOOP_STUCK_AFTER_S and self._exit_by_s == math.inf:
+            frame = sys._current_frames()[threading.main_thread().ident or 0]
+            _log.error(
+                "The loop is stuck. Restart the worker: unfinished tickets stay in their topic",
+                extra={"stack": places_of(traceback.extract_stack(frame))},
+            )
+            _exit(1)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:

@@ -2,22 +2,20 @@
 
 A command's module has `SETTINGS` (the groups, or single settings by name, that it takes),
 `EXAMPLES`, `add_arguments(parser)` and `main(args, settings) -> int`. Only the called command is
-imported, and it imports torch inside `main`, so that the others start at once.
+imported, and it imports torch inside `main`, so that the others start at once. This file
+imports little, because Ctrl-C gives a traceback until `main` has begun.
 """
 
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Collection, Sequence
-from types import ModuleType
-from typing import Any
+from types import FrameType, ModuleType
 
 from worker import __version__
-from worker.errors import StopError, UsageError
-from worker.settings.declare import Setting, settings_of
-from worker.settings.load import GROUPS, SETTINGS, settings_from, stated_values, unknown_setting
-from worker.telemetry.logs import configure_logging
+from worker.errors import StopError
 
 COMMANDS = {
     "demo": "See it work, on an embedded broker and sample tickets.",
@@ -35,17 +33,20 @@ COMMANDS = {
     "plan": "Find the cheapest settings and replicas for a day's load.",
     "completion": "Print a script for the shell's tab completion.",
 }
-_SETTING_PREFIX = "setting:"
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv`, it is the process's entry point, and sets up signals and streams."""
     try:
+        if argv is None:
+            _prepare_process()
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except StopError as error:
         print(f"ticket-worker: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:
         # The reader has seen enough (`| head`). Keep the flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -54,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def build_parser(commands: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
     """The parser, with the arguments of `commands` filled in."""
+    from worker.cli.flags import add_settings
+
     parser = argparse.ArgumentParser(
         prog="ticket-worker",
         description="Classify a Kafka topic of support tickets with a transformer.",
@@ -77,66 +80,39 @@ def build_parser(commands: Collection[str] = COMMANDS) -> argparse.ArgumentParse
     return parser
 
 
-def add_settings(parser: argparse.ArgumentParser, wanted: Collection[type | str]) -> None:
-    """Add the flags of whole groups and of single settings."""
-    if not wanted:
-        return
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help="A TOML file of settings. Flags and TICKET_WORKER_* variables override it.",
-    )
-    for group in GROUPS.values():
-        chosen = [s for s in settings_of(group) if group in wanted or s.name in wanted]
-        if chosen:
-            section = parser.add_argument_group(group.__doc__)
-            for setting in chosen:
-                flags = filter(None, [setting.declaration.short_flag, setting.flag])
-                section.add_argument(*flags, **_flag_options(setting))
-
-
-def _flag_options(setting: Setting) -> dict[str, Any]:
-    text = setting.declaration.help
-    if setting.default not in (None, (), False):
-        default = ", ".join(setting.default) if setting.repeatable else setting.default
-        text += f" Default: {default}."
-    text += " Repeatable." if setting.repeatable else ""
-    options = {"dest": _SETTING_PREFIX + setting.name, "help": text.replace("%", "%%")}
-    if setting.item_type is bool:
-        return {**options, "action": argparse.BooleanOptionalAction}
-    metavar = setting.declaration.metavar or "|".join(setting.choices)
-    return {
-        **options,
-        "action": "append" if setting.repeatable else "store",
-        "metavar": metavar or ("N" if setting.item_type in (int, float) else "NAME"),
-    }
-
-
 def _module(command: str) -> ModuleType:
     return importlib.import_module(f"worker.cli.{command}")
 
 
 def _dispatch(argv: list[str]) -> int:
+    from worker.cli.flags import read_settings
+    from worker.telemetry.logs import configure_logging
+
     args, extra = build_parser(argv[:1]).parse_known_args(argv)
-    given = {
-        name.removeprefix(_SETTING_PREFIX): value
-        for name, value in vars(args).items()
-        if name.startswith(_SETTING_PREFIX)
-    }
-    if extra:
-        may_be_secret = any(SETTINGS[name].declaration.secret for name in given if given[name])
-        raise _unexpected(extra[0].partition("=")[0], args.command, may_be_secret)
-    args.stated = stated_values(given, os.environ, getattr(args, "config", None))
-    settings = settings_from(args.stated)
+    settings = read_settings(args, extra)
     configure_logging(settings.telemetry)
     status: int = _module(args.command).main(args, settings)
     return status
 
 
-def _unexpected(word: str, command: str, may_be_secret: bool) -> UsageError:
-    flags = [setting.flag for setting in SETTINGS.values()]
-    if may_be_secret and not word.startswith("--"):
-        return UsageError(f"`{command}` got a word with no flag. Write a property as KEY=VALUE.")
-    if word in flags or not word.startswith("-"):
-        return UsageError(f"`{command}` does not take {word}. See ticket-worker {command} --help.")
-    return unknown_setting(word, flags)
+def _prepare_process() -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as under `&` in a script
+        signal.signal(signal.SIGINT, _interrupt)
+    # The next file or socket to be opened would take a closed stream's number, and its output.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            setattr(sys, name, open(null, mode, closefd=False))  # noqa: SIM115
+
+    from worker.telemetry.stderr import use_lossy_stderr
+
+    use_lossy_stderr()
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    """Inside an import, libraries turn KeyboardInterrupt into other errors, or swallow it."""
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            os._exit(_INTERRUPTED)
+        frame = frame.f_back
+    raise KeyboardInterrupt

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from worker.cli import add_settings
+from worker.cli.flags import add_settings
 from worker.errors import StopError, UsageError
 from worker.files import exported
 from worker.kafka.client.cluster import Cluster

@@ -1,4 +1,5 @@
 import argparse
+import signal
 
 from worker.errors import RetryError, StopError, UsageError
 from worker.settings import Settings
@@ -23,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.dry_run is None:
+        # Held back through the slow imports, until `serve` can answer them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+
         from worker.app.process import serve
         from worker.app.service import Worker
 

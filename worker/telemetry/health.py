@@ -48,10 +48,13 @@ class Health:
     def device_hung(self) -> bool:
         return self.longest_batch_s() > self._inference_timeout_s
 
+    def loop_silent_s(self) -> float:
+        return time.monotonic() - self._beat_s if self._beat_s else 0.0
+
     def problem(self) -> str | None:
         if (running_s := self.longest_batch_s()) > self._inference_timeout_s / 2:
             return f"a batch has been running for {running_s:.0f} s"
-        if self._beat_s and (silent_s := time.monotonic() - self._beat_s) > LOOP_STUCK_AFTER_S:
+        if (silent_s := self.loop_silent_s()) > LOOP_STUCK_AFTER_S:
             return f"the loop has not turned for {silent_s:.0f} s"
         return None
 

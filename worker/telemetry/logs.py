@@ -21,14 +21,15 @@ def describe_without_text(error: BaseException) -> str:
     return type(error).__name__ + place
 
 
+def places_of(stack: traceback.StackSummary) -> list[str]:
+    return [f"{frame.filename}:{frame.lineno}" for frame in stack]
+
+
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
     if record.exc_info and (error := record.exc_info[1]):
         fields["error"] = type(error).__name__
-        fields["stack"] = [
-            f"{frame.filename}:{frame.lineno}"
-            for frame in traceback.extract_tb(error.__traceback__)
-        ]
+        fields["stack"] = places_of(traceback.extract_tb(error.__traceback__))
     return fields
 
 

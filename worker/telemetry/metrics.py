@@ -101,6 +101,9 @@ class Metrics:
             "engine_fallbacks", "Engines that `auto` tried first and had to give up."
         )
         self.model_reloads = counter("model_reloads_total", "Reloads: ok or failed.", "outcome")
+        self.log_lines_dropped = counter(
+            "log_lines_dropped_total", "Log lines lost because standard error was full or closed."
+        )
         self.healthy = gauge("healthy", "1 while /healthz passes.")
 
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
