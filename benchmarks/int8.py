@@ -21,15 +21,17 @@ from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.samples import SAMPLE_TEXTS
 from worker.engines.int8.ties import leads
 from worker.engines.padded import PaddedEngine
-from worker.engines.protocol import Batch
 from worker.models.model import Model, open_model
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Linear
 from worker.settings.model import ModelSettings
 
 _ROUNDS = 12
 
 
-def compare_labels(model: Model, engine: Int8Engine, tickets: Batch, saved: Path | None) -> dict:
+def compare_labels(
+    model: Model, engine: Int8Engine, tickets: TokenBatch, saved: Path | None
+) -> dict:
     if saved:
         expected = np.load(saved)[-len(tickets) :]
     else:
@@ -39,7 +41,7 @@ def compare_labels(model: Model, engine: Int8Engine, tickets: Batch, saved: Path
     close = leads(rough, model.scoring.multi_label) < engine.near_tie
     logits = rough.copy()
     if close.any():
-        logits[close] = engine.run([tickets[index] for index in np.flatnonzero(close)])
+        logits[close] = engine.run(tickets.take(np.flatnonzero(close)))
     errors = np.abs(model.scoring(logits) - model.scoring(expected)).max(axis=1)
     return {
         "tickets": len(tickets),
@@ -69,11 +71,11 @@ def _fbgemm(linear: Linear, rows: int) -> Callable:
     return lambda: torch.ops.quantized.linear(x, packed, 1.0, 64)
 
 
-def compare_products(model: Model, engine: Int8Engine, tickets: Batch) -> dict:
+def compare_products(model: Model, engine: Int8Engine, tickets: TokenBatch) -> dict:
     """The engine's whole 8-bit pass against a library's products alone, on one thread."""
     weights = model.weights
-    batch = [ticket for ticket in tickets if 20 <= len(ticket) <= 40][:16]
-    rows, hidden = sum(map(len, batch)), weights.encoder.hidden_size
+    batch = TokenBatch.of([ticket for ticket in tickets if 20 <= len(ticket) <= 40][:16])
+    rows, hidden = len(batch.ids), weights.encoder.hidden_size
     linears = [linear for layer in weights.encoder.layers for linear in linears_of(layer)]
     if weights.head.pooling == "first":  # of the last layer, only keys and values
         qkv = linears[-4]
@@ -106,13 +108,9 @@ def main() -> None:
     model = open_model(ModelSettings(model=arguments.model))
     if model.weights is None:
         parser.error("the int8 engine does not run this model")
-
-    def tokenize(texts: list[str]) -> Batch:
-        return [ticket.token_ids for ticket in model.tokenizer.encode(texts)]
-
-    samples = tokenize(list(SAMPLE_TEXTS))
+    samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
     engine = Int8Engine(model.weights, samples, 1, multi_label=model.scoring.multi_label)
-    tickets = tokenize(read_corpus(arguments.corpus)[arguments.skip :])
+    tickets, _ = model.tokenizer.tokenize(read_corpus(arguments.corpus)[arguments.skip :])
     if not tickets:
         parser.error("--skip leaves no tickets")
     if arguments.measure == "labels":

@@ -55,7 +55,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def run_model(name: str, texts: list[str], args: argparse.Namespace) -> dict:
     settings = ModelSettings(None if name == _BUILTIN else name, "auto", args.device, args.threads)
     model = open_model(settings)
-    calibration = [t.token_ids for t in model.tokenizer.encode(texts[-_CALIBRATION_TICKETS:])]
+    calibration, _ = model.tokenizer.tokenize(texts[-_CALIBRATION_TICKETS:])
     task = Task(settings, model, args.device, args.threads, calibration)
     contenders = [c for c in CONTENDERS if not args.only or c.name in args.only]
     result = measure(

@@ -70,7 +70,7 @@ def measure(
     return {
         "model": {"name": task.model.name, "digest": task.model.digest},
         "timed_tickets": len(timed),
-        "mean_tokens": float(np.mean([len(ticket) for ticket in timed_tokens])),
+        "mean_tokens": float(timed_tokens.lengths.mean()),
         "engines": _rows(task, entrants, timed_tokens) if rounds else [],
         "skipped": skipped,
     }
@@ -105,7 +105,8 @@ def _once(task: Task, contender: Contender, what: str, tickets: Batch, compute: 
     """Ours is measured afresh each time. A peer's result holds until it or the machine changes."""
     if contender.role == "ours" or task.device != "cpu":
         return compute()
-    key = hashlib.sha256(repr((describe_hardware(), task.threads, tickets)).encode()).hexdigest()
+    facts = describe_hardware(), task.threads, list(tickets)
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
     return task.remembered(f"{contender.name}-{what}-{key[:12]}", contender.package, compute)
 
 

@@ -14,6 +14,7 @@ from worker.delivery.model import EngineTraits
 from worker.engines.protocol import Batch, Engine
 from worker.models.cache import cache_folder
 from worker.models.model import Model
+from worker.models.tokens import TokenBatch
 from worker.settings.model import ModelSettings
 
 
@@ -25,8 +26,8 @@ class Task:
     threads: int
     calibration: Batch  # tickets that are neither timed nor scored
 
-    def tokens(self, texts: list[str]) -> list[list[int]]:
-        return [ticket.token_ids for ticket in self.model.tokenizer.encode(texts)]
+    def tokens(self, texts: list[str]) -> TokenBatch:
+        return self.model.tokenizer.tokenize(texts)[0]
 
     def converted(self, name: str, package: str, make: Callable[[Path], Any]) -> Path:
         """A folder in the user's cache, which `make` fills the first time."""
@@ -63,8 +64,5 @@ class Contender:
 
 
 def padded(batch: Batch, pad_id: int = 0, length: int = 0) -> dict[str, np.ndarray]:
-    ids = np.full((len(batch), length or max(map(len, batch))), pad_id, np.int64)
-    mask = np.zeros_like(ids)
-    for row, ticket in enumerate(batch):
-        ids[row, : len(ticket)], mask[row, : len(ticket)] = ticket, 1
+    ids, mask = TokenBatch.of(batch).padded(pad_id or 0, length)
     return {"input_ids": ids, "attention_mask": mask}

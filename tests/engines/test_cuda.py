@@ -22,6 +22,7 @@ from worker.engines.cuda_runtime import CudaRuntime, varlen_attention
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PackedEngine
 from worker.engines.protocol import EngineUnavailableError
+from worker.models.tokens import TokenBatch
 
 
 @torch.library.custom_op("ticket_worker_tests::varlen", mutates_args=())
@@ -82,7 +83,7 @@ def rig(weights):
 def test_a_buffer_describes_tickets_then_fillers_and_keeps_nothing_old():
     capacity = Capacity(tokens=10, tickets=3, filler_tokens=4)
     buffer = np.full(sum(capacity.sections), 99, np.int32)
-    capacity.fill(buffer, [[7, 8, 9], [5, 6]])
+    capacity.fill(buffer, TokenBatch.of([[7, 8, 9], [5, 6]]))
     assert [part.tolist() for part in np.split(buffer, [10, 20, 30])] == [
         [7, 8, 9, 5, 6, 0, 0, 0, 0, 0],
         [0, 1, 2, 0, 1, 0, 1, 2, 3, 0],

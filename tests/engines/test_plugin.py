@@ -1,13 +1,15 @@
+import json
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 from tests.support.models import TINY_LABELS, load
 from worker.errors import StopError, UsageError
+from worker.models.tokens import TokenBatch
 
 SOURCE = """
-    import threading
     from worker.engines.plugin import WrappedEngine
 
     class ByLength:
@@ -50,6 +52,16 @@ SOURCE = """
     class Modest(ByLength):
         tolerance = None
 
+    class Recording(WrappedEngine):
+        seen = []
+
+        def run(self, batch):
+            self.seen.append(batch)
+            return super().run(batch)
+
+    class Flat(Recording):
+        flat_batches = True
+
     class Idle(ByLength):
         concurrency = 0
 """
@@ -77,6 +89,19 @@ def test_a_wrapper_keeps_the_real_engines_answers_and_traits(plug, tiny):
     assert wrapped.traits == plain.traits
     with pytest.raises(ValueError, match="poisoned"):
         wrapped.predict(tickets)
+
+
+@pytest.mark.parametrize("given", [list, TokenBatch.of])
+def test_a_plug_in_gets_plain_lists_unless_it_asks_for_flat_batches(plug, given):
+    tickets = [[2, 9, 3], [2, 3]]
+    plain = plug("Recording").engine.run(given(tickets))
+    seen = sys.modules["my_engines"].Recording.seen
+    assert json.loads(json.dumps(seen[-1])) == tickets
+    assert all(type(batch) is type(batch[0]) is list for batch in seen)
+    seen.clear()
+    assert np.array_equal(plug("Flat").engine.run(given(tickets)), plain)
+    assert {type(batch) for batch in seen} == {TokenBatch}
+    assert (seen[-1].ids.tolist(), seen[-1].offsets.tolist()) == ([2, 9, 3, 2, 3], [0, 3, 5])
 
 
 def test_an_engine_that_batches_itself_gets_single_tickets_with_no_wait(plug):

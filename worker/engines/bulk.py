@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from worker.engines.protocol import Batch, Engine, Logits
+from worker.models.tokens import TokenBatch
 
 
 def sorted_batches(
@@ -29,11 +30,12 @@ def run_all(engine: Engine, tickets: Batch, advance: Callable[[int], None] | Non
     """A row for each of one or more tickets, in their order."""
     traits = engine.traits
     size = 1 if traits.batches_itself else traits.max_batch_size
-    lengths = [len(ticket) for ticket in tickets]
+    flat = TokenBatch.of(tickets)
+    lengths = flat.lengths.tolist()
     batches = list(sorted_batches(lengths, size, traits.max_batch_tokens, pads=traits.pads))
     parts = []
     with ThreadPoolExecutor(traits.concurrency) as pool:
-        for part in pool.map(lambda batch: engine.run([tickets[i] for i in batch]), batches):
+        for part in pool.map(lambda batch: engine.run(flat.take(batch)), batches):
             parts.append(part)
             if advance:
                 advance(len(part))

@@ -10,6 +10,7 @@ from worker.engines.protocol import Batch, Engine, Logits
 from worker.errors import SlowDownError
 from worker.models.scores import Scoring
 from worker.models.tokenizing import TicketTokenizer
+from worker.models.tokens import TokenBatch
 
 INDEPENDENCE_TOLERANCE = 0.001
 # A confident score hides a fault, so logits are held too. Rounding in half precision stays under
@@ -29,11 +30,11 @@ class CheckError(Exception):
     """An engine gave an answer that cannot be used."""
 
 
-def probe_tickets(tokenizer: TicketTokenizer) -> list[list[int]]:
+def probe_tickets(tokenizer: TicketTokenizer) -> TokenBatch:
     """A few fixed tickets, of which one fills the model's token limit."""
     story = " ".join(PROBE_TEXTS) + " "
     texts = [*PROBE_TEXTS[:2], story * (tokenizer.max_tokens // 40 + 1), *PROBE_TEXTS[2:]]
-    return [ticket.token_ids for ticket in tokenizer.encode(texts)]
+    return tokenizer.tokenize(texts)[0]
 
 
 def run_strictly(engine: Engine, batch: Batch, classes: int) -> Logits:
@@ -57,7 +58,7 @@ def run_strictly(engine: Engine, batch: Batch, classes: int) -> Logits:
 
 def check_engine(
     engine: Engine,
-    tickets: Batch,
+    tickets: TokenBatch,
     classes: int,
     scoring: Scoring,
     reference: Callable[[], Logits] | None,
@@ -65,7 +66,7 @@ def check_engine(
     """Hold the engine to itself, alone against batched, and to the reference if there is one."""
 
     def run_alone(index: int) -> Logits:
-        return run_strictly(engine, [tickets[index]], classes)
+        return run_strictly(engine, tickets.take([index]), classes)
 
     alone = np.concatenate([run_alone(index) for index in range(len(tickets))])
     if engine.traits.batches_itself:
@@ -73,7 +74,7 @@ def check_engine(
             together = np.concatenate(list(pool.map(run_alone, range(len(tickets)))))
     else:
         # A GPU picks its kernels by the batch's size, so a full one is the hardest case.
-        full = [*tickets] * _copies_in_a_full_batch(engine, tickets)
+        full = TokenBatch.join(tickets.rows() * _copies_in_a_full_batch(engine, tickets))
         together = run_strictly(engine, full, classes)
     expected = np.resize(alone, together.shape)
     change = np.abs(scoring(together) - scoring(expected)).max()
@@ -92,7 +93,7 @@ def check_engine(
         )
 
 
-def _copies_in_a_full_batch(engine: Engine, tickets: Batch) -> int:
-    traits, lengths = engine.traits, [len(ticket) for ticket in tickets]
+def _copies_in_a_full_batch(engine: Engine, tickets: TokenBatch) -> int:
+    traits, lengths = engine.traits, tickets.lengths.tolist()
     tokens = len(lengths) * max(lengths) if traits.pads else sum(lengths)
     return max(1, min(traits.max_batch_size // len(tickets), traits.max_batch_tokens // tokens))

@@ -84,7 +84,7 @@ def _int8(model: Model, weights: Weights, device: torch.device, threads: int) ->
         from worker.engines.int8.samples import SAMPLE_TEXTS
     except ImportError as error:
         raise EngineUnavailableError(f"its extension does not load ({brief(error)})") from None
-    samples = [ticket.token_ids for ticket in model.tokenizer.encode(SAMPLE_TEXTS)]
+    samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
     return Int8Engine(weights, samples, threads, multi_label=model.scoring.multi_label)
 
 
@@ -178,13 +178,14 @@ class _Chooser:
     @cached_property
     def _reference(self) -> Logits:
         """The reference engine's answers. They are kept on disk, so that it is built only once."""
-        key = f"{self._model.digest} {self._tickets}".encode()
+        key = f"{self._model.digest} {self._tickets.tolist()}".encode()
         content = cached("reference", key, self._run_reference)
         return np.frombuffer(content, "<f4").reshape(len(self._tickets), -1)
 
     def _run_reference(self) -> bytes:
         engine = self._build("reference", CPU)
-        logits = np.concatenate([engine.run([ticket]) for ticket in self._tickets])
+        alone = (self._tickets.take([index]) for index in range(len(self._tickets)))
+        logits = np.concatenate(list(map(engine.run, alone)))
         del engine
         gc.collect()  # a transformers model has cycles, which would keep its weights
         return logits.astype("<f4").tobytes()

@@ -6,7 +6,6 @@ one copy to the device, one replay and one copy back. Each of two slots has its 
 and graphs, so one thread prepares the next batch while the other's runs.
 """
 
-import itertools
 import math
 import queue
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from worker.engines.cuda_runtime import Runtime, VarlenAttention
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, EngineUnavailableError, Logits
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 
 TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
@@ -49,17 +49,16 @@ class Capacity:
         """Each row's token ID, position and place; then the places' offsets."""
         return self.tokens, self.tokens, self.tokens, self.places + 1
 
-    def fill(self, buffer: NDArray[np.int32], batch: Batch) -> None:
+    def fill(self, buffer: NDArray[np.int32], batch: TokenBatch) -> None:
         """Write all of the buffer, so that nothing is left of the batch before."""
         token_ids, positions, owners, offsets = np.split(buffer, np.cumsum(self.sections[:-1]))
-        ends = np.fromiter(map(len, batch), np.int32, len(batch)).cumsum()
-        used = int(ends[-1])
+        used = len(batch.ids)
         # Kernels expect the offsets to cover every row. Places left after that have no length.
         filler_ends = used + self.filler_tokens * np.arange(1, self.places - len(batch) + 1)
-        offsets[:] = np.concatenate([[0], ends, filler_ends.clip(max=self.tokens)])
+        offsets[:] = np.concatenate([batch.offsets, filler_ends.clip(max=self.tokens)])
         owners[:] = np.repeat(np.arange(self.places), np.diff(offsets))
         positions[:] = np.arange(self.tokens) - offsets[owners]
-        token_ids[:used] = np.fromiter(itertools.chain.from_iterable(batch), np.int32, used)
+        token_ids[:used] = batch.ids
         token_ids[used:] = 0
 
 
@@ -113,11 +112,11 @@ class _Slot:
                     layout = OffsetsLayout(buffer, capacity, longest, runtime.attention)
                     device_out[: capacity.tickets].copy_(encoder(layout))
 
-                self._upload([[0]], capacity)
+                self._upload(TokenBatch.of([[0]]), capacity)
                 self._replays[capacity] = self._queue.record(forward)
                 self._queue.wait()
 
-    def run(self, batch: Batch, capacity: Capacity) -> Logits:
+    def run(self, batch: TokenBatch, capacity: Capacity) -> Logits:
         tickets = len(batch)
         with self._queue.active():
             try:
@@ -128,7 +127,7 @@ class _Slot:
                 self._queue.wait()  # the next batch may not write a buffer that is in use
         return self._host_out[:tickets].numpy().copy()
 
-    def _upload(self, batch: Batch, capacity: Capacity) -> None:
+    def _upload(self, batch: TokenBatch, capacity: Capacity) -> None:
         staged = self._host_in[: sum(capacity.sections)]
         capacity.fill(staged.numpy(), batch)
         self._device_in[: len(staged)].copy_(staged, non_blocking=True)
@@ -170,24 +169,25 @@ class CudaEngine:
             self._free.put(_Slot(self._encoder, weights, self._capacities, runtime))
 
     def run(self, batch: Batch) -> Logits:
-        lengths = [len(ticket) for ticket in batch]
+        batch = TokenBatch.of(batch)
+        lengths = batch.lengths
         # On a GPU an index out of range breaks the whole process, not just this batch.
-        if not 0 < min(lengths) <= max(lengths) <= self._longest:
+        if not 0 < lengths.min() <= lengths.max() <= self._longest:
             raise ValueError(f"a ticket must have 1 to {self._longest} tokens")
-        tokens = sum(lengths)
+        tokens = len(batch.ids)
         capacity = next(
             (c for c in self._capacities if tokens <= c.tokens and len(batch) <= c.tickets), None
         )
         if capacity is None:
-            return self._run_in_parts(batch, lengths)
+            return self._run_in_parts(batch)
         slot = self._free.get()
         try:
             return slot.run(batch, capacity)
         finally:
             self._free.put(slot)
 
-    def _run_in_parts(self, batch: Batch, lengths: list[int]) -> Logits:
-        largest = self._capacities[-1]
+    def _run_in_parts(self, batch: TokenBatch) -> Logits:
+        largest, lengths = self._capacities[-1], batch.lengths.tolist()
         parts = list(sorted_batches(lengths, largest.tickets, largest.tokens, pads=False))
-        logits = np.concatenate([self.run([batch[index] for index in part]) for part in parts])
+        logits = np.concatenate([self.run(batch.take(part)) for part in parts])
         return logits[np.argsort(np.concatenate(parts))]

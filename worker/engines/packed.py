@@ -12,6 +12,7 @@ from worker.delivery.model import EngineTraits
 from worker.engines.encoder import Function, PackedEncoder, plain_linear
 from worker.engines.hardware import keep_freed_memory, split_into_streams, use_torch_threads
 from worker.engines.protocol import Batch, Logits
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Activation, Linear, Weights
 
 PRECISION_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -49,9 +50,10 @@ class PackedEngine:
 
     def run(self, batch: Batch) -> Logits:
         use_torch_threads(self._threads_each)
-        order = sorted(range(len(batch)), key=lambda index: len(batch[index]))
+        flat = TokenBatch.of(batch)
+        order = np.argsort(flat.lengths, kind="stable")
         with torch.inference_mode():
-            logits = self._encoder(RunsLayout([batch[index] for index in order]))
+            logits = self._encoder(RunsLayout(flat.take(order)))
         return logits.numpy()[np.argsort(order)]
 
     def _prepacked_linear(self, linear: Linear, activation: Activation) -> Function:
@@ -75,13 +77,12 @@ def _whole_blocks(rows: int) -> int:
 class RunsLayout:
     """Tickets in order of length. A run of one length attends in one call, and needs no mask."""
 
-    def __init__(self, batch: Batch) -> None:
-        lengths = [len(ticket) for ticket in batch]
-        self._tokens = sum(lengths)
+    def __init__(self, batch: TokenBatch) -> None:
+        lengths, starts = batch.lengths.tolist(), batch.offsets[:-1]
+        self._tokens = len(batch.ids)
         self._runs = [(length, len(list(run))) for length, run in itertools.groupby(lengths)]
-        starts = np.cumsum(lengths) - lengths
         token_ids, positions = np.zeros((2, _whole_blocks(self._tokens)), np.int64)
-        token_ids[: self._tokens] = list(itertools.chain.from_iterable(batch))
+        token_ids[: self._tokens] = batch.ids
         positions[: self._tokens] = np.arange(self._tokens) - np.repeat(starts, lengths)
         self.token_ids, self.positions = torch.from_numpy(token_ids), torch.from_numpy(positions)
         self._first_rows = torch.from_numpy(np.resize(starts, _whole_blocks(len(batch))))

@@ -13,6 +13,7 @@ from worker.engines.hardware import use_torch_threads
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, Logits
 from worker.models.model import Model
+from worker.models.tokens import TokenBatch
 
 
 class PaddedEngine:
@@ -45,24 +46,21 @@ class PaddedEngine:
     def run(self, batch: Batch) -> Logits:
         use_torch_threads(self._threads)
         size = 1 if self._pad_id is None else self.traits.max_batch_size
-        lengths = [len(ticket) for ticket in batch]
+        flat = TokenBatch.of(batch)
+        lengths = flat.lengths.tolist()
         groups = list(sorted_batches(lengths, size, self.traits.max_batch_tokens, pads=True))
         with self._lock, torch.inference_mode():
-            logits = torch.cat([self._forward([batch[i] for i in group]) for group in groups])
+            logits = torch.cat([self._forward(flat.take(group)) for group in groups])
         return logits.float().cpu().numpy()[np.argsort(np.concatenate(groups))]
 
-    def _forward(self, batch: Batch) -> Tensor:
-        lengths = torch.tensor([len(ticket) for ticket in batch])
-        longest = int(lengths.max())
-        rows = [[*ticket, *[self._pad_id] * (longest - len(ticket))] for ticket in batch]
-        mask = (torch.arange(longest) < lengths[:, None]).long().to(self._device)
-        output = self._module(
-            input_ids=torch.tensor(rows, device=self._device), attention_mask=mask
-        )
+    def _forward(self, batch: TokenBatch) -> Tensor:
+        ids, mask = (torch.from_numpy(x).to(self._device) for x in batch.padded(self._pad_id or 0))
+        output = self._module(input_ids=ids, attention_mask=mask)
         if self._head is None:
             logits: Tensor = output.logits
             return logits
         states = output.last_hidden_state.float()
         if self._head.pooling == "first":
             return self._head(states[:, 0].cpu())
+        lengths = torch.from_numpy(batch.lengths)
         return self._head((states * mask[..., None]).sum(dim=1).cpu() / lengths[:, None])

@@ -13,6 +13,7 @@ from worker.engines.protocol import Batch, Engine, Logits
 from worker.errors import UsageError
 from worker.models.files import brief
 from worker.models.tokenizing import TicketTokenizer
+from worker.models.tokens import TokenBatch
 
 _IN_FLIGHT = 16  # for an engine that batches by itself and does not say
 
@@ -53,8 +54,13 @@ class PluggedEngine:
         tolerance = getattr(self._engine, "tolerance", None)
         self.tolerance: float = math.inf if tolerance is None else tolerance
         self.traits = _traits(self._engine, context.device, reference)
+        self._flat = bool(getattr(self._engine, "flat_batches", False))
 
     def run(self, batch: Batch) -> Logits:
+        if self._flat:
+            batch = TokenBatch.of(batch)
+        elif isinstance(batch, TokenBatch):
+            batch = batch.tolist()
         logits: Logits = self._engine.run(batch)
         return logits
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from worker.delivery.model import EngineTraits
 
-Batch: TypeAlias = Sequence[Sequence[int]]  # each ticket's token IDs, control tokens included
+# Each ticket's token IDs, control tokens included: a TokenBatch, or a plug-in's lists.
+Batch: TypeAlias = Sequence[Sequence[int]]
 Logits: TypeAlias = NDArray[np.float32]  # [tickets, classes]
 
 

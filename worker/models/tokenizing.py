@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from worker.delivery.model import Encoded
 from worker.models.clipping import Clipper
+from worker.models.tokens import TokenBatch
 
 # What normalisers treat differently: case, accents, widths, scripts, blanks and controls.
 _FINGERPRINT_TEXT = (
@@ -37,6 +38,11 @@ class TicketTokenizer:
         self._room = max_tokens - len(self._before) - len(self._after)
         self._clipper = Clipper(backend, self._room)
         self._disarmed = _control_tokens_in_vocabulary(backend)
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
+        """Each text's tokens, up to the token limit, and whether it was truncated."""
+        encoded = self.encode(texts)
+        return TokenBatch.of([ids for ids, _ in encoded]), [cut for _, cut in encoded]
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         try:

@@ -1,6 +1,5 @@
 """An encoder's weights, packed for the native kernels in 8 or in 16 bits."""
 
-import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from worker.engines.protocol import Batch, EngineUnavailableError
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Layer, Linear, Norm, Weights
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -77,14 +77,13 @@ class NativeEncoder:
 
     def pooled(self, batch: Batch, kernel: str, moments: Floats | None = None) -> Floats:
         """[tickets, hidden]"""
-        lengths = np.fromiter(map(len, batch), np.int32, len(batch))
-        token_ids = np.fromiter(itertools.chain.from_iterable(batch), np.int32)
+        batch = TokenBatch.of(batch)
         pooled = np.empty((len(batch), self._hidden), np.float32)
         try:
             scratch = self._idle_scratch.pop()
         except IndexError:
             scratch = np.zeros(self._scratch_bytes, np.uint8)
-        self._encode(self._packed, kernel, token_ids, lengths, pooled, scratch, moments)
+        self._encode(self._packed, kernel, batch.ids, batch.lengths, pooled, scratch, moments)
         self._idle_scratch.append(scratch)
         return pooled
 

@@ -13,6 +13,7 @@ from worker.engines.int8.kernels import usable_kernels
 from worker.engines.int8.smoothing import smoothing_for
 from worker.engines.int8.ties import leads, near_tie_lead
 from worker.engines.protocol import Batch, Logits
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Head, Weights
 
 _BASELINE_KERNEL = "avx2"
@@ -53,10 +54,11 @@ class Int8Engine:
         log.debug("Using the %s kernel; a lead under %.3g is rescored.", self.kernel, self.near_tie)
 
     def run(self, batch: Batch) -> Logits:
+        batch = TokenBatch.of(batch)
         logits = self.run_in(self.narrow, batch)
         close = np.flatnonzero(leads(logits, self._multi_label) < self.near_tie)
         if close.size:
-            logits[close] = self.run_in(self.wide, [batch[index] for index in close.tolist()])
+            logits[close] = self.run_in(self.wide, batch.take(close))
         return logits
 
     def run_in(self, encoder: NativeEncoder, batch: Batch) -> Logits:
