@@ -1,0 +1,37 @@
+"""Comparisons that allow a later release to add keys, and nothing else."""
+
+import json
+import re
+from pathlib import Path
+
+_KEY = re.compile(r'[{,]("\w+"):')
+
+
+def json_lines(source):
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    return [json.loads(line) for line in content.splitlines()]
+
+
+def assert_same_bytes(today, released):
+    """Two JSON objects have the same members, in order and as spelt, but for added ones."""
+    expected = _members(released)
+    assert [member for member in _members(today).items() if member[0] in expected] == [
+        *expected.items()
+    ]
+
+
+def key_paths(value, path=""):
+    if isinstance(value, dict):
+        return {found for key in value for found in key_paths(value[key], f"{path}.{key}")}
+    if isinstance(value, list):
+        return {found for item in value for found in key_paths(item, f"{path}[]")}
+    return {path}
+
+
+def _members(document):
+    text, members, place = document.decode(), {}, 0
+    while key := _KEY.match(text, place):
+        _, place = json.JSONDecoder().raw_decode(text, key.end())
+        members[key[1]] = text[key.end() : place]
+    assert text[place:] == "}"
+    return members

@@ -1,0 +1,41 @@
+"""Files that release 0.1.0 wrote open whole. Fix the code, never the fixtures."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.release import inputs
+from tests.release.compare import json_lines, key_paths
+
+# The flags that select each model today.
+MODELS = {
+    "builtin": (),
+    "model-whole": ("--model", "model-whole"),
+    "model-delta": ("--model", "model-delta"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_keeps_its_digest_and_its_answers(cli, name):
+    engine = ("--engine=packed-fp32", "--device=cpu", "--threads=1")
+    today = json_lines(cli("classify", "tickets.jsonl", *MODELS[name], *engine))
+    for label, released in zip(today, json_lines(f"answers-{name}.jsonl"), strict=True):
+        assert label["model"] == released["model"] | {"engine": "packed-fp32"}
+        assert (label["id"], label["truncated"]) == (released["id"], released["truncated"])
+        assert _scores(label) == pytest.approx(_scores(released), abs=1e-3)
+
+
+def test_a_trace_and_a_profile_still_give_their_plan(cli):
+    today, released = json.loads(cli(*inputs.PLAN)), json.loads(Path("plan.json").read_text())
+    assert key_paths(released) <= key_paths(today)
+    for key in ("format", "version", "tickets", "mean_tokens"):
+        assert today[key] == released[key]
+    assert today["plan"]["subject"].items() >= released["plan"]["subject"].items()
+    # The planner may improve. This much shows that it read the measurements.
+    capacity_per_s = released["plan"]["capacity_per_s"]
+    assert today["plan"]["capacity_per_s"] == pytest.approx(capacity_per_s, rel=0.25)
+
+
+def _scores(label):
+    return {entry["label"]: entry["score"] for entry in label["top"]}
