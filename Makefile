@@ -38,6 +38,7 @@ model: install
 	$(BIN)/ticket-worker train examples/builtin/train.jsonl --out worker/models/builtin \
 		--name support-tickets --mode full --rank 48 --device cpu --threads 1
 
+# `make kafka BROKERS=3` runs a cluster with replication 3.
 kafka:
 	$(PYTHON) ops/broker/broker.py
 

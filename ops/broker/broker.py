@@ -1,6 +1,7 @@
 """A throwaway Apache Kafka broker on loopback, with no Docker and only the standard library.
 
-`make kafka` runs it in the foreground on $KAFKA_PORT. Tests and benchmarks use `LocalBroker`.
+`make kafka` runs it in the foreground on $KAFKA_PORT, or $BROKERS of them from that port up.
+Tests and benchmarks use `LocalBroker` and `LocalCluster`.
 The jars come through Maven where it is installed, else from Apache's release archive (or from
 the mirror of it in $KAFKA_MIRROR), and are kept in the user's cache folder.
 """
@@ -65,6 +66,8 @@ PROPERTIES = {
     "log.cleaner.dedupe.buffer.size": 4 << 20,
     "log.index.size.max.bytes": 1 << 20,
 }
+# On a busy machine, nodes would otherwise take each other for dead.
+_PATIENT_PEERS = {"broker.session.timeout.ms": 6000, "controller.quorum.fetch.timeout.ms": 3000}
 
 
 class BrokerUnavailableError(Exception):
@@ -82,7 +85,12 @@ class LocalBroker:
         port: int | None = None,
         properties: Mapping[str, object] = {},
         listeners: Mapping[str, str] = {},
+        node_id: int = 1,
     ) -> None:
+        self.node_id = node_id
+        # Linux shares out the CPU by session. With its own, busy clients cannot starve it,
+        # but a signal to the caller's process group no longer ends it.
+        self.own_session = False
         self._protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **listeners}
         self._ports = dict(zip(self._protocols, _free_ports(len(self._protocols)), strict=True))
         self.port = self._ports["PLAINTEXT"] = port or self._ports["PLAINTEXT"]
@@ -102,30 +110,38 @@ class LocalBroker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def address(self, listener: str) -> str:
         return f"127.0.0.1:{self._ports[listener]}"
 
     def start(self) -> None:
         """Return once clients are served. Data from before a `stop` or `kill` is still there."""
-        if self._process and self._process.poll() is None:
+        self.launch()
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while "Kafka Server started" not in self.log():
+            if not self.running or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"Kafka did not start. Its log ends:\n{self.log()[-3000:]}")
+            time.sleep(0.05)
+
+    def launch(self) -> None:
+        """Begin to start, and do not wait."""
+        if self.running:
             return
         _require_free(self.port)
         java = [_find_java(), *_JVM_FLAGS, "-cp", str(_jars() / "*")]
         folder = self._folder = self._folder or self._prepare_folder(java)
-        log = folder / "broker.log"
-        with log.open("wb") as output:
+        with (folder / "broker.log").open("wb") as output:
             self._process = subprocess.Popen(
                 [*java, "kafka.Kafka", str(folder / "server.properties")],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                start_new_session=self.own_session,
             )
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while b"Kafka Server started" not in log.read_bytes():
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self.kill()
-                raise RuntimeError(f"Kafka did not start. Its log ends:\n{self.log()[-3000:]}")
-            time.sleep(0.05)
 
     def stop(self) -> None:
         """Shut down cleanly, and keep the data."""
@@ -170,7 +186,8 @@ class LocalBroker:
             self._process.send_signal(number)
 
     def _prepare_folder(self, java: list[str]) -> Path:
-        formatted = _cached(f"kafka-{VERSION}-storage", lambda into: _format(java, into))
+        name = f"kafka-{VERSION}-storage-{self.node_id}"
+        formatted = _cached(name, lambda into: _format(java, self.node_id, into))
         folder = Path(tempfile.mkdtemp(prefix="ticket-worker-kafka-"))
         shutil.copytree(formatted, folder / "data")
         self._write_properties(folder / "server.properties", folder / "data")
@@ -179,19 +196,74 @@ class LocalBroker:
     def _write_properties(self, path: Path, data: Path) -> None:
         properties = {
             **PROPERTIES,
+            "node.id": self.node_id,
             "log.dirs": data.as_posix(),
             "listeners": ",".join(f"{name}://{self.address(name)}" for name in self._ports),
             "listener.security.protocol.map": ",".join(map(":".join, self._protocols.items())),
-            "controller.quorum.voters": f"1@{self.address('CONTROLLER')}",
+            "controller.quorum.voters": _voter(self),
             **self._properties,
         }
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
 
 
-def _format(java: list[str], into: Path) -> None:
+class LocalCluster:
+    """Nodes that are each a broker and a controller, with up to three copies of every partition.
+
+    `brokers` holds them by node ID. Of three, one may be away. Their ports count up from `port`.
+    """
+
+    def __init__(
+        self, size: int = 3, port: int | None = None, properties: Mapping[str, object] = {}
+    ) -> None:
+        copies = min(size, 3)
+        shared: dict[str, object] = {
+            "default.replication.factor": copies,
+            "offsets.topic.replication.factor": copies,
+            "transaction.state.log.replication.factor": copies,
+            "min.insync.replicas": max(1, copies - 1),
+            "transaction.state.log.min.isr": max(1, copies - 1),
+            **(_PATIENT_PEERS if size > 1 else {}),
+            **properties,
+        }
+        self.brokers = {
+            node_id: LocalBroker(port and port + node_id - 1, shared, node_id=node_id)
+            for node_id in range(1, size + 1)
+        }
+        # Known only now that each has its port. They read `shared` when they start.
+        shared["controller.quorum.voters"] = ",".join(map(_voter, self.brokers.values()))
+        self.bootstrap = ",".join(broker.bootstrap for broker in self.brokers.values())
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        """Start those that are not running. None serves clients until most are up."""
+        for broker in self.brokers.values():
+            broker.launch()
+        for broker in self.brokers.values():
+            broker.start()
+
+    def close(self) -> None:
+        for broker in self.brokers.values():
+            broker.close()
+
+
+def _voter(broker: LocalBroker) -> str:
+    return f"{broker.node_id}@{broker.address('CONTROLLER')}"
+
+
+def _format(java: list[str], node_id: int, into: Path) -> None:
     """An empty KRaft folder. It holds no address, so every broker can start from a copy."""
     path = into.with_name("server.properties")
-    LocalBroker()._write_properties(path, into)
+    LocalBroker(node_id=node_id)._write_properties(path, into)
     _run([*java, "kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", str(path)])
 
 
@@ -280,17 +352,27 @@ def _run(command: list[str]) -> None:
         raise BrokerUnavailableError(f"{Path(command[0]).name} failed:\n{output}")
 
 
+def _number_from_environment(name: str, default: int, highest: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not (text.isdecimal() and 0 < int(text) <= highest):
+        raise ValueError(f"{name} must be a number from 1 to {highest}, not {text!r}.")
+    return int(text)
+
+
 def main() -> int:
-    port = os.environ.get("KAFKA_PORT") or "9092"
-    if not (port.isdecimal() and 0 < int(port) < 65536):
-        print(f"KAFKA_PORT must be a number from 1 to 65535, not {port!r}.", file=sys.stderr)
+    try:
+        size = _number_from_environment("BROKERS", 1, 9)
+        port = _number_from_environment("KAFKA_PORT", 9092, 65536 - size)
+    except ValueError as error:
+        print(error, file=sys.stderr)
         return 2
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        with LocalBroker(int(port)) as broker:
-            print(f"Apache Kafka {VERSION} is on {broker.bootstrap}. Ctrl-C ends it.", flush=True)
-            broker.wait()
+        with LocalCluster(size, port) as cluster:
+            print(f"Apache Kafka {VERSION} is on {cluster.bootstrap}. Ctrl-C ends it.", flush=True)
+            for broker in cluster.brokers.values():
+                broker.wait()  # the others go on if one is killed, to try a failover
             print(f"Kafka ended by itself. Its log ends:\n{broker.log()[-3000:]}", file=sys.stderr)
     except KeyboardInterrupt:
         return 0

@@ -53,6 +53,9 @@ def test_a_busy_port_and_a_wrong_one_are_explained(monkeypatch, capsys):
             monkeypatch.setenv("KAFKA_PORT", str(port))
             assert broker.main() == status
             assert "KAFKA_PORT" in capsys.readouterr().err
+    monkeypatch.setenv("BROKERS", "0")
+    assert broker.main() == 2
+    assert "BROKERS" in capsys.readouterr().err
 
 
 def test_without_maven_the_jars_come_from_a_checked_release(tmp_path, monkeypatch):

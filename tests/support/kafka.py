@@ -42,11 +42,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker("kafka")
 
 
-@contextlib.contextmanager
 def local_broker(**options):
+    return started(LocalBroker(**options))
+
+
+@contextlib.contextmanager
+def started(broker_or_cluster):
     with contextlib.ExitStack() as stack:
         try:
-            broker = stack.enter_context(LocalBroker(**options))
+            broker = stack.enter_context(broker_or_cluster)
         except BrokerUnavailableError as error:
             give_up = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
             give_up(f"needs a real Kafka broker: {error}")
