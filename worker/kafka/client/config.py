@@ -24,6 +24,7 @@ _log.addFilter(redact_record)
 
 _BASE: dict[Kind, dict[str, Any]] = {
     "consumer": {
+        "coordinator.query.interval.ms": 5000,
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
         "isolation.level": "read_committed",
@@ -31,6 +32,12 @@ _BASE: dict[Kind, dict[str, Any]] = {
     "producer": {"enable.idempotence": True, "partitioner": "murmur2_random"},
     # Asking about a mistyped topic must not create it.
     "admin": {"allow.auto.create.topics": False},
+}
+# A broker can freeze with its connections open. So ask who leads now, and do not wait a minute.
+_FAILOVER = {
+    "topic.metadata.refresh.interval.ms": 5000,
+    "metadata.max.age.ms": 900_000,  # librdkafka's usual one, which would shrink with the above
+    "socket.timeout.ms": 15_000,
 }
 # After all brokers were away, librdkafka 2.16 bootstraps again, and from then on its
 # send_offsets_to_transaction hangs, whatever its timeout.
@@ -84,9 +91,10 @@ def client_config(
         "logger": _log,
         "socket.keepalive.enable": True,
     }
-    config |= _BASE[kind] | _with_canonical_names(defaults)
+    config |= _FAILOVER | _BASE[kind] | _with_canonical_names(defaults)
     fixed = _with_canonical_names(required)
     if "transactional.id" in config | fixed:
+        del config["socket.timeout.ms"]  # librdkafka derives it from transaction.timeout.ms
         config = _TRANSACTIONAL | config
     if kafka.msk_iam_region:
         fixed |= msk_properties(kafka.msk_iam_region)
