@@ -5,7 +5,7 @@ import pytest
 from worker.cli import COMMANDS, main
 from worker.errors import UsageError
 from worker.settings.lanes import Lane
-from worker.settings.load import load_settings
+from worker.settings.load import SETTINGS, load_settings
 
 
 @pytest.fixture
@@ -45,15 +45,34 @@ def test_a_variable_holds_several_values(value):
     assert load_settings({}, {"TICKET_WORKER_INPUT_TOPIC": value}).input_topics == ("a", "b")
 
 
-def test_the_variables_that_kubernetes_injects_are_ignored():
+@pytest.mark.parametrize(
+    "service", ["TICKET_WORKER", "TICKET_WORKER_HTTP", "TICKET_WORKER_BROKERS"]
+)
+@pytest.mark.parametrize(("ip", "host"), [("10.0.0.1", "10.0.0.1"), ("fd00::a", "[fd00::a]")])
+def test_the_variables_that_kubernetes_injects_are_ignored(caplog, service, ip, host):
     injected = {
-        "TICKET_WORKER_PORT": "tcp://10.0.0.1:9464",
-        "TICKET_WORKER_HTTP_PORT": "tcp://10.0.0.2:9464",
-        "TICKET_WORKER_SERVICE_HOST": "10.0.0.1",
-        "TICKET_WORKER_METRICS_SERVICE_PORT_HTTP": "9464",
-        "TICKET_WORKER_PORT_9464_TCP_ADDR": "10.0.0.1",
+        f"{service}_SERVICE_HOST": ip,
+        f"{service}_SERVICE_PORT": "80",
+        f"{service}_SERVICE_PORT_HTTP": "80",
+        f"{service}_PORT": f"tcp://{host}:80",
+        f"{service}_PORT_80_TCP": f"tcp://{host}:80",
+        f"{service}_PORT_80_TCP_PROTO": "tcp",
+        f"{service}_PORT_80_TCP_PORT": "80",
+        f"{service}_PORT_80_TCP_ADDR": ip,
     }
     assert load_settings({}, injected) == load_settings({})
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("value", ["tcp://kafka:9092", "tcp://10.0.0.1:9092", "udp://[::1]:9092"])
+def test_no_setting_is_dropped_in_silence_for_looking_like_a_service_link(caplog, value):
+    for setting in SETTINGS.values():
+        caplog.clear()
+        try:
+            taken = load_settings({}, {setting.variable: value}) != load_settings({})
+        except UsageError:
+            continue
+        assert taken or setting.variable in caplog.text
 
 
 @pytest.mark.parametrize("text", ["2026-03-01T10:00:00+01:00", "2026-03-01 09:00", "1772355600"])
@@ -65,6 +84,10 @@ def test_a_time_is_read_as_people_write_it(text):
     ("given", "variables", "file", "message"),
     [
         ({}, {"TICKET_WORKER_BROKER": "x"}, "", "Did you mean TICKET_WORKER_BROKERS"),
+        ({}, {"TICKET_WORKER_BROKER": "tcp://kafka:9092"}, "", "Did you mean"),
+        ({}, {"TICKET_WORKER_BROKERS": "tcp://kafka:9092"}, "", "BROKERS: .* without tcp://"),
+        ({"brokers": "a:9092, kafka://b:9092"}, {}, "", "--brokers: .* without kafka://"),
+        ({}, {"TICKET_WORKER_HTTP_PORT": "tcp://worker:80"}, "", "expected a whole number"),
         ({}, {}, "max_wait = 1", "Did you mean max_wait_ms"),
         ({}, {}, "max_wait_ms = ", "not valid TOML"),
         ({}, {}, "input_topic = []", "at least one"),

@@ -10,11 +10,23 @@ def topic_name(raw: object) -> str:
     raise ValueError(f"a topic's name has 1 to 249 letters, digits, `.`, `_` and `-`, got {raw!r}")
 
 
+def _brokers(raw: object) -> str:
+    if not isinstance(raw, str) or not raw:
+        raise ValueError("expected some text")
+    # librdkafka leaves out an address with any other scheme.
+    for scheme in re.findall(r"([^\s,]*)://", raw):
+        if scheme.upper() not in ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"):
+            raise ValueError(f"expected HOST:PORT, without {scheme}://")
+    return raw
+
+
 @dataclass(frozen=True)
 class KafkaSettings:
     """Kafka"""
 
-    brokers: str = setting("localhost:9092", "Bootstrap servers.", metavar="HOST:PORT,...")
+    brokers: str = setting(
+        "localhost:9092", "Bootstrap servers.", metavar="HOST:PORT,...", parse=_brokers
+    )
     input_topic: tuple[str, ...] = setting(
         ("tickets",), "Where tickets arrive.", metavar="TOPIC", parse=topic_name
     )

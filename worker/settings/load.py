@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import logging
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -19,7 +20,10 @@ SETTINGS: dict[str, Setting] = {
 }
 
 # Kubernetes describes each Service in variables, and ours are named like the project.
-_SERVICE_LINK = re.compile(r"_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
+_LINK_NAME = re.compile(r"_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
+_LINK_ADDRESS = re.compile(r"(tcp|udp|sctp)://(?:[\d.]+|\[[\da-f:.]+\]):(\d+)")
+
+_log = logging.getLogger("worker")
 
 
 def load_settings(
@@ -67,9 +71,15 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     for variable, raw in environment.items():
         if not variable.startswith(ENV_PREFIX) or variable == CONFIG_VARIABLE or not raw:
             continue
-        if _SERVICE_LINK.search(variable) or re.match(r"(tcp|udp|sctp)://", raw):
+        if variable.endswith("_PORT") and (address := _LINK_ADDRESS.fullmatch(raw)):
+            # Kubernetes always repeats the address under a longer name.
+            twin = f"{variable}_{address[2]}_{address[1].upper()}"
+            if variable in by_variable and environment.get(twin) != raw:
+                _log.warning("Ignoring %s=%s: it takes a number, not an address.", variable, raw)
             continue
         if variable not in by_variable:
+            if _LINK_NAME.search(variable):
+                continue
             raise unknown_setting(variable, by_variable, " in the environment")
         values[by_variable[variable].name] = by_variable[variable].convert(raw, variable)
     return values
