@@ -38,7 +38,10 @@ RUN echo '{"id": 1, "text": "I was charged twice."}' | ticket-worker classify - 
 FROM base
 RUN useradd --uid 10001 --user-group --no-create-home worker
 COPY --from=build /opt/ticket-worker /opt/ticket-worker
-ENV TICKET_WORKER_HTTP_HOST=0.0.0.0
+# GKE mounts the GPU's driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    TICKET_WORKER_HTTP_HOST=::
 USER 10001:10001
 EXPOSE 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \

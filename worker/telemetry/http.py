@@ -4,6 +4,7 @@ import socket
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
@@ -11,6 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from worker.errors import StopError
 
 Probe = Callable[[], str | None]  # what is wrong, or None
+_ALL_ADDRESSES = "::"
 
 
 class TelemetryServer(ThreadingHTTPServer):
@@ -19,6 +21,8 @@ class TelemetryServer(ThreadingHTTPServer):
     ) -> None:
         self.registry = registry
         self.probes = {"/healthz": health, "/readyz": readiness}
+        if host == _ALL_ADDRESSES and not socket.has_dualstack_ipv6():
+            host = "0.0.0.0"  # a kernel without IPv6
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
@@ -28,6 +32,12 @@ class TelemetryServer(ThreadingHTTPServer):
                 "--http-port or --http-host, or turn it off with --http-port 0."
             ) from None
         threading.Thread(target=self.serve_forever, args=(0.2,), name="http", daemon=True).start()
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        # Not HTTPServer's, which asks DNS for this host's name and may wait long for it.
+        TCPServer.server_bind(self)
 
     def close(self) -> None:
         self.shutdown()
