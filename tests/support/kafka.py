@@ -176,7 +176,8 @@ def _container():
         "controller.quorum.voters": "1@localhost:9093",
     }
     container = DockerContainer(f"apache/kafka:{VERSION}")
-    container.with_bind_ports(9092, ("127.0.0.1", port))
+    # with_bind_ports takes no address, and would open this broker, which has no sign-in, to all.
+    container.ports["9092/tcp"] = ("127.0.0.1", port)
     for name, value in properties.items():
         container.with_env("KAFKA_" + name.upper().replace(".", "_"), str(value))
     with container.waiting_for(LogMessageWaitStrategy("Kafka Server started")):
