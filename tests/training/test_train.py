@@ -4,6 +4,8 @@ import shutil
 import pytest
 import torch
 
+from tests.support.models import SST2, read
+from worker.errors import StopError
 from worker.models.folder import read_folder
 from worker.training.recipe import DEFAULT_ENCODER
 
@@ -48,6 +50,28 @@ def test_from_an_export_to_labels_on_real_weights(cli, write_rows, short_tickets
     *labels, last = [json.loads(line)["label"] for line in out.splitlines()]
     assert sum(label == row["label"] for label, row in zip(labels, unseen, strict=True)) >= 54
     assert last == "billing"
+
+
+@pytest.mark.parametrize(
+    ("encoder", "stored", "named"),
+    [(SST2, [], ["--no-store-encoder"]), (DEFAULT_ENCODER, ["--store-encoder"], [])],
+)
+def test_a_stored_encoder_is_the_same_model_and_needs_no_hub(
+    cli, few_tickets, tmp_path, monkeypatch, encoder, stored, named
+):
+    def trained(name, options):
+        command = ["train", few_tickets, "--encoder", encoder, "--out", tmp_path / name]
+        assert cli(*command, *options)[0] == 0
+        return tmp_path / name
+
+    stored, named = trained("stored", stored), trained("named", named)
+    digest = read(named).digest
+    assert not (named / "encoder").exists()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read(stored).digest == digest
+    with pytest.raises(StopError, match="cannot be downloaded"):
+        read(named)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "xlm-roberta"])
@@ -117,6 +141,7 @@ def test_a_failed_write_leaves_the_earlier_model(cli, encoder, few_tickets, tmp_
         (["--epochs", 2], "--epochs needs --mode full"),
         (["--mode", "full", "--learning-rate", "nan"], "--learning-rate: expected"),
         (["--mode", "full", "--rank", 0], "--rank: expected 1 to 256"),
+        (["--no-store-encoder"], "needs an encoder from Hugging Face"),
         (["--seed", -1], "--seed: expected"),
         (["--max-ticket-tokens", 100], "above the model's token limit of 66"),
         (["--device", "cuda:63"], "is not there"),

@@ -38,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A BERT, DistilBERT, RoBERTa or XLM-R checkpoint. Default: all-MiniLM-L6-v2.",
     )
     add(
+        "--store-encoder",
+        action=argparse.BooleanOptionalAction,
+        help="Copy the encoder into the folder, which then needs no network. Default: for any "
+        "encoder but all-MiniLM-L6-v2, which the image holds.",
+    )
+    add(
         "--mode",
         choices=("quick", "full"),
         default="quick",
@@ -73,7 +79,8 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     _check_out(out, args.file)
     with progress() as bar:
         trained = fit.train(data, recipe, settings.model, StageProgress(bar))
-    fit.save(out, args.name or out.resolve().name, data, cleaning, trained)
+    name = args.name or out.resolve().name
+    fit.save(out, name, data, cleaning, trained, store_encoder=args.store_encoder)
     print(f"Fitted {len(data.labels):,} classes to {data.ticket_count:,} tickets.")
     print(_validation(trained.notes["validation"]))
     print(f"Wrote {out}. Use it with --model {shlex.quote(str(out))}")
@@ -88,6 +95,13 @@ def _recipe(args: argparse.Namespace) -> Recipe:
             raise UsageError(f"{flag} needs --mode full.")
         if not low <= value <= high:
             raise UsageError(f"{flag}: expected {low:g} to {high:g}, got {value:g}")
+    unpublished = Path(args.encoder).expanduser().is_dir() or (
+        args.mode == "full" and not args.rank
+    )
+    if args.store_encoder is False and unpublished:
+        raise UsageError(
+            "--no-store-encoder needs an encoder from Hugging Face, and with --mode full a --rank."
+        )
     if not 0 <= args.seed <= _MAX_SEED:
         raise UsageError(f"--seed: expected 0 to {_MAX_SEED}, got {args.seed}")
     return Recipe(args.encoder, args.mode, args.seed, **tuning)

@@ -27,7 +27,7 @@ from worker.settings.model import ModelSettings
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress
-from worker.training.recipe import Recipe
+from worker.training.recipe import DEFAULT_ENCODER, Recipe
 
 # Given a stage's name and size, it returns what to call with each finished amount.
 Stages: TypeAlias = Callable[[str, int], Callable[[int], None]]
@@ -39,7 +39,7 @@ _MAX_KEPT_FROM_TUNING = 600
 @dataclass(frozen=True)
 class Trained:
     checkpoint: Checkpoint  # what the delta applies to
-    is_published: bool  # whether the hub holds exactly that checkpoint
+    published_as: str | None  # NAME@COMMIT, if the hub holds exactly that checkpoint
     delta: Delta
     head: FittedHead
     max_tokens: int
@@ -65,18 +65,30 @@ def train(data: Dataset, recipe: Recipe, settings: ModelSettings, stages: Stages
         ) from None
 
 
-def save(path: Path, name: str, data: Dataset, cleaning: Cleaning, trained: Trained) -> None:
+def save(
+    path: Path,
+    name: str,
+    data: Dataset,
+    cleaning: Cleaning,
+    trained: Trained,
+    *,
+    store_encoder: bool | None = None,
+) -> None:
+    """Unless told, it stores any encoder but the built-in model's, which the image holds."""
+    if store_encoder is None:
+        store_encoder = trained.published_as != DEFAULT_ENCODER
+    reference = None if store_encoder else trained.published_as
     manifest = Manifest(
         name=name,
         labels=data.labels,
-        encoder=trained.checkpoint.location.pinned if trained.is_published else None,
+        encoder=reference,
         max_tokens=trained.max_tokens,
         normalize=True,
         temperature=trained.head.temperature,
         cleaning=cleaning,
         notes=trained.notes,
     )
-    fill = None if trained.is_published else partial(_store_encoder, trained.checkpoint)
+    fill = None if reference else partial(_store_encoder, trained.checkpoint)
     write_folder(path, manifest, [trained.head.layer], delta=trained.delta, fill=fill)
 
 
@@ -112,8 +124,8 @@ class _Trainer:
             rows = self._embed(checkpoint.with_delta(delta))
         advance = self._stages("Fitting the head", len(LOOSENESS) * len(held_out))
         head = fit_head(rows, self._classes, held_out, advance)
-        is_published = checkpoint is self._base and checkpoint.location.pinned is not None
-        return Trained(checkpoint, is_published, delta, head, self._token_limit, self._notes(head))
+        published_as = checkpoint.location.pinned if checkpoint is self._base else None
+        return Trained(checkpoint, published_as, delta, head, self._token_limit, self._notes(head))
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads
