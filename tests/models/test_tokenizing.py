@@ -31,8 +31,8 @@ def backend(name):
 
 
 @functools.cache
-def tokenizer(name):
-    return TicketTokenizer(backend(name), WINDOW)
+def tokenizer(name, fast=True):
+    return TicketTokenizer(backend(name), WINDOW, fast=fast)
 
 
 def unclipped(name, text):
@@ -84,10 +84,10 @@ RUNS = st.tuples(st.sampled_from(PIECES), st.sampled_from([1, 2, 7, 99, 100, 101
 
 @settings(max_examples=150)
 @given(st.lists(RUNS, max_size=12))
-@pytest.mark.parametrize("name", [MINILM, ROBERTA])
-def test_clipping_never_changes_a_token(name, runs):
+@pytest.mark.parametrize(("name", "fast"), [(MINILM, True), (MINILM, False), (ROBERTA, False)])
+def test_clipping_never_changes_a_token(name, fast, runs):
     text = "".join(piece * count for piece, count in runs)
-    assert tuple(tokenizer(name).encode([text])[0]) == unclipped(name, text)
+    assert tuple(tokenizer(name, fast).encode([text])[0]) == unclipped(name, text)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,4 +1,4 @@
-"""Text to the token IDs of a model's token limit."""
+"""Text to token IDs, up to a model's token limit."""
 
 import hashlib
 import os
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from worker.delivery.model import Encoded
 from worker.models.clipping import Clipper
 from worker.models.tokens import TokenBatch
+from worker.models.wordpiece import checked_wordpiece
 
 # What normalisers treat differently: case, accents, widths, scripts, blanks and controls.
 _FINGERPRINT_TEXT = (
@@ -21,14 +22,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def limit_tokenizer_threads(threads: int) -> None:
-    """The pool is sized once, by the first batch that any tokenizer in this process encodes."""
+    """`tokenizers` sizes its pool once, at the first batch that this process gives it."""
     os.environ["RAYON_NUM_THREADS"] = str(threads)
 
 
 class TicketTokenizer:
-    """Safe to call from several threads. It releases the GIL and spreads a batch over cores."""
+    """Safe to call from several threads. It releases the GIL while it splits text."""
 
-    def __init__(self, backend: Tokenizer, max_tokens: int) -> None:
+    def __init__(self, backend: Tokenizer, max_tokens: int, *, fast: bool = True) -> None:
+        """Without `fast`, WordPiece too stays on `tokenizers`."""
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # a typed [SEP] is text
@@ -36,27 +38,25 @@ class TicketTokenizer:
         self._backend = backend
         self._before, self._after = _control_tokens_around_text(backend)
         self._room = max_tokens - len(self._before) - len(self._after)
-        self._clipper = Clipper(backend, self._room)
         self._disarmed = _control_tokens_in_vocabulary(backend)
+        self._clipper = Clipper(backend, self._room)
+        usable = fast and not self._disarmed
+        self._wordpiece = (
+            checked_wordpiece(backend, max_tokens, len(self._after)) if usable else None
+        )
+        self.library = "nanotoken" if self._wordpiece else "tokenizers"
 
     def tokenize(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
         """Each text's tokens, up to the token limit, and whether it was truncated."""
-        encoded = self.encode(texts)
-        return TokenBatch.of([ids for ids, _ in encoded]), [cut for _, cut in encoded]
+        try:
+            return self._tokenize(texts)
+        except (TypeError, UnicodeEncodeError):  # one unpaired surrogate must not fail the rest
+            return self._tokenize([_SURROGATE.sub("\ufffd", text) for text in texts])
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        try:
-            return self._encode(texts)
-        except (
-            TypeError,
-            UnicodeEncodeError,
-        ):  # an unpaired surrogate in one text must not fail the rest
-            return self._encode([_SURROGATE.sub("\ufffd", text) for text in texts])
-
-    def _encode(self, texts: Sequence[str]) -> list[Encoded]:
-        clipped = [self._clipper.clip(text) for text in texts]
-        encodings = self._backend.encode_batch_fast(clipped, add_special_tokens=False)
-        return [self._window(encoding.ids) for encoding in encodings]
+        """The same, as Python lists."""
+        batch, truncated = self.tokenize(list(texts))
+        return list(map(Encoded, batch.tolist(), truncated))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         text: str = self._backend.decode(list(token_ids))
@@ -75,11 +75,19 @@ class TicketTokenizer:
         facts = [self._backend.get_vocab(), merges, sample, self.max_tokens]
         return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).digest()
 
-    def _window(self, ids: list[int]) -> Encoded:
+    def _tokenize(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
+        if self._wordpiece:
+            return self._wordpiece.tokenize(texts)
+        clipped = [self._clipper.clip(text) for text in texts]
+        encodings = self._backend.encode_batch_fast(clipped, add_special_tokens=False)
+        tickets = [self._ticket(encoding.ids) for encoding in encodings]
+        return TokenBatch.of(tickets), [len(encoding) > self._room for encoding in encodings]
+
+    def _ticket(self, ids: list[int]) -> list[int]:
         body = ids[: self._room]
         if self._disarmed and not self._disarmed.keys().isdisjoint(body):
             body = [self._disarmed.get(token, token) for token in body]
-        return Encoded(self._before + body + self._after, len(ids) > self._room)
+        return self._before + body + self._after
 
 
 def _control_tokens_around_text(backend: Tokenizer) -> tuple[list[int], list[int]]:
