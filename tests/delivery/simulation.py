@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from worker.batching.scheduler import Limits, Scheduler
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
-from worker.delivery.ledger import Ledger
-from worker.delivery.model import Prediction
+from worker.delivery.job import PreparedChunk
+from worker.delivery.ledger import Ledger, finish
+from worker.delivery.model import Encoded, Prediction
 from worker.delivery.partition_ledgers import PartitionLedgers
 from worker.delivery.records import Record, Rejection, Ticket, Tombstone
 from worker.settings.lanes import Lane
@@ -167,7 +168,8 @@ class SimulatedWorker:
             self.actions += [self.produce, self.acknowledge]
 
     def _new_model(self):
-        return SimpleNamespace(traits=SimpleNamespace(concurrency=self.rng.randint(1, 3)))
+        traits = SimpleNamespace(concurrency=self.rng.randint(1, 3))
+        return SimpleNamespace(traits=traits, identity=object())
 
     def step(self):
         if self.dropped and self.rng.random() < 0.05:
@@ -178,13 +180,13 @@ class SimulatedWorker:
             self.model = self._new_model()
             self.coordinator.switch(self.model)
         self.rng.choice(self.actions)()
-        opened = sum(len(ledger.open) for ledger in self.partitions.by_partition.values())
+        opened = sum(ledger.open_count for ledger in self.partitions.by_partition.values())
         assert opened <= self.partitions.in_flight_limit, "bounded: in flight"
 
     def assign(self, partition):
         stored = partition in self.world.commits
         ledger = Ledger(TOPIC, partition, self.world.commit_point(partition), stored=stored)
-        self.partitions.by_partition[TOPIC, partition] = ledger
+        self.partitions.open(ledger)
 
     def begin_revoke(self):
         if not self.leaving and not self.dropped:
@@ -213,24 +215,29 @@ class SimulatedWorker:
         unread = [offset for offset in log.offsets if offset >= ledger.next_offset]
         if not unread:
             ledger.reach_end(log.end)
-        for offset in unread[: min(self.partitions.room(TOPIC), self.rng.randint(1, 12))]:
-            record = Record(TOPIC, ledger.partition, offset, None, None, b"")
-            if job := ledger.enter(record, self.world.now):
-                self.preparing.append((job, self.model))
+        wanted = unread[: min(self.partitions.room(TOPIC), self.rng.randint(1, 12))]
+        if records := [Record(TOPIC, ledger.partition, n, None, None, b"") for n in wanted]:
+            self.preparing += [(job, self.model) for job in ledger.enter(records, self.world.now)]
 
     def prepare(self):
         self.preparing += [(job, self.model) for job in self.coordinator.take_stale()]
-        jobs = []
+        if not self.preparing:
+            return
+        chunk = PreparedChunk([], [], [], self.preparing[0][1])
         for _ in range(min(len(self.preparing), self.rng.randint(1, 12))):
-            job, job.model = self.preparing.popleft()
+            if self.preparing[0][1] is not chunk.model:
+                break
+            job, _ = self.preparing.popleft()
             truth = self._truth(job)
-            job.content = {
+            content = {
                 "malformed": Rejection("invalid_json", ""),
                 "tombstone": Tombstone(truth.id),
-            }.get(truth.kind, Ticket(truth.id, ""))
-            job.tokens, job.lane = truth.tokens, truth.lane
-            jobs.append(job)
-        self.coordinator.prepared(jobs, self.world.now)
+            }.get(truth.kind, Ticket(truth.id, "", lane=truth.lane))
+            chunk.jobs.append(job)
+            chunk.contents.append(content)
+            if isinstance(content, Ticket):
+                chunk.encoded.append(Encoded([0] * truth.tokens, False))
+        self.coordinator.prepared(chunk, self.world.now)
 
     def dispatch(self):
         if batch := self.coordinator.next_batch(self.world.now):
@@ -257,16 +264,16 @@ class SimulatedWorker:
             self.coordinator.completed(batch, results, 0.01)
 
     def produce(self):
-        for _ in range(min(len(self.partitions.outbox), self.rng.randint(0, 8))):
-            self.producing.append(self.partitions.outbox.popleft())
+        jobs, room = self.partitions.take_results(), self.rng.randint(0, 8)
+        self.producing += jobs[:room]
+        self.partitions.send_again(jobs[room:])
         for _ in range(min(len(self.producing), self.rng.randint(0, 8))):
             self.world.write(self.producing[0])
             self.acknowledging.append(self.producing.popleft())
 
     def acknowledge(self):
-        for _ in range(min(len(self.acknowledging), self.rng.randint(0, 8))):
-            job = self.acknowledging.popleft()
-            job.ledger.finish(job)
+        count = min(len(self.acknowledging), self.rng.randint(0, 8))
+        finish([self.acknowledging.popleft() for _ in range(count)])
 
     def advance_commit(self):
         """Begin, reach the broker, and hear back: each on a step of its own."""

@@ -12,7 +12,7 @@ TICKETS = st.lists(st.lists(IDS, max_size=5), max_size=6)
 def test_a_batch_is_flat_ids_with_offsets():
     batch = TokenBatch.of([[7, 8, 9], [], [5]])
     assert TokenBatch.of(batch) is batch
-    for made in batch, TokenBatch.join(batch.rows()), batch.take([0, 1, 2]):
+    for made in batch, TokenBatch.of(batch.rows()), batch.take([0, 1, 2]):
         arrays = made.ids, made.offsets, made.lengths
         assert [array.tolist() for array in arrays] == [[7, 8, 9, 5], [0, 3, 3, 4], [3, 0, 1]]
         assert all(array.dtype == np.int32 for array in arrays)
@@ -31,7 +31,7 @@ def test_it_reads_as_the_lists_that_it_was_made_of(tickets):
 @given(TICKETS, TICKETS)
 def test_rows_of_different_batches_join(first, second):
     rows = TokenBatch.of(first).rows() + TokenBatch.of(second).rows()
-    assert TokenBatch.join(rows[::-1]).tolist() == (first + second)[::-1]
+    assert TokenBatch.of(rows[::-1]).tolist() == (first + second)[::-1]
 
 
 def test_take_reorders_and_repeats():

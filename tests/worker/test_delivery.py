@@ -147,7 +147,7 @@ def test_created_topics_hold_a_whole_dead_letter_of_the_largest_ticket(rig):
     assert len(rig.dead_letters()[0]["value"]) == 1 << 20
 
 
-def test_a_backlog_is_read_no_further_than_the_window(rig):
+def test_a_backlog_is_read_no_further_than_the_in_flight_limit(rig):
     model = FakeModel(concurrency=1)
     rig.send([ticket("slow", "GATE"), *tickets(2000)])
     worker = rig.start(model, max_in_flight=100)

@@ -10,7 +10,7 @@ from worker.app.core import build_coordinator
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
-from worker.delivery.ledger import Ledger
+from worker.delivery.ledger import Ledger, finish, is_open
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
 from worker.limits.governor import Governor
@@ -87,16 +87,20 @@ class _Ends:
         threading.Thread(target=self._pull, args=(records,), name="read", daemon=True).start()
 
     def read(self, limit: int, wait_s: float) -> list[Job]:
-        jobs: list[Job] = []
-        while len(jobs) < limit and not self._ended:
+        records: list[Record] = []
+        while len(records) < limit and not self._ended:
             try:
-                record = self._incoming.get(timeout=0 if jobs else wait_s)
+                record = self._incoming.get(timeout=0 if records else wait_s)
             except queue.Empty:
                 break
             if record is None:
                 self._ended = True
             else:
-                jobs.append(self._enter(record))
+                index = self._ledger.next_offset + len(records)
+                self._originals[index] = record
+                records.append(Record(_TOPIC, 0, index, None, record.key, record.value))
+        jobs = self._ledger.enter(records, time.monotonic()) if records else []
+        self._unemitted += jobs
         return jobs
 
     def exhausted(self) -> bool:
@@ -107,11 +111,11 @@ class _Ends:
 
     def tick(self) -> None:
         partitions, done = self._coordinator.partitions, []
-        partitions.outbox.clear()
-        while self._unemitted and self._unemitted[0].record.offset in self._ledger.sent:
+        partitions.take_results()  # they go out in the order of the input instead
+        while self._unemitted and not is_open(self._unemitted[0]):
             done.append(job := self._unemitted.popleft())
             self._emit(self._originals.pop(job.record.offset), job)
-            self._ledger.finish(job)
+        finish(done)
         if done or self._coordinator.awaits_commit:
             self._observer.finished(done)
             self._coordinator.committed(partitions.offsets_commit([_TOPIC]))
@@ -120,15 +124,6 @@ class _Ends:
         self._closed = True
         while not self._incoming.empty():
             self._incoming.get()
-
-    def _enter(self, record: Record) -> Job:
-        index = self._ledger.next_offset
-        self._originals[index] = record
-        numbered = Record(_TOPIC, 0, index, None, record.key, record.value)
-        job = self._ledger.enter(numbered, time.monotonic())
-        assert job is not None
-        self._unemitted.append(job)
-        return job
 
     def _pull(self, records: Iterable[Record]) -> None:
         try:

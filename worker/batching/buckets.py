@@ -1,11 +1,10 @@
 """One lane's waiting tickets, in buckets of similar length."""
 
-import heapq
-import itertools
 import math
-from bisect import bisect_left
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 BUCKET_BOUNDS = (16, 32, 64, 128, 256, 512)
@@ -22,6 +21,7 @@ class Waiting(Protocol):
 
 
 W = TypeVar("W", bound=Waiting)
+tokens_of: Callable[[Waiting], int] = attrgetter("tokens")
 
 
 def bucket_of(tokens: int) -> str:
@@ -32,16 +32,14 @@ def bucket_of(tokens: int) -> str:
 class Bucket(Generic[W]):
     name: str
     # By due time, which is arrival order unless a deadline brings a ticket forward.
-    heap: list[tuple[float, int, W]] = field(default_factory=list)
+    tickets: list[W] = field(default_factory=list)
+    due_times_s: list[float] = field(default_factory=list)
+    serials: list[int] = field(default_factory=list)  # which settle a tie between buckets
     tokens: int = 0
 
     @property
     def due_s(self) -> float:
-        return self.heap[0][0] if self.heap else math.inf
-
-    @property
-    def first(self) -> W:
-        return self.heap[0][2]
+        return self.due_times_s[0] if self.tickets else math.inf
 
 
 class Buckets(Generic[W]):
@@ -49,33 +47,52 @@ class Buckets(Generic[W]):
         self.all = [Bucket[W](name) for name in BUCKET_NAMES]
         self.size = 0
         self.tokens = 0
-        self._order = itertools.count()
+        self._serial = 0
 
-    def push(self, ticket: W, due_s: float) -> None:
-        bucket = self.all[bisect_left(BUCKET_BOUNDS, ticket.tokens)]
-        heapq.heappush(bucket.heap, (due_s, next(self._order), ticket))
-        bucket.tokens += ticket.tokens
-        self.size += 1
-        self.tokens += ticket.tokens
+    def push(self, tickets: Iterable[W], due_s: float) -> None:
+        buckets, serial, total = self.all, self._serial, 0
+        for ticket in tickets:
+            tokens = ticket.tokens
+            bucket = buckets[bisect_left(BUCKET_BOUNDS, tokens)]
+            due_times_s = bucket.due_times_s
+            if due_times_s and due_s < due_times_s[-1]:
+                place = bisect_right(due_times_s, due_s)
+                due_times_s.insert(place, due_s)
+                bucket.tickets.insert(place, ticket)
+                bucket.serials.insert(place, serial)
+            else:
+                due_times_s.append(due_s)
+                bucket.tickets.append(ticket)
+                bucket.serials.append(serial)
+            bucket.tokens += tokens
+            serial, total = serial + 1, total + tokens
+        self.size += serial - self._serial
+        self._serial = serial
+        self.tokens += total
 
-    def pop(self, bucket: Bucket[W]) -> W:
-        ticket = heapq.heappop(bucket.heap)[2]
-        bucket.tokens -= ticket.tokens
-        self.size -= 1
-        self.tokens -= ticket.tokens
-        return ticket
+    def pop(self, bucket: Bucket[W], count: int) -> list[W]:
+        tickets = bucket.tickets[:count]
+        del bucket.tickets[:count], bucket.due_times_s[:count], bucket.serials[:count]
+        tokens = sum(map(tokens_of, tickets))
+        bucket.tokens -= tokens
+        self.size -= len(tickets)
+        self.tokens -= tokens
+        return tickets
 
     def oldest_first(self) -> list[Bucket[W]]:
-        return sorted((b for b in self.all if b.heap), key=lambda bucket: bucket.heap[0])
+        filled = [bucket for bucket in self.all if bucket.tickets]
+        return sorted(filled, key=lambda bucket: (bucket.due_times_s[0], bucket.serials[0]))
 
     def remove(self, unwanted: Callable[[W], bool]) -> list[W]:
-        entries = sorted(entry for bucket in self.all for entry in bucket.heap)
+        entries = [
+            e for b in self.all for e in zip(b.due_times_s, b.serials, b.tickets, strict=True)
+        ]
         self.all = [Bucket[W](name) for name in BUCKET_NAMES]
         self.size = self.tokens = 0
         removed = []
-        for due_s, _, ticket in entries:
+        for due_s, _, ticket in sorted(entries):
             if unwanted(ticket):
                 removed.append(ticket)
             else:
-                self.push(ticket, due_s)
+                self.push([ticket], due_s)
         return removed

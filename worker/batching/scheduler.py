@@ -1,11 +1,14 @@
 """Decides which tickets run next. Ask it only when the device has room for a batch."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import Generic, Literal
 
-from worker.batching.buckets import Bucket, Buckets, W
+from worker.batching.buckets import Bucket, Buckets, W, tokens_of
 from worker.settings.lanes import DEFAULT_LANE, Lane
 
 CloseReason = Literal["size", "tokens", "age", "deadline", "drain", "retry", "quarantine"]
@@ -14,6 +17,7 @@ CloseReason = Literal["size", "tokens", "age", "deadline", "drain", "retry", "qu
 YIELD_WITHIN_S = 0.05
 _SMOOTHING = 0.9
 _DEADLINE_MARGIN_S = 0.02
+_TIMING = attrgetter("lane", "arrived_s", "deadline_s")
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,17 @@ class MicroBatch(Generic[W]):
     lane: str
     bucket: str
     reason: CloseReason
+    lengths: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.lengths = list(map(tokens_of, self.tickets))
 
     @property
     def useful_tokens(self) -> int:
-        return sum(ticket.tokens for ticket in self.tickets)
+        return sum(self.lengths)
 
     def processed_tokens(self, pads: bool) -> int:
-        if pads:
-            return len(self.tickets) * max(ticket.tokens for ticket in self.tickets)
-        return self.useful_tokens
+        return len(self.lengths) * max(self.lengths) if pads else sum(self.lengths)
 
 
 @dataclass
@@ -66,15 +72,18 @@ class Scheduler(Generic[W]):
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
 
-    def add(self, ticket: W) -> None:
-        queue = self._queues[ticket.lane]
-        due_s = ticket.arrived_s + self._wait_s(queue.lane)
-        if ticket.deadline_s is not None:
-            # Leave time for its own batch and the one ahead, and for the result's delivery.
-            tokens = max(ticket.tokens, self._token_budget(queue))
-            needed_s = 2 * tokens * self._seconds_per_token() + _DEADLINE_MARGIN_S
-            due_s = min(due_s, ticket.deadline_s - needed_s)
-        queue.buckets.push(ticket, due_s)
+    def add(self, *tickets: W) -> None:
+        for (lane, arrived_s, deadline_s), alike in groupby(tickets, _TIMING):
+            queue = self._queues[lane]
+            due_s = arrived_s + self._wait_s(queue.lane)
+            if deadline_s is None:
+                queue.buckets.push(alike, due_s)
+                continue
+            for ticket in alike:
+                # Leave time for its own batch and the one ahead, and for the result's delivery.
+                tokens = max(ticket.tokens, self._token_budget(queue))
+                needed_s = 2 * tokens * self._seconds_per_token() + _DEADLINE_MARGIN_S
+                queue.buckets.push([ticket], min(due_s, deadline_s - needed_s))
 
     def next_batch(self, now: float) -> MicroBatch[W] | None:
         ready = [
@@ -123,29 +132,34 @@ class Scheduler(Generic[W]):
         budget = self._token_budget(queue)
         for bucket in queue.buckets.oldest_first():
             # Without padding any lengths can share a batch, so the whole lane counts.
-            size = len(bucket.heap) if self.limits.pads else queue.buckets.size
+            size = len(bucket.tickets) if self.limits.pads else queue.buckets.size
             tokens = bucket.tokens if self.limits.pads else queue.buckets.tokens
             if size >= self.limits.max_batch_size:
                 return bucket, "size"
             if tokens >= budget:
                 return bucket, "tokens"
             if now >= bucket.due_s:
-                aged = now >= bucket.first.arrived_s + self._wait_s(queue.lane)
+                aged = now >= bucket.tickets[0].arrived_s + self._wait_s(queue.lane)
                 return bucket, "age" if aged else "deadline"
             if self.draining:
                 return bucket, "drain"
         return None
 
     def _take(self, queue: _Queue[W], lead: Bucket[W]) -> list[W]:
-        budget, pads = self._token_budget(queue), self.limits.pads
-        tickets = [queue.buckets.pop(lead)]
-        total = longest = tickets[0].tokens
-        for bucket in [lead] if pads else [lead, *queue.buckets.oldest_first()]:
-            while bucket.heap and len(tickets) < self.limits.max_batch_size:
-                tokens = bucket.first.tokens
-                cost = (len(tickets) + 1) * max(longest, tokens) if pads else total + tokens
-                if cost > budget:
-                    break
-                tickets.append(queue.buckets.pop(bucket))
-                total, longest = total + tokens, max(longest, tokens)
+        buckets, tokens_left = queue.buckets, self._token_budget(queue)
+        if self.limits.pads:
+            return buckets.pop(lead, max(1, self._padded_count(lead, tokens_left)))
+        tickets: list[W] = []
+        for bucket in [lead, *(b for b in buckets.oldest_first() if b is not lead)]:
+            room = self.limits.max_batch_size - len(tickets)
+            totals = list(accumulate(map(tokens_of, bucket.tickets[:room])))
+            # A ticket over the budget runs alone.
+            if count := max(bisect_right(totals, tokens_left), not tickets):
+                tickets += buckets.pop(bucket, count)
+                tokens_left -= totals[count - 1]
         return tickets
+
+    def _padded_count(self, bucket: Bucket[W], budget: float) -> int:
+        first = bucket.tickets[: self.limits.max_batch_size]
+        longest = accumulate(map(tokens_of, first), max)
+        return bisect_right([size * tokens for size, tokens in enumerate(longest, 1)], budget)

@@ -4,18 +4,26 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 
 from worker.batching.buckets import bucket_of
 from worker.batching.scheduler import MicroBatch, Scheduler
 from worker.delivery.dead_letter_limit import DeadLetterLimit
-from worker.delivery.job import Job
+from worker.delivery.job import Job, PreparedChunk
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Classifier, Prediction
 from worker.delivery.partition_ledgers import Commit, PartitionLedgers
 from worker.delivery.quarantine import Quarantine
-from worker.delivery.records import Rejection, Ticket, Tombstone
+from worker.delivery.records import Rejection, Ticket
+from worker.settings.lanes import DEFAULT_LANE
 
 _CEILING_RECOVERY = 1.01  # per good batch: about 70 of them undo one halving
+_LEDGER, _LEDGER_AND_MODEL = attrgetter("ledger"), attrgetter("ledger", "model")
+_EXPIRED = (
+    "The time in --deadline-field passed before the model could run; send it again with a later "
+    "one."
+)
 
 
 def runs_alone(batch: MicroBatch[Job]) -> bool:
@@ -41,31 +49,34 @@ class Coordinator:
         self._quarantine = Quarantine(partitions)
         self._retries: deque[MicroBatch[Job]] = deque()
         self._stale: list[Job] = []
+        self._deadlines_in_use = False
 
     @property
     def awaits_commit(self) -> bool:
         return self._quarantine.awaits_commit
 
-    def prepared(self, jobs: Iterable[Job], now: float) -> None:
-        """Records were decoded and tokenized. Each partition's come in offset order."""
-        for job in jobs:
-            if not job.ledger.owned:
+    def prepared(self, chunk: PreparedChunk, now: float) -> None:
+        """Each partition's records come in offset order, but for those that are prepared again."""
+        self._fill(chunk)
+        for (ledger, model), run in groupby(chunk.jobs, _LEDGER_AND_MODEL):
+            if not ledger.owned:
                 continue
-            if job.ordered_by is None:
-                self._dead_letter_limit.records += 1
-                if isinstance(job.content, Ticket | Tombstone):
-                    job.ledger.keep_order(job, job.content.id)
-            if not isinstance(job.content, Ticket):
+            jobs = list(run)
+            if model is not None:
+                self._register(ledger, jobs)
+                self._admit(self._drop_expired(jobs, now))
+                continue
+            for job in jobs:  # one by one, so that the dead-letter limit stops at the right one
+                self._register(ledger, [job])
                 self._resolve(job)
-            elif not self._expire(job, now):
-                self._admit(job)
 
     def next_batch(self, now: float) -> MicroBatch[Job] | None:
         if self.device_is_taken():
             return None
+        self._drop_orphaned_retries()
         if self._quarantine.active:
             batch = self._next_trial()
-        elif self._has_retry():
+        elif self._retries:
             batch = (
                 None if self.running and runs_alone(self._retries[0]) else self._retries.popleft()
             )
@@ -94,7 +105,9 @@ class Coordinator:
         self.scheduler.token_ceiling *= _CEILING_RECOVERY
         for job, prediction in zip(batch.tickets, results, strict=True):
             job.prediction = prediction
-            self._resolve(job)
+        for ledger, run in groupby(batch.tickets, _LEDGER):
+            if ledger.owned:
+                self.partitions.resolve(ledger, list(run))
 
     def failed(self, batch: MicroBatch[Job], cause: str, *, out_of_memory: bool) -> None:
         """A batch raised. Report one that ran alone only after a known-good probe has passed."""
@@ -120,8 +133,7 @@ class Coordinator:
 
     def committed(self, commit: Commit) -> None:
         self.partitions.committed(commit)
-        for job in self._quarantine.after_commit():
-            self._admit(job)
+        self._admit(self._quarantine.after_commit())
 
     def give_up(self, ledgers: Collection[Ledger], hanging: Iterable[MicroBatch[Job]] = ()) -> None:
         """Stop work on partitions. What was sent can still be committed, until they are closed."""
@@ -141,28 +153,46 @@ class Coordinator:
         stale, self._stale = self._stale, []
         return stale
 
-    def _admit(self, job: Job) -> None:
-        if job.model is not self.model:
-            self._stale.append(job)
-        elif not self._quarantine.holds_back(job):
-            self.scheduler.add(job)
+    def _fill(self, chunk: PreparedChunk) -> None:
+        model, lane, tokenized = chunk.model, chunk.lane, iter(chunk.encoded)
+        for job, content in zip(chunk.jobs, chunk.contents, strict=True):
+            job.content = content
+            if type(content) is not Ticket:
+                job.model = None
+                continue
+            job.model = model
+            job.encoded = encoded = next(tokenized)
+            job.tokens = len(encoded.token_ids)
+            job.lane = lane or content.lane or DEFAULT_LANE
+            if content.deadline_s is not None:
+                job.deadline_s = content.deadline_s - chunk.epoch_at_zero_s
+                self._deadlines_in_use = True
+
+    def _register(self, ledger: Ledger, jobs: list[Job]) -> None:
+        first_timers = [job for job in jobs if job.ordered_by is None]
+        self._dead_letter_limit.count_records(len(first_timers))
+        ledger.keep_order(first_timers)
+
+    def _admit(self, jobs: list[Job]) -> None:
+        for (ledger, model), run in groupby(jobs, _LEDGER_AND_MODEL):
+            if model is self.model:
+                self.scheduler.add(*self._quarantine.screen(ledger, list(run)))
+            else:
+                self._stale += run
 
     def _next_scheduled(self, now: float) -> MicroBatch[Job] | None:
         while batch := self.scheduler.next_batch(now):
-            batch.tickets = [job for job in batch.tickets if not self._expire(job, now)]
-            if batch.tickets:
-                return batch
+            if jobs := self._drop_expired(batch.tickets, now):
+                return batch if jobs is batch.tickets else replace(batch, tickets=jobs)
         return None
 
-    def _has_retry(self) -> bool:
-        """Drops the tickets of partitions that have left from the next one."""
+    def _drop_orphaned_retries(self) -> None:
+        """Until the next retry holds tickets, and only of partitions that are still owned."""
         while self._retries:
-            batch = self._retries[0]
-            batch.tickets = [job for job in batch.tickets if job.ledger.owned]
-            if batch.tickets:
-                return True
-            self._retries.popleft()
-        return False
+            batch = self._retries.popleft()
+            if jobs := [job for job in batch.tickets if job.ledger.owned]:
+                self._retries.appendleft(replace(batch, tickets=jobs))
+                return
 
     def _next_trial(self) -> MicroBatch[Job] | None:
         if self.running:
@@ -182,13 +212,18 @@ class Coordinator:
         if batch.reason == "quarantine":
             self._quarantine.survived()
 
-    def _expire(self, job: Job, now: float) -> bool:
-        if job.deadline_s is None or now <= job.deadline_s:
-            return False
-        detail = "The time in --deadline-field passed before the model could run; send it again "
-        job.content = Rejection("expired", detail + "with a later one.", job.ordered_by)
-        self._resolve(job)
-        return True
+    def _drop_expired(self, jobs: list[Job], now: float) -> list[Job]:
+        """Dead-letter the tickets whose deadline has passed, and give back the others."""
+        if not self._deadlines_in_use:
+            return jobs
+        in_time = []
+        for job in jobs:
+            if job.deadline_s is None or now <= job.deadline_s:
+                in_time.append(job)
+            else:
+                job.content = Rejection("expired", _EXPIRED, job.ordered_by)
+                self._resolve(job)
+        return in_time
 
     def _blame(self, job: Job, reason: str, detail: str) -> None:
         job.content = Rejection(reason, detail, job.ordered_by, "failed")
@@ -199,4 +234,4 @@ class Coordinator:
             return
         if isinstance(job.content, Rejection):
             self._dead_letter_limit.count_dead_letter()
-        self.partitions.outbox.extend(job.ledger.resolve(job))
+        self.partitions.resolve(job.ledger, [job])

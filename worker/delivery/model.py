@@ -28,7 +28,7 @@ class EngineTraits:
 
 
 class Encoded(NamedTuple):
-    token_ids: list[int]
+    token_ids: Sequence[int]  # a list from a tokenizer's `encode`, an array from a classifier's
     truncated: bool
 
 

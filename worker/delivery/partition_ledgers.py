@@ -1,12 +1,11 @@
 """All ledgers together: the results that wait to be sent, and what the next commit holds."""
 
-from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.job import Job
-from worker.delivery.ledger import Ledger
+from worker.delivery.ledger import Ledger, finish
 
 MAX_HELD_BYTES = 64 << 20
 
@@ -24,12 +23,12 @@ class PartitionLedgers:
             sent_multiple * in_flight_limit
         )  # results of a topic that may wait for the broker
         self.by_partition: dict[tuple[str, int], Ledger] = {}
-        self.outbox: deque[Job] = deque()
+        self._outbox: list[Job] = []  # results that no producer has yet
 
     @property
     def backed_up(self) -> bool:
         """So many results wait that reading would stop before the next commit is due."""
-        return len(self.outbox) >= self._max_sent // 2
+        return len(self._outbox) >= self._max_sent // 2
 
     def open(self, ledger: Ledger) -> Ledger:
         self.by_partition[ledger.topic, ledger.partition] = ledger
@@ -43,23 +42,31 @@ class PartitionLedgers:
         ledgers = self.of_topic(topic)
         if sum(ledger.held_bytes for ledger in ledgers) >= MAX_HELD_BYTES:
             return 0
-        if sum(len(ledger.sent) for ledger in ledgers) >= self._max_sent:
+        if sum(ledger.sent_count for ledger in ledgers) >= self._max_sent:
             return 0
-        return max(0, self.in_flight_limit - sum(len(ledger.open) for ledger in ledgers))
+        return max(0, self.in_flight_limit - sum(ledger.open_count for ledger in ledgers))
 
     def unfinished(self) -> int:
-        return sum(len(ledger.open) + len(ledger.sent) for ledger in self.by_partition.values())
+        return sum(ledger.open_count + ledger.sent_count for ledger in self.by_partition.values())
+
+    def resolve(self, ledger: Ledger, jobs: Sequence[Job]) -> None:
+        self._outbox += ledger.resolve(jobs)
+
+    def take_results(self) -> list[Job]:
+        """All that may be sent, in order. Report each to `finish` or `send_again`."""
+        jobs, self._outbox = self._outbox, []
+        return jobs
 
     def close(self, ledgers: Collection[Ledger]) -> None:
         """Forget partitions, with those of their results that no producer has yet."""
         for ledger in filter(self._holds, ledgers):
             del self.by_partition[ledger.topic, ledger.partition]
-        self.outbox = deque(job for job in self.outbox if self._holds(job.ledger))
+        self._outbox = [job for job in self._outbox if self._holds(job.ledger)]
 
     def settled(self, ledgers: Collection[Ledger]) -> bool:
         """Whether the broker knows all that was done for these partitions."""
         return all(
-            not ledger.sent and ledger.committed == ledger.commit_point(with_sent=False)
+            not ledger.sent_count and ledger.committed == ledger.commit_point(with_sent=False)
             for ledger in ledgers
         )
 
@@ -73,13 +80,14 @@ class PartitionLedgers:
         One may be open at a time. Every result changes its partition's commit point, so the
         offsets, which are what fences a stale worker, always travel with it.
         """
-        jobs = [job for job in self.outbox if job.ledger.topic in topics]
-        self.outbox = deque(job for job in self.outbox if job.ledger.topic not in topics)
+        jobs = self.take_results()
+        if any(topic not in topics for topic, _ in self.by_partition):
+            self._outbox = [job for job in jobs if job.ledger.topic not in topics]
+            jobs = [job for job in jobs if job.ledger.topic in topics]
         return Commit(self._changed(topics, with_sent=True), jobs)
 
     def committed(self, commit: Commit) -> None:
-        for job in commit.jobs:
-            job.ledger.finish(job)
+        finish(commit.jobs)
         for ledger, commit_point in commit.commit_points.items():
             ledger.committed, ledger.committed_offset = commit_point, commit_point.offset
 
@@ -90,7 +98,7 @@ class PartitionLedgers:
 
     def send_again(self, jobs: Sequence[Job]) -> None:
         """They go ahead of later results, so that the order holds."""
-        self.outbox.extendleft(job for job in reversed(jobs) if self._holds(job.ledger))
+        self._outbox[:0] = [job for job in jobs if self._holds(job.ledger)]
 
     def _holds(self, ledger: Ledger) -> bool:
         return self.by_partition.get((ledger.topic, ledger.partition)) is ledger

@@ -37,8 +37,13 @@ class Quarantine:
     def awaits_commit(self) -> bool:
         return bool(self._starting or self._unconfirmed)
 
-    def holds_back(self, job: Job) -> bool:
-        """Take the ticket if it may not join a batch."""
+    def screen(self, ledger: Ledger, jobs: list[Job]) -> list[Job]:
+        """Keep the tickets that may not join a batch, and give back the others."""
+        if self._careful_left.get(ledger) == 0:
+            return jobs
+        return [job for job in jobs if not self._try_to_hold(job)]
+
+    def _try_to_hold(self, job: Job) -> bool:
         ledger = job.ledger
         careful_left = self._careful_left.get(ledger)
         if careful_left is None:

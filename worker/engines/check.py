@@ -74,7 +74,7 @@ def check_engine(
             together = np.concatenate(list(pool.map(run_alone, range(len(tickets)))))
     else:
         # A GPU picks its kernels by the batch's size, so a full one is the hardest case.
-        full = TokenBatch.join(tickets.rows() * _copies_in_a_full_batch(engine, tickets))
+        full = TokenBatch.of(tickets.rows() * _copies_in_a_full_batch(engine, tickets))
         together = run_strictly(engine, full, classes)
     expected = np.resize(alone, together.shape)
     change = np.abs(scoring(together) - scoring(expected)).max()

@@ -1,16 +1,22 @@
 """A tokenizer, a checked engine and the labels, as the rest of the worker uses them."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
 from worker.delivery.model import Encoded, ModelIdentity, Prediction
 from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strictly
 from worker.engines.protocol import Engine
 from worker.models.model import Model
 from worker.models.scores import Scores
+from worker.models.tokens import TokenBatch
 
 MULTI_LABEL_THRESHOLD = 0.5
+# A named tuple's own constructor is Python code, and takes three times as long.
+_encoded, _prediction = partial(tuple.__new__, Encoded), partial(tuple.__new__, Prediction)
 
 
 class EngineClassifier:
@@ -28,34 +34,35 @@ class EngineClassifier:
         self.engine = engine
         self._tokenizer = model.tokenizer
         self.scoring = model.scoring
-        self._top_k = top_k
+        self._top_k = min(top_k, len(model.labels))
+        self._names = np.array(model.labels, object)
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        return self._tokenizer.encode(texts)
+        tokens, truncated = self._tokenizer.tokenize(texts)
+        return list(map(_encoded, zip(tokens.rows(), truncated, strict=True)))
 
     def scores(self, batch: Sequence[Encoded]) -> Scores:
         """Every class's score: [tickets, classes]."""
-        logits = run_strictly(self.engine, [ticket.token_ids for ticket in batch], len(self.labels))
-        return self.scoring(logits)
+        tokens = TokenBatch.of([ticket.token_ids for ticket in batch])
+        return self.scoring(run_strictly(self.engine, tokens, len(self.labels)))
 
     def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
         scores = self.scores(batch)
         ranks = np.argsort(-scores, axis=1, kind="stable")
-        if not self.scoring.multi_label:
-            ranks = ranks[:, : self._top_k]
-        ranked = np.take_along_axis(scores, ranks, axis=1)
-        return list(map(self._prediction, ranks.tolist(), ranked.tolist()))
+        best, width = ranks[:, : self._top_k], self._top_k
+        names, best_scores = self._names[best], np.take_along_axis(scores, best, axis=1)
+        pairs = list(zip(names.ravel().tolist(), best_scores.ravel().tolist(), strict=True))
+        tops = [pairs[start : start + width] for start in range(0, len(pairs), width)]
+        chosen = self._chosen(scores, ranks) if self.scoring.multi_label else repeat(None)
+        return list(map(_prediction, zip(tops, chosen, strict=False)))
 
     def probe(self) -> None:
         change = np.abs(self.scores(self._probe) - self._probe_scores).max()
         if change > INDEPENDENCE_TOLERANCE:
             raise RuntimeError(f"a known-good ticket's score has moved by {change:.3f} since start")
 
-    def _prediction(self, classes: list[int], scores: list[float]) -> Prediction:
-        ranked = [(self.labels[index], score) for index, score in zip(classes, scores, strict=True)]
-        if not self.scoring.multi_label:
-            return Prediction(ranked)
-        chosen = [label for label, score in ranked if score >= MULTI_LABEL_THRESHOLD]
-        return Prediction(ranked[: self._top_k], chosen)
+    def _chosen(self, scores: Scores, ranks: NDArray[np.intp]) -> list[list[str]]:
+        counts = (scores >= MULTI_LABEL_THRESHOLD).sum(axis=1).tolist()
+        return [self._names[row[:count]].tolist() for row, count in zip(ranks, counts, strict=True)]

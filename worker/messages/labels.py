@@ -19,6 +19,7 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 class LabelWriter:
     def __init__(self, settings: MessageSettings) -> None:
         self._min_confidence = settings.min_confidence
+        self._last_model: tuple[ModelIdentity | None, orjson.Fragment | None] = None, None
 
     def value(
         self,
@@ -31,6 +32,11 @@ class LabelWriter:
         # Six decimals are all that fp32 holds. This is several times as fast as round(score, 6).
         top = [{"label": name, "score": int(s * 1e6 + 0.5) / 1e6} for name, s in prediction.top]
         best: dict[str, Any] = top[0]
+        last_model, model_json = self._last_model
+        if model is not last_model:
+            described = {"name": model.name, "digest": model.digest, "engine": model.engine}
+            model_json = orjson.Fragment(orjson.dumps(described))
+            self._last_model = model, model_json
         label = {
             "schema": LABEL_SCHEMA,
             "id": ticket.id,
@@ -39,7 +45,7 @@ class LabelWriter:
             "top": top,
             "needs_review": best["score"] < self._min_confidence,
             "truncated": truncated,
-            "model": {"name": model.name, "digest": model.digest, "engine": model.engine},
+            "model": model_json,
             "source": source,
         }
         if prediction.labels is not None:
@@ -64,7 +70,8 @@ class LabelWriter:
             "timestamp_ms": record.timestamp_ms,
         }
         value = self.value(ticket, prediction, truncated, model, source)
-        return Output(topic, ticket.id.encode(), value, _trace_headers(record.headers))
+        headers = _trace_headers(record.headers) if record.headers else None
+        return Output(topic, ticket.id.encode(), value, headers)
 
     def tombstone(self, topic: str, record: Record, tombstone: Tombstone) -> Output:
         return Output(topic, tombstone.id.encode(), None, _trace_headers(record.headers))

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_ID_BYTES = 4
 _SHARED_INTS_LIMIT = 2**18  # holds XLM-R's vocabulary, in 10 MB
 
 
@@ -26,23 +26,22 @@ class TokenBatch(Sequence[list[int]]):
 
     @classmethod
     def of(cls, tickets: Sequence[Sequence[int]]) -> "TokenBatch":
+        """From lists, or from the `rows()` of any batches."""
         if isinstance(tickets, TokenBatch):
             return tickets
-        ids = np.fromiter(itertools.chain.from_iterable(tickets), np.int32)
+        if all(type(ticket) is array and ticket.typecode == "i" for ticket in tickets):
+            ids = np.frombuffer(b"".join(tickets), np.int32)  # type: ignore[arg-type]
+        else:
+            ids = np.fromiter(itertools.chain.from_iterable(tickets), np.int32)
         return cls(ids, _offsets(_lengths(tickets)))
-
-    @classmethod
-    def join(cls, rows: Sequence[bytes]) -> "TokenBatch":
-        """From the `rows()` of any batches."""
-        return cls(np.frombuffer(b"".join(rows), np.int32), _offsets(_lengths(rows) // _ID_BYTES))
 
     @property
     def lengths(self) -> NDArray[np.int32]:
         return self.offsets[1:] - self.offsets[:-1]
 
-    def rows(self) -> list[bytes]:
+    def rows(self) -> "list[array[int]]":
         """A copy of each ticket's IDs, so that one that waits does not keep the rest in memory."""
-        data, bounds = self.ids.tobytes(), (self.offsets * _ID_BYTES).tolist()
+        data, bounds = array("i", self.ids.tobytes()), self.offsets.tolist()
         return [data[start:end] for start, end in itertools.pairwise(bounds)]
 
     def tolist(self) -> list[list[int]]:

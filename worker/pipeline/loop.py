@@ -2,13 +2,12 @@
 
 import threading
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import Coordinator
-from worker.delivery.job import Job
+from worker.delivery.job import Job, PreparedChunk
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
 from worker.errors import StopError
@@ -63,7 +62,8 @@ class Pipeline:
         self._throttle = Throttle(settings.run.max_rate, time.monotonic())
         # One thread a topic keeps its records in order, and a backlog out of another's way.
         self._preparing = {source.topic: Threads("prepare", mailbox) for source in sources}
-        self._unprepared: defaultdict[str, deque[Job]] = defaultdict(deque)
+        self._unprepared: dict[str, list[Job]] = {topic: [] for topic in self._preparing}
+        self._being_prepared: set[str] = set()
         self._device = Threads("inference", mailbox)
         self._report_at_s = 0.0
         self._has_lanes = len(settings.batching.lanes()) > 1
@@ -71,7 +71,11 @@ class Pipeline:
 
     def run(self) -> None:
         """Until the sources end, or a stop has drained what was read or run out of time."""
-        while not self._done():
+        while not self._shutdown.overdue:
+            ending = self._shutdown.requested or all(s.exhausted() for s in self._sources)
+            if ending and not self._partitions.unfinished():
+                return
+            self._coordinator.scheduler.set_draining(ending)
             self._read()
             self._mailbox.handle(self._patience_s())
             self._dispatch()
@@ -96,13 +100,6 @@ class Pipeline:
         ended = [threads.close(deadline - time.monotonic()) for threads in pools]
         return all(ended)
 
-    def _done(self) -> bool:
-        if self._shutdown.overdue:
-            return True
-        ending = self._shutdown.requested or all(source.exhausted() for source in self._sources)
-        self._coordinator.scheduler.set_draining(ending)
-        return ending and not self._partitions.unfinished()
-
     def _read(self) -> None:
         for source in self._sources:
             room = 0 if self._shutdown.requested else self._partitions.room(source.topic)
@@ -123,22 +120,25 @@ class Pipeline:
         return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
 
     def _prepare(self, topic: str, jobs: list[Job]) -> None:
+        """One chunk of a topic at a time, so that small reads that come meanwhile go as one."""
         waiting = self._unprepared[topic]
-        waiting.extend(jobs)
-        for _ in range(0, len(jobs), _PREPARE_AT_ONCE):
-            self._preparing[topic].submit(partial(self._prepare_next, waiting), self._prepared)
+        waiting += jobs
+        if waiting and topic not in self._being_prepared:
+            self._being_prepared.add(topic)
+            work = partial(self._preparer.prepare, waiting[:_PREPARE_AT_ONCE])
+            self._preparing[topic].submit(work, partial(self._prepared, topic))
+            del waiting[:_PREPARE_AT_ONCE]
 
-    def _prepare_next(self, waiting: deque[Job]) -> list[Job]:
-        """On the topic's thread. Small reads that came while it was busy go as one."""
-        jobs = [waiting.popleft() for _ in range(min(len(waiting), _PREPARE_AT_ONCE))]
-        return self._preparer.prepare(jobs) if jobs else []
-
-    def _prepared(self, jobs: list[Job]) -> None:
-        self._coordinator.prepared(jobs, time.monotonic())
+    def _prepared(self, topic: str, chunk: PreparedChunk | None) -> None:
+        self._being_prepared.remove(topic)
+        self._prepare(topic, [])
+        if chunk:
+            self._coordinator.prepared(chunk, time.monotonic())
 
     def _dispatch(self) -> None:
         if stale := self._coordinator.take_stale():
-            self._prepare(self._sources[0].topic, stale)
+            for topic in self._preparing:
+                self._prepare(topic, [job for job in stale if job.ledger.topic == topic])
         now = time.monotonic()
         while batch := self._coordinator.next_batch(now):
             if batch.reason == "quarantine":
@@ -174,6 +174,8 @@ class Pipeline:
             return
         self._report_at_s = now + _REPORT_EVERY_S
         self._health.beat()
+        for jobs in self._unprepared.values():  # or they would pile up while a registry is away
+            jobs[:] = [job for job in jobs if job.ledger.owned]
         self._coordinator.scheduler.set_limits(self._governor.review(now))
         self._observer.state(self._coordinator, now)
         if self._health.device_hung():

@@ -1,17 +1,18 @@
 """Decode, validate and tokenize records. Runs off the consumer's thread."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
-from worker.delivery.job import Job
+from worker.delivery.job import Job, PreparedChunk
 from worker.delivery.model import Classifier, Encoded
 from worker.delivery.records import Decoded, Record, Rejection, Ticket
 from worker.errors import RetryError
 from worker.messages.decode import Decoder
 from worker.settings import Settings
-from worker.settings.lanes import DEFAULT_LANE
 from worker.telemetry.health import Health
 from worker.telemetry.logs import describe_without_text
 from worker.telemetry.metrics import Metrics
@@ -42,17 +43,31 @@ class Preparer:
         self._closing = closing
         self._fallback_id = fallback_id
 
-    def prepare(self, jobs: list[Job]) -> list[Job]:
+    def prepare(self, jobs: list[Job]) -> PreparedChunk | None:
+        """Of one topic. None if the worker is stopping: the records then stay unfinished."""
         with self._health.working(), self._metrics.stage.labels("decode").time():
-            for job in jobs:
-                job.content = self._decode(job.record)
-                if job.content is None:
-                    return []  # the worker is stopping, and the records stay unfinished
-        tickets = [(job, job.content) for job in jobs if isinstance(job.content, Ticket)]
-        if tickets:
+            contents = self._decode_all([job.record for job in jobs])
+        if contents is None:
+            return None
+        encoded = []
+        if places := [place for place, found in enumerate(contents) if type(found) is Ticket]:
             with self._health.working(), self._metrics.stage.labels("tokenize").time():
-                self._tokenize(tickets)
-        return jobs
+                encoded = self._tokenize(contents, places)
+        lane = self._lane_of_topic.get(jobs[0].record.topic)
+        epoch_at_zero_s = time.time() - time.monotonic()
+        return PreparedChunk(jobs, contents, encoded, self._model, lane, epoch_at_zero_s)
+
+    def _decode_all(self, records: list[Record]) -> list[Decoded] | None:
+        if not self._skipped and not self._fallback_id:
+            with contextlib.suppress(RetryError):
+                decode = self._decoder.decode
+                return [decode(record.key, record.value) for record in records]
+        contents = []
+        for record in records:
+            if (content := self._decode(record)) is None:
+                return None
+            contents.append(content)
+        return contents
 
     def _decode(self, record: Record) -> Decoded | None:
         if self._skipped and (record.topic, record.partition, record.offset) in self._skipped:
@@ -69,25 +84,17 @@ class Preparer:
                 self._health.moved_on()
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    def _tokenize(self, tickets: list[tuple[Job, Ticket]]) -> None:
+    def _tokenize(self, contents: list[Any], places: list[int]) -> list[Encoded]:
+        """The tickets at these places. One that the tokenizer fails on becomes a rejection."""
         try:
-            encoded = self._model.encode([ticket.text for _, ticket in tickets])
+            return self._model.encode([contents[place].text for place in places])
         except Exception as error:
             self._model.encode(["Hello"])  # raises if the tokenizer itself is broken
-            if len(tickets) > 1:
-                self._tokenize(tickets[: len(tickets) // 2])
-                self._tokenize(tickets[len(tickets) // 2 :])
-            else:
-                job, ticket = tickets[0]
-                detail = f"The tokenizer failed on the text ({describe_without_text(error)}); "
-                detail += "fix the ticket, then replay it."
-                job.content = Rejection("inference_failed", detail, ticket.id, "failed")
-            return
-        for (job, ticket), tokens in zip(tickets, encoded, strict=True):
-            self._fill(job, ticket, tokens)
-
-    def _fill(self, job: Job, ticket: Ticket, encoded: Encoded) -> None:
-        job.model, job.encoded, job.tokens = self._model, encoded, len(encoded.token_ids)
-        job.lane = self._lane_of_topic.get(job.record.topic) or ticket.lane or DEFAULT_LANE
-        if ticket.deadline_s is not None:
-            job.deadline_s = ticket.deadline_s - time.time() + time.monotonic()
+            if half := len(places) // 2:
+                first, second = places[:half], places[half:]
+                return [*self._tokenize(contents, first), *self._tokenize(contents, second)]
+            detail = f"The tokenizer failed on the text ({describe_without_text(error)}); "
+            detail += "fix the ticket, then replay it."
+            (place,) = places
+            contents[place] = Rejection("inference_failed", detail, contents[place].id, "failed")
+            return []

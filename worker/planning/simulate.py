@@ -121,7 +121,7 @@ class _Replica:
 
     def _work_s(self, batch: MicroBatch[_Ticket]) -> float:
         profile, host = self._profile, self._profile.host
-        lengths = [ticket.tokens for ticket in batch.tickets]
+        lengths = batch.lengths
         engine_s = profile.costs.mixed_s(lengths, profile.subject.pads)
         longest = batch.tickets[lengths.index(max(lengths))]
         work_s = engine_s * self._variation[longest.index] + host.batch_cpu_s

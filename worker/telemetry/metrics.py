@@ -1,12 +1,24 @@
 """Every metric, declared once. Label values come from settings and the model, never a message."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 PREFIX = "ticket_worker"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+class BatchHistogram(Histogram):
+    def observe_all(self, values: Iterable[float]) -> None:
+        """As `observe` on each, but with a lock taken for each bucket and not twice a value."""
+        ascending, counted = sorted(values), 0
+        self._sum.inc(sum(ascending))
+        for bound, bucket in zip(self._upper_bounds, self._buckets, strict=True):
+            if (within := bisect_right(ascending, bound)) > counted:
+                bucket.inc(within - counted)
+                counted = within
 
 
 class Metrics:
@@ -112,9 +124,11 @@ class Metrics:
     def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
         return Gauge(*self._declare(name, "gauge", labels, help), registry=self.registry)
 
-    def _histogram(self, name: str, help: str, bounds: Sequence[float], *labels: str) -> Histogram:
+    def _histogram(
+        self, name: str, help: str, bounds: Sequence[float], *labels: str
+    ) -> BatchHistogram:
         declared = self._declare(name, "histogram", labels, help)
-        return Histogram(*declared, buckets=bounds, registry=self.registry)
+        return BatchHistogram(*declared, buckets=bounds, registry=self.registry)
 
     def _declare(
         self, name: str, kind: str, labels: tuple[str, ...], help: str

@@ -1,16 +1,20 @@
 """Turns what the loop does into metrics and logs, so that the loop need not."""
 
 import logging
+import math
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
+from itertools import groupby
+from operator import attrgetter
 
-from worker.batching.buckets import bucket_of
+from worker.batching.buckets import BUCKET_BOUNDS, BUCKET_NAMES, bucket_of
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
-from worker.delivery.records import Rejection, Skipped, Ticket
+from worker.delivery.records import Rejection, Skipped, Tombstone
 from worker.settings import Settings
 from worker.telemetry.logs import REPEAT_AFTER_S
 from worker.telemetry.metrics import Metrics
@@ -55,10 +59,12 @@ class Observer:
         if batch.reason == "quarantine":
             self.warn("quarantine", "Earlier workers died here, so tickets run one at a time")
         if batch.reason != "retry":
-            buckets = [bucket_of(job.tokens) for job in batch.tickets]
-            waits = {name: metrics.queue_wait.labels(batch.lane, name) for name in set(buckets)}
-            for job, bucket in zip(batch.tickets, buckets, strict=True):
-                waits[bucket].observe(now - job.arrived_s)
+            waits_s: list[list[float]] = [[] for _ in BUCKET_NAMES]
+            for job in batch.tickets:
+                waits_s[bisect_left(BUCKET_BOUNDS, job.tokens)].append(now - job.arrived_s)
+            for bucket, of_bucket in zip(BUCKET_NAMES, waits_s, strict=True):
+                if of_bucket:
+                    metrics.queue_wait.labels(batch.lane, bucket).observe_all(of_bucket)
 
     def ran(self, seconds: float, concurrency: int) -> None:
         self.metrics.stage.labels("inference").observe(seconds)
@@ -71,35 +77,23 @@ class Observer:
 
     def finished(self, jobs: Collection[Job]) -> None:
         """The broker has these results."""
-        now, epoch_s = time.monotonic(), time.time()
-        classes: Counter[str] = Counter()
+        labelled = [job for job in jobs if job.prediction]
+        if labelled:
+            self._labelled(labelled)
+        if len(labelled) == len(jobs):
+            return
         for job in jobs:
-            if isinstance(job.content, Ticket) and job.prediction and job.encoded:
-                label, confidence = job.prediction.top[0]
-                classes[label] += 1
-                if confidence < self._min_confidence:
-                    self.metrics.needs_review.inc()
-                if job.encoded.truncated:
-                    self.metrics.truncated.inc()
-                self._time(job, now, epoch_s)
-            elif isinstance(job.content, Rejection):
+            if isinstance(job.content, Rejection):
                 self._dead_letter(job, job.content)
             elif isinstance(job.content, Skipped):
                 self.metrics.skipped.labels(job.content.reason).inc()
-            else:
+            elif isinstance(job.content, Tombstone):
                 self.metrics.tombstones.inc()
-        for label, count in classes.items():
-            self.metrics.labels.labels(label).inc(count)
 
     def state(self, coordinator: Coordinator, now: float) -> None:
         partitions, scheduler, metrics = coordinator.partitions, coordinator.scheduler, self.metrics
-        arrivals = (
-            job.arrived_s
-            for ledger in partitions.by_partition.values()
-            for jobs in (ledger.open, ledger.sent)
-            for job in jobs.values()
-        )
-        metrics.oldest_unfinished.set(now - min(arrivals, default=now))
+        arrivals = (ledger.oldest_arrival_s for ledger in partitions.by_partition.values())
+        metrics.oldest_unfinished.set(now - min(filter(None, arrivals), default=now))
         metrics.in_flight.set(partitions.unfinished())
         metrics.partitions.set(len(partitions.by_partition))
         metrics.max_batch_size.set(scheduler.limits.max_batch_size)
@@ -108,14 +102,33 @@ class Observer:
         )
         metrics.max_wait.set(scheduler.limits.max_wait_ms / 1000)
 
-    def _time(self, job: Job, now: float, epoch_s: float) -> None:
-        # The sender's clock may be ahead of ours, but the time spent here is certain.
-        latency_s = now - job.arrived_s
-        if job.record.timestamp_ms is not None:
-            latency_s = max(latency_s, epoch_s - job.record.timestamp_ms / 1000)
-        self._end_to_end[job.lane].observe(latency_s)
-        if 0 < self._budget_s < latency_s or (job.deadline_s is not None and now > job.deadline_s):
-            self.metrics.budget_missed.labels(job.lane, bucket_of(job.tokens)).inc()
+    def _labelled(self, jobs: list[Job]) -> None:
+        metrics = self.metrics
+        best = [job.prediction.top[0] for job in jobs if job.prediction]
+        for label, count in Counter([label for label, _ in best]).items():
+            metrics.labels.labels(label).inc(count)
+        if least := self._min_confidence:
+            metrics.needs_review.inc(sum([confidence < least for _, confidence in best]))
+        metrics.truncated.inc(sum(map(attrgetter("encoded.truncated"), jobs)))
+        lane_of = attrgetter("lane")
+        in_lanes = sorted(jobs, key=lane_of) if len(self._end_to_end) > 1 else jobs
+        for lane, of_lane in groupby(in_lanes, lane_of):
+            self._time(lane, list(of_lane))
+
+    def _time(self, lane: str, jobs: list[Job]) -> None:
+        now, epoch_s, budget_s = time.monotonic(), time.time(), self._budget_s or math.inf
+        latencies_s, late = [], []
+        for job in jobs:
+            # The sender's clock may be ahead of ours, but the time spent here is certain.
+            latency_s, timestamp_ms = now - job.arrived_s, job.record.timestamp_ms
+            if timestamp_ms is not None and (age_s := epoch_s - timestamp_ms / 1000) > latency_s:
+                latency_s = age_s
+            latencies_s.append(latency_s)
+            if latency_s > budget_s or (job.deadline_s is not None and now > job.deadline_s):
+                late.append(job.tokens)
+        self._end_to_end[lane].observe_all(latencies_s)
+        for bucket, count in Counter(map(bucket_of, late)).items():
+            self.metrics.budget_missed.labels(lane, bucket).inc(count)
 
     def _dead_letter(self, job: Job, rejection: Rejection) -> None:
         self.metrics.dead_letters.labels(rejection.stage, rejection.reason).inc()

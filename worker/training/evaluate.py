@@ -11,6 +11,7 @@ import numpy as np
 from worker.delivery.model import ModelIdentity
 from worker.engines.bulk import run_all
 from worker.engines.classifier import MULTI_LABEL_THRESHOLD, EngineClassifier
+from worker.engines.protocol import Batch
 from worker.errors import StopError, UsageError
 from worker.models.scores import Scores
 from worker.training import metrics
@@ -121,9 +122,7 @@ def comparison(new: Scored, old: Scored, *, has_truth: bool) -> dict[str, Any]:
     return result
 
 
-def _scores(
-    classifier: EngineClassifier, tickets: list[list[int]], advance: Callable[[int], None]
-) -> Scores:
+def _scores(classifier: EngineClassifier, tickets: Batch, advance: Callable[[int], None]) -> Scores:
     logits = run_all(classifier.engine, tickets, advance)
     if not np.isfinite(logits).all():
         raise StopError(

@@ -9,11 +9,12 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer, Topic
 
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
+from worker.delivery.ledger import finish
 from worker.delivery.partition_ledgers import Commit
 from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.commit.committer import Committer, offsets_by_topic
-from worker.kafka.commit.outputs import Outputs, produce
+from worker.kafka.commit.outputs import Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
 from worker.telemetry.observer import Observer
@@ -59,31 +60,31 @@ class AtLeastOnce(Committer):
     def _send(self) -> None:
         if self._broken:
             return
-        if self._partitions.outbox:
+        if jobs := self._partitions.take_results():
             with self._metrics.stage.labels("produce").time():
-                self._produce()
+                self._partitions.send_again(jobs[self._produce(jobs) :])
         self._poll(self._producer)
         if self._reports:
             self._read_reports()
 
-    def _produce(self) -> None:
-        outbox, digest = (
-            self._partitions.outbox,
-            self._coordinator.model.identity.digest,
-        )
-        while outbox:
-            job = outbox[0]
-            if output := self._outputs.of(job, digest):
-                try:
-                    produce(self._producer, output, partial(self._report, job, output))
-                except BufferError:
-                    return  # the rest wait, in order, for acknowledgements to make room
-                except KafkaException as error:
-                    self._reports.append((outbox.popleft(), output, error.args[0]))
-                    return
-            else:
+    def _produce(self, jobs: list[Job]) -> int:
+        """How many it has dealt with."""
+        produce, report = self._producer.produce, self._report
+        outputs = self._outputs.of(jobs, self._coordinator.model.identity.digest)
+        for place, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
+            if output is None:
                 self._reports.append((job, None, None))
-            outbox.popleft()
+                continue
+            topic, key, value, headers = output
+            on_delivery = partial(report, job, output)
+            try:
+                produce(topic, value, key, headers=headers, on_delivery=on_delivery)  # type: ignore[arg-type]
+            except BufferError:
+                return place  # the rest wait, in order, for acknowledgements to make room
+            except KafkaException as error:
+                self._reports.append((job, output, error.args[0]))
+                return place + 1
+        return len(jobs)
 
     def _report(self, job: Job, output: Output, error: KafkaError | None, _: Message) -> None:
         self._reports.append((job, output, error))
@@ -97,13 +98,13 @@ class AtLeastOnce(Committer):
                     self._outputs.refused(output, error)
                     self._partitions.send_again([job])
                 else:
-                    job.ledger.finish(job)
                     delivered.append(job)
         except Exception:
             # Counting a later result of the same ID as done would let this one overwrite it.
             self._broken = True
             raise
         finally:
+            finish(delivered)
             self._observer.finished(delivered)
 
     def _committing(self, topics: Collection[str]) -> bool:

@@ -20,7 +20,7 @@ from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
 from worker.kafka.commit.committer import Committer, offsets_by_topic
-from worker.kafka.commit.outputs import Outputs, produce
+from worker.kafka.commit.outputs import Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
 from worker.telemetry.observer import Observer
@@ -70,7 +70,7 @@ class ExactlyOnce(Committer):
         # One ID a process needs no setting, since the offsets do the fencing.
         self._identity = {"transactional.id": f"{settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[Output, KafkaError]] = []
-        self._transacting = self._closed = False
+        self._transacting = self._closed = self._last_was_refused = False
         self._replacements = 0  # since the last commit
         self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
 
@@ -117,7 +117,7 @@ class ExactlyOnce(Committer):
         return not self._transacting and super()._commit_is_due(hurry)
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
-        self._transacting = False
+        self._transacting, self._last_was_refused = False, refusal is not None
         if refusal is _IN_DOUBT:
             # Kafka knows, now that a new producer has ended it. So go on from what it holds.
             for start_over in self.on_doubt:
@@ -149,9 +149,8 @@ class ExactlyOnce(Committer):
         try:
             self._producer.begin_transaction()
             with self._metrics.stage.labels("produce").time():
-                for job in commit.jobs:
-                    if output := self._outputs.of(job, digest):
-                        self._produce(output)
+                for output in filter(None, self._outputs.of(commit.jobs, digest)):
+                    self._produce(output)
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction
                 self._insist(partial(send, offsets, memberships[topic]))
@@ -173,9 +172,13 @@ class ExactlyOnce(Committer):
         return _IN_DOUBT if asked_to_commit else _REPLACED
 
     def _produce(self, output: Output) -> None:
+        topic, key, value, headers = output
+        # Each report waits its turn for the GIL, and a record that fails aborts the transaction
+        # in any case. So ask which one it was only when writing the transaction again.
+        report = partial(self._report, output) if self._last_was_refused else None
         while True:
             try:
-                produce(self._producer, output, partial(self._report, output))
+                self._producer.produce(topic, value, key, headers=headers, on_delivery=report)  # type: ignore[arg-type]
                 return
             except BufferError:
                 self._producer.poll(0.01)

@@ -1,8 +1,8 @@
 """A finished job as the record to write, and what a refusal of that record means."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 
-from confluent_kafka import KafkaError, Message, Producer
+from confluent_kafka import KafkaError
 
 from worker.delivery.job import Job
 from worker.delivery.records import Output, Rejection, Ticket, Tombstone
@@ -29,13 +29,6 @@ _NO_TOPIC = (
 )
 
 
-def produce(
-    producer: Producer, output: Output, on_delivery: Callable[[KafkaError | None, Message], None]
-) -> None:
-    topic, key, value, headers = output
-    producer.produce(topic, value, key, headers=headers, on_delivery=on_delivery)  # type: ignore[arg-type]
-
-
 class Outputs:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
         self._kafka = kafka = settings.kafka
@@ -51,19 +44,20 @@ class Outputs:
             "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
         }
 
-    def of(self, job: Job, digest: str) -> Output | None:
+    def of(self, jobs: Iterable[Job], digest: str) -> Iterator[Output | None]:
         """None for a record that is only counted. `digest` is of the model in use."""
+        label, topic = self._labels.label, self._kafka.output_topic
+        for job in jobs:
+            ticket = job.content
+            if type(ticket) is Ticket:
+                assert job.prediction and job.encoded and job.model
+                truncated, model = job.encoded.truncated, job.model.identity
+                yield label(topic, job.record, ticket, job.prediction, truncated, model)
+            else:
+                yield self._other_than_a_label(job, digest)
+
+    def _other_than_a_label(self, job: Job, digest: str) -> Output | None:
         content, topic = job.content, self._kafka.output_topic
-        if isinstance(content, Ticket):
-            assert job.prediction and job.encoded and job.model
-            return self._labels.label(
-                topic,
-                job.record,
-                content,
-                job.prediction,
-                job.encoded.truncated,
-                job.model.identity,
-            )
         if isinstance(content, Tombstone):
             return self._labels.tombstone(topic, job.record, content)
         if isinstance(content, Rejection):

@@ -14,7 +14,7 @@ from worker.delivery.ledger import Ledger
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.config import client_config
-from worker.kafka.client.records import to_record
+from worker.kafka.client.records import consecutive_runs, to_records
 from worker.kafka.commit.committer import Committer
 from worker.kafka.consume.backfill import Backfill
 from worker.kafka.consume.membership import Membership
@@ -109,7 +109,7 @@ class KafkaSource:
 
     def exhausted(self) -> bool:
         ledgers = self._membership.ledgers.values()
-        if not self._backfill or not all(self._at_end(a) and not a.open for a in ledgers):
+        if not self._backfill or not all(self._at_end(a) and not a.open_count for a in ledgers):
             return False
         return self._backfill.finished()
 
@@ -181,7 +181,8 @@ class KafkaSource:
 
     def _enter(self, messages: list[Message]) -> list[Job]:
         now, jobs, ledgers = time.monotonic(), [], dict(self._membership.ledgers)
-        for message in messages:
+        for run in consecutive_runs(messages):
+            message = run[0]
             error = message.error()
             if error and error.code() != KafkaError._PARTITION_EOF:
                 self._on_error(message, error)
@@ -196,9 +197,9 @@ class KafkaSource:
             if offset > ledger.next_offset:
                 self._count_deleted(ledger, offset)
             end = self._end_of(ledger.partition)
-            if not error and offset < end and (job := ledger.enter(to_record(message), now)):
-                jobs.append(job)
-            if error or offset + 1 >= end:
+            if not error and offset < end:
+                jobs += ledger.enter(to_records(run[: int(min(len(run), end - offset))]), now)
+            if error or offset + len(run) >= end:
                 ledger.reach_end(int(min(offset, end) if error else end))
         return jobs
 
