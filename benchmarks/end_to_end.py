@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import live
+from benchmarks.backlog import QuietRig
 from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.host import NULL_ENGINE
 from worker.engines.bulk import run_all
 from worker.engines.load import load_classifier
 from worker.settings.model import ModelSettings
@@ -55,7 +57,7 @@ def speed(brokers: str, texts: Sequence[str], model: str | None, rounds: int) ->
         for guarantee in ("at-least-once", "exactly-once"):
             kafka = live.create_topics(brokers)
             process = live.WorkerProcess(kafka, *flags, "--guarantee", guarantee)
-            rigs[guarantee] = live.Rig(stack, kafka, process)
+            rigs[guarantee] = QuietRig(stack, kafka, process)
         engine = EngineAlone(model)
         rates = live.interleaved_rates({"engine alone": engine, **rigs}, texts, rounds)
         arrivals_s = live.poisson_arrivals(_LOAD * min(rates["at-least-once"]), _LOAD_S)
@@ -78,12 +80,14 @@ def speed(brokers: str, texts: Sequence[str], model: str | None, rounds: int) ->
         }
 
 
-def memory(brokers: str, texts: Sequence[str], model: str | None, count: int) -> dict[str, float]:
+def memory(
+    brokers: str, texts: Sequence[str], flags: Sequence[str], count: int
+) -> dict[str, float]:
     """The whole backlog is in the topic before the worker starts."""
     kafka = live.create_topics(brokers)
     live.Sender(brokers, kafka.input_topic[0]).send(live.cycle(texts, count))
     started = time.monotonic()
-    with live.WorkerProcess(kafka, *(("--model", model) if model else ())) as worker:
+    with live.WorkerProcess(kafka, *flags) as worker:
         worker.wait_ready()
         results = {"ready_s": time.monotonic() - started}
         for done in (count // 10, count):
@@ -98,6 +102,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--model", help="default: the built-in model")
     parser.add_argument("--tickets", type=int, help="default: 1,500 a round; 30,000 for memory")
+    parser.add_argument("--null", action="store_true", help="memory: an engine that does nothing")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     texts = read_corpus(args.corpus)
@@ -106,7 +111,8 @@ def main() -> None:
             texts = live.cycle(texts, args.tickets or 1500)
             results = speed(brokers, texts, args.model, args.rounds)
         else:
-            results = memory(brokers, texts, args.model, args.tickets or 30_000)
+            flags = [*(["--model", args.model] if args.model else []), *NULL_ENGINE * args.null]
+            results = memory(brokers, texts, flags, args.tickets or 30_000)
     live.show({"hardware": describe_hardware(), "model": args.model or "built-in", **results})
 
 
