@@ -23,6 +23,9 @@ KINDS = ["sound"] * 40 + ["malformed", "tombstone", "raises"] * 2
 RIGHT_OUTCOME = {"malformed": "invalid_json", "raises": "inference_failed"}
 RIGHT_OUTCOME |= {"kills": "crashed_worker", "tombstone": "tombstone"}
 MAX_STEPS = 60_000
+MAX_PARTITIONS = 4
+GENTLE_FAULTS = ["revoke"] * 4 + ["leader", "idle", "partition"]
+HARSH_FAULTS = [*GENTLE_FAULTS, "crash", "lose", "crash", "lose", "coordinator"]
 
 
 class World:
@@ -30,7 +33,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.exactly_once = seed % 2 == 1
         self.gentle = seed % 6 < 2  # rebalances and engine faults, but no crash and no loss
-        self.now = 0.0
+        self.now = self.leaderless_until = 0.0
         self.seen = Counter()
         self.records = {}  # (partition, offset): what it is
         self.logs = [self._make_log(partition) for partition in range(rng.randint(1, 3))]
@@ -84,14 +87,34 @@ class World:
 
     def _fault(self):
         worker = self.rng.choice(self.workers)
-        fault = "revoke" if self.gentle else self.rng.choice(["revoke", "revoke", "crash", "lose"])
+        fault = self.rng.choice(GENTLE_FAULTS if self.gentle else HARSH_FAULTS)
         self.seen[fault] += 1
         if fault == "revoke":
             worker.begin_revoke()
-            return
+        elif fault == "leader":  # nothing is written or acknowledged until another is elected
+            self.leaderless_until = self.now + self.rng.uniform(0.02, 0.2)
+        elif fault == "idle":  # for so long that the broker forgets the transactional ID
+            self.now += 3600
+            worker.forgotten = self.exactly_once
+        elif fault == "partition":
+            self._add_partition()
+        elif fault == "coordinator":
+            worker.misses_an_answer = True
+        else:
+            self._drop(worker, fault)
+
+    def _add_partition(self):
+        if len(self.logs) < MAX_PARTITIONS:
+            self.owner[len(self.logs)] = None
+            self.logs.append(self._make_log(len(self.logs)))
+
+    def strike(self, worker):
         for partition in self._owned_by(worker):
             if suspect := self.commit_point(partition).suspect:
                 self.struck[partition, suspect.offset] += 1
+
+    def _drop(self, worker, fault):
+        self.strike(worker)
         if fault == "crash":
             self.crash(worker)
         else:
@@ -163,6 +186,8 @@ class SimulatedWorker:
         self.leaving = []
         self.dropped = False  # by the group, and it does not know yet
         self.generation = 0
+        self.forgotten = False  # its next transaction is refused, and its producer replaced
+        self.misses_an_answer = False  # to its next commit, which may have landed
         self.actions = [self.read, self.prepare, self.dispatch, self.infer, self.advance_commit]
         if not world.exactly_once:
             self.actions += [self.produce, self.acknowledge]
@@ -206,6 +231,18 @@ class SimulatedWorker:
         self.coordinator.give_up(ledgers)
         self.partitions.close(ledgers)
         self.leaving, self.dropped = [], False
+
+    def _start_over(self):
+        """From what the broker holds, as after a transaction whose outcome is unknown."""
+        self.world.strike(self)
+        ledgers = list(self.partitions.by_partition.values())
+        self.coordinator.give_up(ledgers)
+        self.partitions.close(ledgers)
+        staying = [ledger.partition for ledger in ledgers if ledger not in self.leaving]
+        if self.leaving:
+            self._end_revoke()
+        for partition in staying:
+            self.assign(partition)
 
     def read(self):
         if self.leaving or not self.partitions.by_partition:
@@ -267,6 +304,8 @@ class SimulatedWorker:
         jobs, room = self.partitions.take_results(), self.rng.randint(0, 8)
         self.producing += jobs[:room]
         self.partitions.send_again(jobs[room:])
+        if self.world.now < self.world.leaderless_until:
+            return
         for _ in range(min(len(self.producing), self.rng.randint(0, 8))):
             self.world.write(self.producing[0])
             self.acknowledging.append(self.producing.popleft())
@@ -288,13 +327,22 @@ class SimulatedWorker:
                 generation = None if self.dropped else self.generation
                 self.commit = SimpleNamespace(made=made, generation=generation, landed=None)
         elif self.commit.landed is None:
-            unlucky = world.faulty and self.rng.random() < 0.15
+            if world.exactly_once and world.now < world.leaderless_until:
+                return
+            unlucky = self.forgotten or (world.faulty and self.rng.random() < 0.15)
+            self.forgotten = False
             self.commit.landed = self.commit.generation == self.generation and not unlucky
             if self.commit.landed:
                 for job in self.commit.made.jobs:
                     world.write(job)
                 for ledger, commit_point in self.commit.made.commit_points.items():
                     world.store(ledger.partition, commit_point)
+        elif self.misses_an_answer:
+            world.seen["landed unheard"] += self.commit.landed
+            if world.exactly_once:
+                self._start_over()
+            self.partitions.refused(self.commit.made)
+            self.commit, self.misses_an_answer = None, False
         else:
             report = self.coordinator.committed if self.commit.landed else self.partitions.refused
             report(self.commit.made)
