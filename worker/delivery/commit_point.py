@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import orjson
@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 # Offsets past the committed one that a commit point can mark as done. The bitmap is 2 KiB at
 # worst, which in base64 stays inside the 4,095 bytes that a broker stores by default.
 SPAN = 16_384
+NO_EPOCH = -1
 
 
 class Suspect(NamedTuple):
@@ -28,6 +29,8 @@ class CommitPoint:
     done: frozenset[int] = frozenset()  # finished already, at or past `offset`
     restart_count: int = 0  # owners in a row that ran tickets here and made no progress
     suspect: Suspect | None = None
+    # The highest of the records read. Kafka has a field for it, so it is not in the metadata.
+    leader_epoch: int = field(default=NO_EPOCH, compare=False, kw_only=True)
 
     def metadata(self) -> str:
         stored: dict[str, object] = {"ticket_worker": FORMAT_VERSION, "at": self.offset}

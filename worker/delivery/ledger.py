@@ -7,12 +7,12 @@ The records of one read are one range of offsets, with a byte of state for each.
 import heapq
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any
 
-from worker.delivery.commit_point import SPAN, CommitPoint, Suspect
+from worker.delivery.commit_point import NO_EPOCH, SPAN, CommitPoint, Suspect
 from worker.delivery.job import Job
 from worker.delivery.records import Record, Ticket, Tombstone
 
@@ -43,6 +43,8 @@ class Ledger:
         self.committed = start if stored else None
         self.committed_offset = start.offset  # outlasts `committed`, which a refusal clears
         self.next_offset = start.offset
+        self.leader_epoch = start.leader_epoch
+        self._last_inherited = max(start.done, default=-1)
         self.first_end: int | None = None  # no earlier owner can have read past it
         self.open_count = self.sent_count = self.held_bytes = 0
         self.restart_count = start.restart_count
@@ -74,6 +76,16 @@ class Ledger:
         self.open_count += len(records)
         self.held_bytes += entered.size
         return list(map(Job, records, repeat(self), repeat(entered), count(), repeat(now)))
+
+    def begin_epoch(self, leader_epoch: int, offset: int) -> None:
+        """Call before entering the record at `offset`, which a newer leader wrote."""
+        if offset <= self._last_inherited:
+            if self.leader_epoch == NO_EPOCH:
+                return  # the earlier owner did not say, and may have read later epochs too
+            # No earlier owner has seen it, so what they finished here was in a log that is cut.
+            done = frozenset(other for other in self.inherited.done if other < offset)
+            self.inherited = replace(self.inherited, done=done)
+        self.leader_epoch = leader_epoch
 
     def reach_end(self, offset: int) -> None:
         """Nothing is left to read before `offset`: the rest is markers, aborted or deleted."""
@@ -115,6 +127,7 @@ class Ledger:
             frozenset(filter(listable.__contains__, done)),
             0 if progressed else self.restart_count,
             self.suspect if self.suspect and self.suspect.offset >= offset else None,
+            leader_epoch=self.leader_epoch,
         )
 
     def _oldest_open(self) -> int:

@@ -1,10 +1,11 @@
 """Where reading starts and ends: committed commit points, --start-from and --until."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
-from worker.delivery.commit_point import CommitPoint
+from worker.delivery.commit_point import NO_EPOCH, CommitPoint
 
 _TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
 
@@ -15,7 +16,10 @@ def committed(
     """Of the partitions that have one. Waits out a transaction that holds their offsets."""
     found = _checked(consumer.committed([TopicPartition(topic, n) for n in partitions], timeout_s))
     return {
-        place.partition: CommitPoint.from_commit(place.offset, place.metadata)
+        place.partition: replace(
+            CommitPoint.from_commit(place.offset, place.metadata),
+            leader_epoch=NO_EPOCH if place.leader_epoch is None else place.leader_epoch,
+        )
         for place in found
         if place.offset >= 0
     }

@@ -173,7 +173,11 @@ def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
     for ledger, commit_point in commit.commit_points.items():
         offsets.setdefault(ledger.topic, []).append(
             TopicPartition(
-                ledger.topic, ledger.partition, commit_point.offset, commit_point.metadata()
+                ledger.topic,
+                ledger.partition,
+                commit_point.offset,
+                commit_point.metadata(),
+                commit_point.leader_epoch,
             )
         )
     return offsets

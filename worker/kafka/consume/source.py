@@ -19,6 +19,7 @@ from worker.kafka.commit.committer import Committer
 from worker.kafka.consume.backfill import Backfill
 from worker.kafka.consume.membership import Membership
 from worker.kafka.consume.topic_watch import TopicWatch
+from worker.kafka.consume.truncation import Truncations, position_of
 from worker.settings import Settings
 from worker.telemetry.metrics import Metrics
 
@@ -67,6 +68,7 @@ class KafkaSource:
         self._paused: set[int] = set()
         self._read_s = time.monotonic()
         self._stalled = False
+        self._truncations = Truncations()
         self._watch = TopicWatch(cluster.admin, topic)
         self._watch.refresh([])
         self._topic_id: str | None = None
@@ -88,6 +90,8 @@ class KafkaSource:
             self._watch_at_s = now + _WATCH_EVERY_S
             self._watch_topic()
         self._membership.open_one_waiting(self._consumer)
+        for ledger, offset in self._truncations.take_finished():
+            self._read_again([ledger], offset)
         if limit:
             self._read_s = now
         self._stalled = now - self._read_s >= _PAUSE_AFTER_S
@@ -174,7 +178,7 @@ class KafkaSource:
         for number in partitions:
             if ledger := self._membership.ledgers.get(number):
                 try:
-                    self._consumer.seek(TopicPartition(self.topic, number, ledger.next_offset))
+                    self._consumer.seek(position_of(ledger))
                 except KafkaException:
                     done = False
         return done
@@ -191,8 +195,8 @@ class KafkaSource:
             offset = message.offset()
             if ledger is None or offset is None:
                 continue
-            if offset < ledger.next_offset:
-                self._read_again([ledgers.pop(ledger.partition)], offset)
+            if not self._truncations.admit(self._consumer, ledger, run):
+                del ledgers[ledger.partition]
                 continue
             if offset > ledger.next_offset:
                 self._count_deleted(ledger, offset)
