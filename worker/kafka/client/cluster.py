@@ -1,7 +1,9 @@
 """What a command asks of the cluster before it starts, and what its refusals mean."""
 
+import logging
 import re
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from functools import cached_property
@@ -22,6 +24,7 @@ from worker.kafka.client.redaction import redact
 from worker.settings.kafka import KafkaSettings
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 # A record is more than its value: a key, headers and, in a dead letter, our own headers.
 INPUT_HEADROOM_BYTES = 64 << 10
@@ -47,6 +50,16 @@ _SIGN_IN_ERRORS = (
 )
 # librdkafka reports a broker or identity provider that is merely away under the same codes.
 _CONNECTION_LOST = re.compile(r"Local: |Disconnected|Connection reset|timed out", re.IGNORECASE)
+# Amazon MSK reports its limit on new connections as a failed sign-in.
+_THROTTLED = re.compile("Too many connects")
+_THROTTLED_PATIENCE_S = 300
+# These end one connection's session. A new connection signs in with fresh credentials.
+_SESSION_ENDED = re.compile("Session too short|Cannot change principals during re-authentication")
+_SETTING_REFUSED = (
+    KafkaError.INVALID_CONFIG,
+    KafkaError.INVALID_REQUEST,
+    KafkaError.POLICY_VIOLATION,
+)
 # OAuth's own error codes. librdkafka passes on the body of a refusal, and not its HTTP status.
 _TOKEN_REFUSED = re.compile(r"invalid_(client|grant|scope|request)|unauthorized|access_denied")
 _CERTIFICATE_REFUSED = re.compile(r"alert (bad certificate|certificate \w+|unknown ca)")
@@ -78,7 +91,7 @@ def explain(error: KafkaError) -> StopError | None:
 def _is_sign_in_refused(text: str) -> bool:
     if "Failed to acquire SASL OAUTHBEARER token" in text:
         return bool(_TOKEN_REFUSED.search(text))
-    return not _CONNECTION_LOST.search(text)
+    return not any(cause.search(text) for cause in (_CONNECTION_LOST, _THROTTLED, _SESSION_ENDED))
 
 
 def _text(error: KafkaError) -> str:
@@ -92,7 +105,7 @@ def failure(error: KafkaError, doing: str) -> StopError:
 class Cluster:
     def __init__(self, kafka: KafkaSettings) -> None:
         self._kafka = kafka
-        self._errors = errors = list[KafkaError]()
+        self._errors = errors = deque[KafkaError](maxlen=32)
         # librdkafka would log each failed try. `connect` says it once instead.
         defaults = {"error_cb": errors.append, "log_level": 2, "reconnect.backoff.max.ms": 1000}
         config = client_config("admin", kafka, defaults)
@@ -111,7 +124,7 @@ class Cluster:
     def metadata(self) -> ClusterMetadata:
         """The brokers and the cluster's ID, as of the first contact."""
         deadline = time.monotonic() + self._kafka.connect_timeout_s
-        timeout_s = 0.25
+        timeout_s, throttled = 0.25, False
         while (left_s := deadline - time.monotonic()) > 0:
             try:
                 # Naming a topic spares a large cluster from listing them all.
@@ -119,6 +132,10 @@ class Cluster:
             except KafkaException:
                 self._raise_if_refused()
                 timeout_s = min(timeout_s * 2, 4)
+            if not throttled and any(_THROTTLED.search(error.str()) for error in self._errors):
+                # Exiting would only add a restarted worker's connections to the others'.
+                throttled, deadline = True, deadline + _THROTTLED_PATIENCE_S
+                _log.warning("Kafka is limiting new connections; backing off")
         raise self._unreachable()
 
     def require_topics(self, names: Iterable[str]) -> None:
@@ -135,11 +152,8 @@ class Cluster:
         for name in (self._kafka.output_topic, self._kafka.dlq_topic):
             sizes[name] = max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
         if missing := self._missing(sizes):
-            topics = [self._new_topic(name, sizes[name]) for name in missing]
-            for name, created in self.admin.create_topics(
-                topics, request_timeout=_REQUEST_TIMEOUT_S
-            ).items():
-                _require_created(name, created)
+            for name in missing:
+                self._create(name, sizes[name])
             self._await_leaders(missing)
 
     def partitions(self, topic: str) -> list[int]:
@@ -195,13 +209,23 @@ class Cluster:
     def _missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(names) if self.describe(name) is None]
 
-    def _new_topic(self, name: str, message_bytes: int) -> NewTopic:
+    def _create(self, name: str, message_bytes: int) -> None:
         copies = self._kafka.topic_replication or min(3, len(self.metadata.brokers))
-        config = {"max.message.bytes": str(max(message_bytes, _KAFKA_DEFAULT_MESSAGE_BYTES))}
-        if copies >= 3:
-            # Kafka's default of 1 would let `acks=all` mean one broker.
-            config["min.insync.replicas"] = "2"
-        return NewTopic(name, self._kafka.topic_partitions, copies, config=config)
+
+        def create(config: dict[str, str]) -> Future[None]:
+            topic = NewTopic(name, self._kafka.topic_partitions, copies, config=config)
+            return self.admin.create_topics([topic], request_timeout=_REQUEST_TIMEOUT_S)[name]
+
+        size = {"max.message.bytes": str(max(message_bytes, _KAFKA_DEFAULT_MESSAGE_BYTES))}
+        # Kafka's default of 1 would let `acks=all` mean one broker.
+        request = create(size | {"min.insync.replicas": "2"} if copies >= 3 else size)
+        error = request.exception()
+        if copies >= 3 and error and error.args[0].code() in _SETTING_REFUSED:
+            # MSK Serverless keeps that setting to itself.
+            fields = {"topic": name, "error": _text(error.args[0])}
+            _log.warning("Creating the topic without min.insync.replicas", extra=fields)
+            request = create(size)
+        _require_created(name, request)
 
     def _await_leaders(self, names: Sequence[str]) -> None:
         """Brokers learn of a new topic a moment after the controller has made it."""
@@ -214,15 +238,17 @@ class Cluster:
 
     def _raise_if_refused(self) -> None:
         self.admin.poll(0)
-        for error in self._errors:
+        for error in self._errors.copy():  # another thread's poll may add to them
             if stop := explain(error):
                 raise stop from None
 
     def _unreachable(self) -> StopError:
-        causes = [_text(e) for e in self._errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
+        causes = [_text(e) for e in self._errors.copy() if e.code() != KafkaError._ALL_BROKERS_DOWN]
         cause = causes[-1] if causes else "no answer"
         if "OAUTHBEARER token" in cause:
             remedy = "Check sasl.oauthbearer.token.endpoint.url and the client's credentials"
+        elif _THROTTLED.search(cause):
+            remedy = "Start fewer workers at once, or use larger brokers"
         elif re.search(r"Connection refused|Failed to resolve|No route", cause):
             remedy = "Check --brokers, and that Kafka runs there (`make kafka` starts one)"
         else:

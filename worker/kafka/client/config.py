@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaException, Producer
 
 from worker.errors import UsageError
-from worker.kafka.client.msk import msk_properties
+from worker.kafka.client.msk import MSK_BACKOFF, msk_properties
 from worker.kafka.client.properties import Kind, Property, canonical, kinds_taking, user_properties
 from worker.kafka.client.redaction import redact, redact_record, with_redacted_error
 from worker.settings.kafka import KafkaSettings
@@ -28,12 +29,14 @@ _BASE: dict[Kind, dict[str, Any]] = {
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
         "isolation.level": "read_committed",
+        "check.crcs": True,
     },
     "producer": {"enable.idempotence": True, "partitioner": "murmur2_random"},
     # Asking about a mistyped topic must not create it.
     "admin": {"allow.auto.create.topics": False},
 }
 # A broker can freeze with its connections open. So ask who leads now, and do not wait a minute.
+# Asking is also how a group under the classic protocol learns of an added partition.
 _FAILOVER = {
     "topic.metadata.refresh.interval.ms": 5000,
     "metadata.max.age.ms": 900_000,  # librdkafka's usual one, which would shrink with the above
@@ -42,6 +45,12 @@ _FAILOVER = {
 # After all brokers were away, librdkafka 2.16 bootstraps again, and from then on its
 # send_offsets_to_transaction hangs, whatever its timeout.
 _TRANSACTIONAL = {"metadata.recovery.strategy": "none"}
+# Azure Event Hubs closes the connection on a request over 1,046,528 bytes, which a producer takes
+# for an outage and sends again for ever.
+_EVENT_HUBS = re.compile(
+    r"\.servicebus\.(windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)\b", re.IGNORECASE
+)
+_EVENT_HUBS_MESSAGE_BYTES = 1_000_000
 _EARLY_COMMIT = "offsets would be committed before their labels are safe, and tickets lost"
 # name: (the values that are safe, what any other would do)
 _GUARDED = {
@@ -98,13 +107,20 @@ def client_config(
         config = _TRANSACTIONAL | config
     if kafka.msk_iam_region:
         fixed |= msk_properties(kafka.msk_iam_region)
+        config |= MSK_BACKOFF
+    brokers = _brokers(kafka, chosen)
+    if kind == "producer" and _EVENT_HUBS.search(brokers):
+        config["message.max.bytes"] = _EVENT_HUBS_MESSAGE_BYTES
     if "group.protocol" in chosen and chosen["group.protocol"].value.lower() == "consumer":
         config = {name: config[name] for name in config if name not in _CLASSIC_PROTOCOL_ONLY}
     for name, given in chosen.items():
         if name in fixed and _normal(name, given.value) != _normal(name, fixed[name]):
             raise UsageError(f"{given.origin} is refused: this command needs {name}={fixed[name]}.")
         config[name] = given.value
-    config |= {"bootstrap.servers": _brokers(kafka, chosen), **fixed}
+    config |= {"bootstrap.servers": brokers, **fixed}
+    if kind == "consumer" and "fetch.max.bytes" in config:
+        # It limits no record that a consumer reads, but librdkafka refuses one above a fetch's.
+        config["message.max.bytes"] = 1000
     if "error_cb" in config:
         config["error_cb"] = partial(with_redacted_error, config["error_cb"])
     if "debug" in chosen:

@@ -6,6 +6,9 @@ from typing import Any
 
 from worker.errors import StopError, UsageError
 
+# MSK limits new IAM connections a second, and AWS asks for at least a second between tries.
+MSK_BACKOFF = {"reconnect.backoff.ms": 1000, "reconnect.backoff.max.ms": 8000}
+
 
 def msk_properties(region: str) -> dict[str, Any]:
     try:
