@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.delivery.commit_point import SPAN, CommitPoint, Suspect
+from worker.delivery.commit_point import SPAN, CommitPoint, Origin, Suspect
 from worker.errors import StopError
 
 
@@ -17,9 +17,16 @@ def test_a_commit_point_survives_its_commit(offset, done, starts):
 
 def test_the_worst_case_fits_in_a_commit():
     done = frozenset(2**62 + n for n in random.Random(0).sample(range(SPAN), SPAN // 2))
-    metadata = CommitPoint(2**62, done, 99, Suspect(2**62, 2)).metadata()
+    origin = Origin("c" * 255, "t" * 22, 100_000)
+    metadata = CommitPoint(2**62, done, 99, Suspect(2**62, 2), origin).metadata()
     assert len(metadata.encode()) <= 4095
     assert "\0" not in metadata
+
+
+def test_the_origin_adds_keys_to_format_1():
+    stored = '{"ticket_worker":1,"at":5,"cluster_id":"c","topic_id":"t","first_partitions":0}'
+    assert CommitPoint(5, origin=Origin("c", "t", 0)).metadata() == stored
+    assert CommitPoint.from_commit(5, stored).origin == Origin("c", "t", 0)
 
 
 def test_format_1_opens():

@@ -63,7 +63,20 @@ def unique(prefix="test"):
 
 def make_topic(brokers, prefix="test", partitions=1, config=None):
     """Create a topic with a unique name, and return the name once it takes records."""
-    name = unique(prefix)
+    return _create_topic(brokers, unique(prefix), partitions, config)
+
+
+def recreate_topic(brokers, name, partitions):
+    admin = AdminClient({"bootstrap.servers": brokers})
+    admin.delete_topics([name])[name].result(TIMEOUT_S)
+    deadline = time.monotonic() + TIMEOUT_S
+    while name in admin.list_topics(timeout=TIMEOUT_S).topics:
+        assert time.monotonic() < deadline, f"{name} never went"
+        time.sleep(0.02)
+    _create_topic(brokers, name, partitions)
+
+
+def _create_topic(brokers, name, partitions, config=None):
     admin = AdminClient({"bootstrap.servers": brokers, "allow.auto.create.topics": False})
     config = {key: str(value) for key, value in (config or {}).items()}
     admin.create_topics([NewTopic(name, partitions, config=config)])[name].result(TIMEOUT_S)

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient
 
 from tests.support.fake_model import FakeModel
-from tests.support.kafka import local_broker, make_topic
+from tests.support.kafka import local_broker, make_topic, read_topic, recreate_topic
 from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
 
 
@@ -103,12 +103,27 @@ def test_an_input_topic_that_is_made_again_is_read_from_its_start(rig):
     process = rig.spawn(http_port=(port := free_port()))
     wait_until(lambda: "ticket_worker_lag_records{" in get(port, "/metrics")[1] and not rig.lag())
     process.send_signal(signal.SIGSTOP)  # so that it never sees the log shorter than its offset
-    admin = AdminClient({"bootstrap.servers": rig.brokers})
-    admin.delete_topics([rig.topic])[rig.topic].result(60)
-    wait_until(lambda: not admin.create_topics([NewTopic(rig.topic, 1)])[rig.topic].exception())
+    recreate_topic(rig.brokers, rig.topic, 1)
     rig.send(tickets(50, start=20))
     process.send_signal(signal.SIGCONT)
     wait_until(lambda: len(rig.label_counts()) == 70)
+
+
+def test_a_topic_made_again_after_its_leader_changed_is_read(broker, make_rig):
+    """The new topic's leader epoch is lower than the one that a consumer remembers."""
+    rigs = {guarantee: make_rig(broker.bootstrap) for guarantee in GUARANTEES}
+    broker.restart()
+    for (guarantee, rig), protocol in zip(rigs.items(), ("consumer", "classic"), strict=True):
+        rig.send(tickets(5))
+        rig.start(guarantee=guarantee, kafka_property=[f"group.protocol={protocol}"])
+    for rig in rigs.values():
+        wait_until(lambda rig=rig: rig.lag() == 0)
+        assert read_topic(rig.brokers, rig.topic)[0].leader_epoch() > 0
+        recreate_topic(rig.brokers, rig.topic, 1)
+        rig.send(tickets(20, start=5))
+    for rig in rigs.values():
+        wait_until(lambda rig=rig: rig.lag() == 0)
+        rig.assert_labelled_once(tickets(25))
 
 
 def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):

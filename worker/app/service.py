@@ -112,8 +112,9 @@ class Worker:
         """Whether the sources ended before a stop came."""
         exactly_once = self.settings.run.guarantee == "exactly-once"
         outputs = Outputs(self.settings, cluster)
+        failures = self.health.commit_failures
         committer = (ExactlyOnce if exactly_once else AtLeastOnce)(
-            self.settings, coordinator, outputs, self._mailbox, self._observer
+            self.settings, coordinator, outputs, self._mailbox, self._observer, failures
         )
         leave_s = self.settings.run.drain_timeout_s * _LEAVE_SHARE / 2
         with contextlib.ExitStack() as stack:
@@ -158,7 +159,8 @@ class Worker:
     ) -> KafkaSource:
         membership = Membership(
             topic,
-            self.settings.run.start_from,
+            self.settings,
+            cluster,
             coordinator,
             committer,
             mailbox=self._mailbox,

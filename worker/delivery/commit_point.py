@@ -23,12 +23,22 @@ class Suspect(NamedTuple):
     tries: int
 
 
+class Origin(NamedTuple):
+    """The topic that an offset belongs to. Commits from the first release say nothing of it."""
+
+    cluster_id: str | None = None
+    topic_id: str | None = None
+    first_partitions: int | None = None  # how many it had when the group began
+
+
 @dataclass(frozen=True, slots=True)
 class CommitPoint:
     offset: int
     done: frozenset[int] = frozenset()  # finished already, at or past `offset`
     restart_count: int = 0  # owners in a row that ran tickets here and made no progress
     suspect: Suspect | None = None
+    # The same throughout an assignment, so it never calls for a commit.
+    origin: Origin = field(default=Origin(), compare=False)
     # The highest of the records read. Kafka has a field for it, so it is not in the metadata.
     leader_epoch: int = field(default=NO_EPOCH, compare=False, kw_only=True)
 
@@ -44,6 +54,7 @@ class CommitPoint:
             stored["starts"] = self.restart_count
         if self.suspect:
             stored["suspect"] = list(self.suspect)
+        stored |= {key: value for key, value in self.origin._asdict().items() if value is not None}
         return orjson.dumps(stored).decode()
 
     @classmethod
@@ -70,7 +81,9 @@ class CommitPoint:
                 if byte >> bit & 1
             )
             suspect = Suspect(*map(int, stored["suspect"])) if "suspect" in stored else None
-            return cls(offset, done, int(stored.get("starts", 0)), suspect)
+            count = int(stored["first_partitions"]) if "first_partitions" in stored else None
+            origin = Origin(stored.get("cluster_id"), stored.get("topic_id"), count)
+            return cls(offset, done, int(stored.get("starts", 0)), suspect, origin)
         except (ValueError, TypeError, zlib.error):
             raise StopError(
                 f"The metadata committed with offset {offset} is damaged. Reset the group to its "

@@ -1,4 +1,4 @@
-"""Whether the loop and the device are moving. A broker that is away is not ill health."""
+"""Whether the loop, the device and commits are moving. A broker that is away is not ill health."""
 
 import contextlib
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.job import Job
+from worker.telemetry.commit_failures import CommitFailures
 
 # Longer than any wait inside a rebalance.
 LOOP_STUCK_AFTER_S = 60.0
@@ -16,6 +17,7 @@ _MAY_BE_HANGING_AFTER_S = 0.5
 class Health:
     def __init__(self, inference_timeout_s: float) -> None:
         self.ready = False
+        self.commit_failures = CommitFailures()
         self.batch_started_s: dict[MicroBatch[Job], float] = {}
         self._inference_timeout_s = inference_timeout_s
         self._beat_s: float | None = None
@@ -56,7 +58,7 @@ class Health:
             return f"a batch has been running for {running_s:.0f} s"
         if (silent_s := self.loop_silent_s()) > LOOP_STUCK_AFTER_S:
             return f"the loop has not turned for {silent_s:.0f} s"
-        return None
+        return self.commit_failures.problem(time.monotonic())
 
     def not_ready(self) -> str | None:
         return self.problem() if self.ready else "the worker is starting or stopping"

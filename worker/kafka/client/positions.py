@@ -7,20 +7,24 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from worker.delivery.commit_point import NO_EPOCH, CommitPoint
 
-_TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
+TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
 
 
 def committed(
-    consumer: Consumer, topic: str, partitions: Collection[int], timeout_s: float = _TIMEOUT_S
+    consumer: Consumer, topic: str, partitions: Collection[int], timeout_s: float = TIMEOUT_S
 ) -> dict[int, CommitPoint]:
     """Of the partitions that have one. Waits out a transaction that holds their offsets."""
-    found = _checked(consumer.committed([TopicPartition(topic, n) for n in partitions], timeout_s))
+    places = [TopicPartition(topic, number) for number in partitions]
+    return commit_points(consumer.committed(places, timeout_s))
+
+
+def commit_points(places: list[TopicPartition]) -> dict[int, CommitPoint]:
     return {
         place.partition: replace(
             CommitPoint.from_commit(place.offset, place.metadata),
             leader_epoch=NO_EPOCH if place.leader_epoch is None else place.leader_epoch,
         )
-        for place in found
+        for place in _checked(places)
         if place.offset >= 0
     }
 
@@ -30,7 +34,7 @@ def offsets_at(
     topic: str,
     partitions: Collection[int],
     where: str | int,
-    timeout_s: float = _TIMEOUT_S,
+    timeout_s: float = TIMEOUT_S,
 ) -> dict[int, int]:
     """`where` is `earliest`, a time in milliseconds, or any other word for the end."""
     if not partitions:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, KafkaError, Message
 
 from worker.delivery.records import Record
 
@@ -23,6 +23,10 @@ def consecutive_runs(messages: Sequence[Any]) -> Iterator[list[Message]]:
         next_partition, next_offset = partition, offset + 1 if error is None else math.nan
     if run:
         yield run
+
+
+# librdkafka passes over a batch that it cannot read, which would look like any other gap.
+UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
 
 
 def to_record(message: Message) -> Record:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
@@ -17,6 +17,7 @@ from worker.kafka.commit.committer import Committer, offsets_by_topic
 from worker.kafka.commit.outputs import Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
+from worker.telemetry.commit_failures import CommitFailures
 from worker.telemetry.observer import Observer
 
 
@@ -28,8 +29,9 @@ class AtLeastOnce(Committer):
         outputs: Outputs,
         mailbox: Mailbox,
         observer: Observer,
+        failures: CommitFailures,
     ) -> None:
-        super().__init__(settings, coordinator, outputs, mailbox, observer)
+        super().__init__(settings, coordinator, outputs, mailbox, observer, failures)
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
         self._reports: list[tuple[Job, Output | None, KafkaError | None]] = []
@@ -42,6 +44,10 @@ class AtLeastOnce(Committer):
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
         return super().consumer_properties(topic) | {"on_commit": partial(self._answered, topic)}
+
+    def use_consumer(self, topic: str, consumer: Consumer) -> None:
+        self._unanswered.pop(topic, None)  # a closed consumer answers nothing more
+        super().use_consumer(topic, consumer)
 
     def needs_poll(self, topic: str) -> bool:
         return topic in self._unanswered and self._coordinator.awaits_commit

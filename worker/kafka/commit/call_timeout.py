@@ -17,20 +17,22 @@ class CallTimeoutError(Exception):
 
 
 def call_within(call: Callable[[float], object], timeout_s: float) -> None:
-    outcome: queue.Queue[Exception | None] = queue.Queue()
+    outcome: queue.Queue[list[Exception]] = queue.Queue()
 
     def run() -> None:
         try:
             call(timeout_s)
-            outcome.put(None)
+            outcome.put([])
         except Exception as error:
-            outcome.put(error)
+            outcome.put([error])
 
     threading.Thread(target=run, name="transaction", daemon=True).start()
     # Counted in ticks, so that time for which the whole process was frozen counts as one.
     for _ in range(int((timeout_s + _GRACE_S) / _TICK_S)):
         with contextlib.suppress(queue.Empty):
-            if error := outcome.get(timeout=_TICK_S):
-                raise error
+            if errors := outcome.get(timeout=_TICK_S):
+                # Held by a name here, it would form a cycle with this frame, and keep the client
+                # with its threads and sockets until a garbage collection.
+                raise errors.pop()
             return
     raise CallTimeoutError

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -13,12 +14,31 @@ from worker.delivery.partition_ledgers import Commit
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.client.config import client_config
+from worker.kafka.client.topic_identity import TopicIdentity
 from worker.kafka.commit.outputs import Outputs
 from worker.pipeline.threads import Mailbox, Threads
 from worker.settings import Settings
+from worker.telemetry import commit_failures
+from worker.telemetry.commit_failures import CommitFailures
 from worker.telemetry.observer import Observer
 
-_RETRY_AFTER_S = 0.05
+_MIN_RETRY_S, _MAX_RETRY_S = 0.05, 2.0
+# What a commit fails with while a broker is away, or its work is moving to another.
+OUTAGE = (
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._DESTROY_BROKER,
+    KafkaError._MSG_TIMED_OUT,
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError._TRANSPORT,
+    KafkaError._WAIT_COORD,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.NOT_ENOUGH_REPLICAS,
+    KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    KafkaError.REQUEST_TIMED_OUT,
+)
 
 
 class Committer(ABC):
@@ -29,8 +49,10 @@ class Committer(ABC):
         outputs: Outputs,
         mailbox: Mailbox,
         observer: Observer,
+        failures: CommitFailures,
     ) -> None:
         self.consumers: dict[str, Consumer] = {}
+        self.identities: dict[str, TopicIdentity] = {}
         self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
         self._settings = settings
         self._coordinator = coordinator
@@ -39,12 +61,16 @@ class Committer(ABC):
         self._observer = observer
         self._metrics = observer.metrics
         self._outputs = outputs
+        self._failures = failures
         # For calls that have no timeout, or that the loop should not wait for.
         self._thread = Threads("commit", mailbox)
         self._due_s = self._not_before_s = 0.0
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
         return {"error_cb": self.on_client_error}
+
+    def use_consumer(self, topic: str, consumer: Consumer) -> None:
+        self.consumers[topic] = consumer
 
     def needs_poll(self, topic: str) -> bool:
         """Whether tickets wait for an answer that only polling this topic's consumer brings."""
@@ -86,7 +112,7 @@ class Committer(ABC):
         if stop := explain(error) or self._fatal(error):
             self._mailbox.fail(stop)
         else:
-            self._observer.warn("kafka", "Waiting for Kafka", error=error.str())
+            self._observer.warn(f"kafka {error.name()}", "Waiting for Kafka", error=error.str())
 
     @abstractmethod
     def _send(self) -> None:
@@ -125,7 +151,11 @@ class Committer(ABC):
                 return False
             turn()
             self._mailbox.handle(0.002)
+            ledgers = [ledger for ledger in ledgers if not self._of_deleted_topic(ledger)]
         return True
+
+    def _of_deleted_topic(self, ledger: Ledger) -> bool:
+        return self.identities[ledger.topic].differs_from(ledger.inherited.origin)
 
     def _poll(self, producer: Producer) -> None:
         """Serves logs and reports. The client raises a fatal error here, not in its callback."""
@@ -155,28 +185,48 @@ class Committer(ABC):
         now = time.monotonic()
         self._metrics.stage.labels("commit").observe(now - started_s)
         self._metrics.commits.labels("refused" if refusal else "ok").inc()
+        topics = {ledger.topic for ledger in commit.commit_points}
         if refusal is None:
+            for topic in topics:
+                self._failures.committed(topic)
             self._coordinator.committed(commit)
             self._observer.finished(commit.jobs)
             return
         self._partitions.refused(commit)
-        self._not_before_s = now + _RETRY_AFTER_S
+        self._not_before_s = now + _MIN_RETRY_S
         if stop := explain(refusal):
             raise stop
         if refusal.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise StopError("Kafka refused a commit's size. Set offset.metadata.max.bytes to 4096.")
-        self._observer.warn("commit", "A commit was refused; trying again", error=refusal.str())
+        cause = refusal.str()
+        self._observer.warn(
+            f"commit {refusal.name()}", "A commit was refused; trying again", error=cause
+        )
+        if self._is_outage(refusal):
+            return
+        failing_s = max(self._failures.refused(topic, refusal.name(), now) for topic in topics)
+        self._not_before_s += min(failing_s / 10, _MAX_RETRY_S)
+        if failing_s >= commit_failures.STOP_AFTER_S:
+            raise StopError(
+                f"Kafka has refused every commit for {failing_s:.0f} s ({cause}). Unfinished "
+                "tickets stay in their topic. Check the brokers' logs."
+            )
+
+    def _is_outage(self, refusal: KafkaError) -> bool:
+        """A new process would fare no better, so the worker waits and stays healthy."""
+        return refusal.code() in OUTAGE
 
 
 def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
     offsets: dict[str, list[TopicPartition]] = {}
     for ledger, commit_point in commit.commit_points.items():
+        metadata = replace(commit_point, origin=ledger.inherited.origin).metadata()
         offsets.setdefault(ledger.topic, []).append(
             TopicPartition(
                 ledger.topic,
                 ledger.partition,
                 commit_point.offset,
-                commit_point.metadata(),
+                metadata,
                 commit_point.leader_epoch,
             )
         )

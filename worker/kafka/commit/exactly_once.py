@@ -4,6 +4,7 @@ A `read_committed` reader could not see them sooner anyway. This way an aborted 
 simply written again, and a killed worker seldom leaves one open to block readers.
 """
 
+import contextlib
 import math
 import struct
 import time
@@ -19,10 +20,11 @@ from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
-from worker.kafka.commit.committer import Committer, offsets_by_topic
+from worker.kafka.commit.committer import OUTAGE, Committer, offsets_by_topic
 from worker.kafka.commit.outputs import Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
+from worker.telemetry.commit_failures import CommitFailures
 from worker.telemetry.observer import Observer
 
 # The broker's default of 60 s is how long a killed worker's transaction would block readers.
@@ -31,14 +33,24 @@ _CALL_TIMEOUT_S = 5
 # After a broker restart a producer may never find its coordinator again, where a new one does.
 _PATIENCE_S = 12
 _FIRST_CONTACT_S = 60
-_MAX_REPLACEMENTS = 10
-# What a producer dies of when the broker has aborted its overdue transaction.
+_TOPIC_CHECK_TIMEOUT_S = 4
+# What a producer dies of when the broker has aborted its overdue transaction, or forgotten it.
 _OVERDUE = (
     KafkaError._FENCED,
     KafkaError.PRODUCER_FENCED,
     KafkaError.INVALID_PRODUCER_EPOCH,
     KafkaError.INVALID_TXN_STATE,
+    KafkaError.INVALID_PRODUCER_ID_MAPPING,
+    KafkaError.UNKNOWN_PRODUCER_ID,
 )
+# Any other refusal may be the producer's fault, as when it has idled until its ID expired.
+_NOT_THE_PRODUCER = (
+    KafkaError.ILLEGAL_GENERATION,
+    KafkaError.REBALANCE_IN_PROGRESS,
+    KafkaError.STALE_MEMBER_EPOCH,
+    KafkaError.UNKNOWN_MEMBER_ID,
+)
+_NEW_TOPIC = KafkaError(KafkaError.UNKNOWN_TOPIC_ID, "the input topic was deleted and made again")
 _REPLACED = KafkaError(KafkaError._TIMED_OUT, "the producer got no further, and was replaced")
 _IN_DOUBT = KafkaError(KafkaError._TIMED_OUT, "its outcome is unknown; reading the offsets again")
 _MEMBERSHIP_MAGIC = b"CGMDv2:"
@@ -65,13 +77,14 @@ class ExactlyOnce(Committer):
         outputs: Outputs,
         mailbox: Mailbox,
         observer: Observer,
+        failures: CommitFailures,
     ) -> None:
-        super().__init__(settings, coordinator, outputs, mailbox, observer)
+        super().__init__(settings, coordinator, outputs, mailbox, observer, failures)
         # One ID a process needs no setting, since the offsets do the fencing.
         self._identity = {"transactional.id": f"{settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[Output, KafkaError]] = []
         self._transacting = self._closed = self._last_was_refused = False
-        self._replacements = 0  # since the last commit
+        self._outputs_were_served = False  # when the last transaction failed
         self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
 
     def close(self, wait_s: float) -> bool:
@@ -99,12 +112,13 @@ class ExactlyOnce(Committer):
         )
 
     def _replace_producer(self) -> None:
-        self._replacements += 1
-        if self._replacements > _MAX_REPLACEMENTS:
-            raise StopError(
-                f"{_MAX_REPLACEMENTS} transactions in a row hung or ran out of time. Check the "
-                "brokers, or raise -X transaction.timeout.ms."
-            )
+        """The old one ends with its last reference. It would keep its unreported records."""
+        with contextlib.suppress(KafkaException):
+            self._producer.purge(blocking=False)
+        deadline = time.monotonic() + 1
+        while len(self._producer) and time.monotonic() < deadline:
+            with contextlib.suppress(KafkaException):
+                self._producer.poll(0.01)
         self._start_producer()
 
     def _send(self) -> None:
@@ -123,6 +137,9 @@ class ExactlyOnce(Committer):
             for start_over in self.on_doubt:
                 start_over()
         super()._ended(commit, started_s, refusal)
+
+    def _is_outage(self, refusal: KafkaError) -> bool:
+        return super()._is_outage(refusal) and not self._outputs_were_served
 
     def _fatal(self, error: KafkaError) -> StopError | None:
         """A producer that has failed for good fails its next transaction, which replaces it."""
@@ -145,7 +162,9 @@ class ExactlyOnce(Committer):
         self, commit: Commit, memberships: dict[str, bytes], digest: str
     ) -> KafkaError | None:
         self._undelivered.clear()
-        asked_to_commit = False
+        self._outputs_were_served = asked_to_commit = False
+        if refusal := self._check_input_topics(commit):
+            return refusal
         try:
             self._producer.begin_transaction()
             with self._metrics.stage.labels("produce").time():
@@ -156,7 +175,6 @@ class ExactlyOnce(Committer):
                 self._insist(partial(send, offsets, memberships[topic]))
             asked_to_commit = True
             self._insist(self._producer.commit_transaction)
-            self._replacements = 0
             return None
         except CallTimeoutError:
             refusal = None
@@ -164,12 +182,21 @@ class ExactlyOnce(Committer):
             refusal = self._abort(failure.args[0])
         for output, error in self._undelivered:
             self._outputs.refused(output, error)
-        if refusal is None or refusal.code() == KafkaError._TIMED_OUT:
-            self._outputs.require_topics()
-        if refusal:
-            return refusal
-        self._replace_producer()
-        return _IN_DOUBT if asked_to_commit else _REPLACED
+        if refusal is None or refusal.code() in OUTAGE:
+            self._outputs_were_served = self._outputs.check_topics()
+        if refusal is None or not (self._undelivered or refusal.code() in _NOT_THE_PRODUCER):
+            self._replace_producer()
+        return refusal or (_IN_DOUBT if asked_to_commit else _REPLACED)
+
+    def _check_input_topics(self, commit: Commit) -> KafkaError | None:
+        """Asked after the records were fetched, so an unchanged ID shows that all are its own."""
+        try:
+            for topic in {ledger.topic for ledger in commit.commit_points}:
+                self.identities[topic].refresh(_TOPIC_CHECK_TIMEOUT_S)
+        except KafkaException as failure:
+            error: KafkaError = failure.args[0]
+            return error
+        return _NEW_TOPIC if any(map(self._of_deleted_topic, commit.commit_points)) else None
 
     def _produce(self, output: Output) -> None:
         topic, key, value, headers = output

@@ -13,6 +13,7 @@ from worker.kafka.client.cluster import (
     Cluster,
     explain,
 )
+from worker.kafka.client.config import client_config
 from worker.messages.dead_letters import DeadLetterWriter
 from worker.messages.labels import LabelWriter
 from worker.settings import Settings
@@ -38,8 +39,12 @@ class Outputs:
         assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
         self._letter_bytes = cluster.max_message_bytes(kafka.dlq_topic) or assumed
         label_bytes = cluster.max_message_bytes(kafka.output_topic) or assumed
-        self.producer_sizes = {
-            "message.max.bytes": min(max(assumed, self._letter_bytes), MAX_MESSAGE_BYTES),
+        wanted = {"message.max.bytes": min(max(assumed, self._letter_bytes), MAX_MESSAGE_BYTES)}
+        # The service or the user may allow a request less.
+        allowed = str(client_config("producer", kafka, wanted)["message.max.bytes"])
+        if allowed.isdecimal():
+            self._letter_bytes = min(self._letter_bytes, int(allowed))
+        self.producer_sizes = wanted | {
             # A topic's limit applies to a whole batch, and librdkafka never splits one.
             "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
         }
@@ -70,19 +75,24 @@ class Outputs:
             )
         return None
 
-    def require_topics(self) -> None:
-        """Records for a deleted topic may only time out, which looks like an outage."""
+    def check_topics(self) -> bool:
+        """Whether every broker that holds a part of the topics is there.
+
+        Records for a deleted topic may only time out, which looks like an outage, so that raises.
+        """
+        served = True
         for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
-            if self._is_gone(topic):
+            try:
+                described = self._cluster.describe(topic)
+            except StopError:
+                return False
+            if described is None:
                 raise StopError(
                     f"The topic {topic} is gone. Unfinished tickets are not committed. {_RECREATE}."
                 )
-
-    def _is_gone(self, topic: str) -> bool:
-        try:
-            return self._cluster.describe(topic) is None
-        except StopError:
-            return False  # Kafka is away, and the worker waits for it
+            partitions = described.partitions.values()
+            served &= all(p.leader >= 0 and len(p.isrs) == len(p.replicas) for p in partitions)
+        return served
 
     @staticmethod
     def is_about_the_record(error: KafkaError) -> bool:

@@ -9,11 +9,13 @@ from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.ledger import Ledger
-from worker.kafka.client import positions
-from worker.kafka.client.cluster import explain
+from worker.kafka.client.cluster import Cluster, explain
+from worker.kafka.client.starts import Starts
+from worker.kafka.client.topic_identity import TopicIdentity
 from worker.kafka.commit.committer import Committer
 from worker.pipeline.shutdown import Shutdown
 from worker.pipeline.threads import Mailbox
+from worker.settings import Settings
 from worker.telemetry.health import Health
 from worker.telemetry.observer import Observer
 
@@ -30,7 +32,8 @@ class Membership:
     def __init__(
         self,
         topic: str,
-        start_from: str | int,
+        settings: Settings,
+        cluster: Cluster,
         coordinator: Coordinator,
         committer: Committer,
         *,
@@ -44,8 +47,10 @@ class Membership:
         self.waiting: list[int] = []  # assigned, and where to start is not known yet
         self._retry_at_s = 0.0
         self.left = False  # the last commit is over, so later callbacks have nothing to do
+        self.topic_is_new = False  # since the consumer was made
         self._topic = topic
-        self._start_from = start_from
+        self.identity = TopicIdentity(cluster, topic, lambda: mailbox.post(self._leave_old_topic))
+        self._starts = Starts(cluster, self.identity, settings.kafka.group, settings.run.start_from)
         self._coordinator = coordinator
         self._partitions = coordinator.partitions
         self._mailbox = mailbox
@@ -54,6 +59,7 @@ class Membership:
         self._shutdown = shutdown
         self._committer = committer
         committer.on_doubt.append(self._start_over)
+        committer.identities[topic] = self.identity
 
     def on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
         numbers = [place.partition for place in places]
@@ -94,18 +100,34 @@ class Membership:
             self._close("lost", ledgers)
 
     def restart(self, ledger: Ledger, offset: int) -> Ledger:
-        """The topic was made again or its log cut, so the offsets now mean other records."""
+        """The partition's log was cut, so the offsets now mean other records."""
         self._coordinator.give_up([ledger])
         self._partitions.close([ledger])
-        return self._adopt(Ledger(self._topic, ledger.partition, CommitPoint(offset), stored=False))
+        start = CommitPoint(offset, origin=ledger.inherited.origin)
+        return self._adopt(Ledger(self._topic, ledger.partition, start, stored=False))
+
+    def drop_all(self) -> None:
+        """For a consumer that is about to close. Nothing more is sent or committed."""
+        self._drop(self._partitions.of_topic(self._topic))
+        self.waiting.clear()
+
+    def _leave_old_topic(self) -> None:
+        _log.warning("The topic is new; reading it from its start", extra={"topic": self._topic})
+        ledgers = self._partitions.of_topic(self._topic)
+        self._drop([a for a in ledgers if self.identity.differs_from(a.inherited.origin)])
+        self.topic_is_new = True
 
     def _start_over(self) -> None:
+        self.waiting += self.ledgers
+        self._drop(self._partitions.of_topic(self._topic))
+
+    def _drop(self, ledgers: list[Ledger]) -> None:
         """Forget all that is not committed, also of partitions that are being revoked."""
-        ledgers = self._partitions.of_topic(self._topic)
         self._coordinator.give_up(ledgers)
         self._partitions.close(ledgers)
-        self.waiting += self.ledgers
-        self.ledgers.clear()
+        for ledger in ledgers:
+            if self.ledgers.pop(ledger.partition, None):
+                self._observer.metrics.lag.remove(self._topic, str(ledger.partition))
 
     def _adopt(self, ledger: Ledger) -> Ledger:
         self.ledgers[ledger.partition] = ledger
@@ -120,22 +142,20 @@ class Membership:
         if self._shutdown.requested:
             return []
         try:
-            stored = positions.committed(consumer, self._topic, numbers)
-            new = [number for number in numbers if number not in stored]
-            starts = positions.offsets_at(consumer, self._topic, new, self._start_from)
+            stored, new = self._starts.read(consumer, numbers)
         except KafkaException as failure:
             if stop := explain(failure.args[0]):
                 self._mailbox.fail(stop)
             self._observer.warn(
-                "start",
+                f"start {failure.args[0].name()}",
                 "Waiting for committed offsets: the broker is away, or a transaction holds them",
                 topic=self._topic,
                 partitions=numbers,
                 error=failure.args[0].str(),
             )
             return []
-        commit_points = stored | {number: CommitPoint(offset) for number, offset in starts.items()}
-        return [Ledger(self._topic, n, commit_points[n], stored=n in stored) for n in numbers]
+        starts = stored | new
+        return [Ledger(self._topic, n, starts[n], stored=n in stored) for n in numbers]
 
     def _give_up(self, places: list[TopicPartition]) -> list[Ledger]:
         if self.left:

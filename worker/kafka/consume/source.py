@@ -14,7 +14,8 @@ from worker.delivery.ledger import Ledger
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.config import client_config
-from worker.kafka.client.records import consecutive_runs, to_records
+from worker.kafka.client.fetch_limits import BoundedReader, fetch_properties
+from worker.kafka.client.records import UNREADABLE, consecutive_runs, to_records
 from worker.kafka.commit.committer import Committer
 from worker.kafka.consume.backfill import Backfill
 from worker.kafka.consume.membership import Membership
@@ -29,15 +30,12 @@ _log = logging.getLogger(__name__)
 # pause and go on polling, or the group would drop the worker.
 _PAUSE_AFTER_S = 1.0
 _WATCH_EVERY_S = 1.0
-# librdkafka passes over a batch that it cannot read, which would look like any other gap.
-_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
 _DEFAULTS = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 20_000,
     "heartbeat.interval.ms": 1000,
     "queued.max.messages.kbytes": 8192,
     "queued.min.messages": 10_000,
-    "fetch.max.bytes": 16 << 20,
     "fetch.queue.backoff.ms": 20,
     "fetch.wait.max.ms": 200,
     "reconnect.backoff.max.ms": 2000,
@@ -63,26 +61,24 @@ class KafkaSource:
         self.topic = topic
         self._metrics = metrics
         self._committer = committer
-        self._consumer = committer.consumers[topic] = Consumer(self._config(settings))
-        self._membership = member = membership
-        self._paused: set[int] = set()
+        self._membership = membership
+        self._properties = self._config(settings, cluster)
         self._read_s = time.monotonic()
         self._stalled = False
         self._truncations = Truncations()
         self._watch = TopicWatch(cluster.admin, topic)
-        self._watch.refresh([])
-        self._topic_id: str | None = None
+        membership.identity.refresh_in_background()
         self._watch_at_s = 0.0
+        self._join()
         until = settings.run.until
         self._backfill = None
         if until is not None:
             self._backfill = Backfill(self._consumer, topic, cluster.partitions(topic), until)
             self._backfill.may_read()
-        self._consumer.subscribe(
-            [topic], on_assign=member.on_assign, on_revoke=member.on_revoke, on_lost=member.on_lost
-        )
 
     def read(self, limit: int, wait_s: float) -> list[Job]:
+        if self._membership.topic_is_new:
+            self._replace_consumer()
         now = time.monotonic()
         if self._backfill and not self._backfill.may_read():
             limit = 0
@@ -112,6 +108,11 @@ class KafkaSource:
         return jobs
 
     def exhausted(self) -> bool:
+        if self._backfill and self._membership.identity.replaced:
+            raise StopError(
+                f"The topic {self.topic} was deleted and made again, so the end that --until "
+                "stood for is gone. Run the backfill again."
+            )
         ledgers = self._membership.ledgers.values()
         if not self._backfill or not all(self._at_end(a) and not a.open_count for a in ledgers):
             return False
@@ -125,8 +126,29 @@ class KafkaSource:
     def leave(self) -> None:
         self._membership.left = True
 
-    def _config(self, settings: Settings) -> Any:
-        defaults = _DEFAULTS | self._committer.consumer_properties(self.topic)
+    def _join(self) -> None:
+        member = self._membership
+        self._consumer = Consumer(self._properties)
+        self._committer.use_consumer(self.topic, self._consumer)
+        self._reader = BoundedReader(self._consumer)
+        self._paused: set[int] = set()
+        self._consumer.subscribe(
+            [self.topic],
+            on_assign=member.on_assign,
+            on_revoke=member.on_revoke,
+            on_lost=member.on_lost,
+        )
+
+    def _replace_consumer(self) -> None:
+        """librdkafka keeps the old topic's leader epochs, and every fetch with them is refused."""
+        self._membership.topic_is_new = False
+        self._membership.drop_all()
+        self._consumer.close()
+        self._join()
+
+    def _config(self, settings: Settings, cluster: Cluster) -> Any:
+        defaults = _DEFAULTS | fetch_properties(cluster)
+        defaults |= self._committer.consumer_properties(self.topic)
         required = _REQUIRED | {"group.id": settings.kafka.group}
         config = client_config("consumer", settings.kafka, defaults, required)
         if config.get("partition.assignment.strategy") not in (None, "cooperative-sticky"):
@@ -140,7 +162,7 @@ class KafkaSource:
 
     def _fetch(self, limit: int, wait_s: float) -> list[Message]:
         if not wait_s:
-            return self._consumer.consume(max(1, limit), 0)
+            return self._reader.take(max(1, limit))
         # `consume` would sit out the whole wait unless all `limit` records came.
         message = self._consumer.poll(wait_s)
         return [] if message is None else [message]
@@ -172,16 +194,12 @@ class KafkaSource:
         )
         return [message for message in messages if message.partition() not in assigned]
 
-    def _rewind(self, partitions: Iterable[int]) -> bool:
+    def _rewind(self, partitions: Iterable[int]) -> None:
         """Fetch from each ledger's next offset. That fails only where fetching has not begun."""
-        done = True
         for number in partitions:
             if ledger := self._membership.ledgers.get(number):
-                try:
+                with contextlib.suppress(KafkaException):
                     self._consumer.seek(position_of(ledger))
-                except KafkaException:
-                    done = False
-        return done
 
     def _enter(self, messages: list[Message]) -> list[Job]:
         now, jobs, ledgers = time.monotonic(), [], dict(self._membership.ledgers)
@@ -208,7 +226,7 @@ class KafkaSource:
         return jobs
 
     def _on_error(self, message: Message, error: KafkaError) -> None:
-        if error.code() in _UNREADABLE:
+        if error.code() in UNREADABLE:
             raise StopError(
                 f"Cannot read {self.topic}:{message.partition()} at offset {message.offset()} "
                 f"({error.str()}). Nothing is committed past it. Fix the partition's log, or "
@@ -216,11 +234,11 @@ class KafkaSource:
             )
         self._committer.on_client_error(error)
 
-    def _read_again(self, ledgers: list[Ledger], offset: int) -> bool:
+    def _read_again(self, ledgers: list[Ledger], offset: int) -> None:
         numbers = [self._membership.restart(ledger, offset).partition for ledger in ledgers]
         place = {"topic": self.topic, "partitions": numbers, "offset": offset}
-        _log.warning("The log went back or the topic is new; reading it again", extra=place)
-        return self._rewind(numbers)
+        _log.warning("The log went back; reading it again", extra=place)
+        self._rewind(numbers)
 
     def _count_deleted(self, ledger: Ledger, offset: int) -> None:
         """Most gaps are compaction or transaction markers. One below the log's start is not."""
@@ -238,9 +256,7 @@ class KafkaSource:
     def _watch_topic(self) -> None:
         ledgers, watch = self._membership.ledgers, self._watch
         watch.refresh(ledgers)
-        is_new = self._topic_id not in (None, watch.topic_id)
-        if not is_new or self._read_again(list(ledgers.values()), 0):
-            self._topic_id = watch.topic_id
+        self._membership.identity.refresh_in_background()
         for number, ledger in ledgers.items():
             end = max(self._watermarks(ledger)[1], watch.end_offsets.get(number, 0))
             lag = max(0, end - ledger.committed_offset)

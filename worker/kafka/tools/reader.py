@@ -10,7 +10,7 @@ from worker.delivery.records import Record
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster, explain, failure
 from worker.kafka.client.config import client_config
-from worker.kafka.client.records import to_record
+from worker.kafka.client.records import UNREADABLE, to_record
 from worker.settings.kafka import KafkaSettings
 
 _TIMEOUT_S = 30
@@ -102,6 +102,6 @@ def _next_event(consumer: Consumer) -> Record | int | None:
         return to_record(message)
     if error.code() == KafkaError._PARTITION_EOF:
         return message.partition()
-    if error.fatal() or error.code() in _TOPIC_GONE or explain(error):
+    if error.fatal() or error.code() in (*_TOPIC_GONE, *UNREADABLE) or explain(error):
         raise KafkaException(error)
     return None  # the client retries by itself

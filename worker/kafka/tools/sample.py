@@ -10,7 +10,10 @@ from worker.delivery.records import Record
 from worker.kafka.client import positions
 from worker.kafka.client.cluster import Cluster, failure
 from worker.kafka.client.config import client_config
+from worker.kafka.client.fetch_limits import fetch_properties
 from worker.kafka.client.records import to_record
+from worker.kafka.client.starts import Starts
+from worker.kafka.client.topic_identity import TopicIdentity
 from worker.settings import Settings
 
 _SILENCE_S = 15
@@ -30,11 +33,12 @@ def sample_records(settings: Settings, count: int) -> Sample:
         "enable.partition.eof": True,
         "auto.offset.reset": "earliest",
     }
-    config = client_config("consumer", settings.kafka, {"fetch.wait.max.ms": 20}, required)
+    defaults = fetch_properties(cluster) | {"fetch.wait.max.ms": 20}
+    config = client_config("consumer", settings.kafka, defaults, required)
     partitions = {topic: cluster.partitions(topic) for topic in settings.input_topics}
     with contextlib.closing(Consumer(config)) as consumer:
         try:
-            starts = _next_for_group(consumer, partitions, settings.run.start_from)
+            starts = _next_for_group(consumer, cluster, partitions, settings)
             if records := _read(consumer, starts, count):
                 return Sample(records, pending=True)
             return Sample(_read(consumer, _newest(consumer, partitions, count), count), False)
@@ -43,14 +47,14 @@ def sample_records(settings: Settings, count: int) -> Sample:
 
 
 def _next_for_group(
-    consumer: Consumer, partitions: dict[str, list[int]], start_from: str | int
+    consumer: Consumer, cluster: Cluster, partitions: dict[str, list[int]], settings: Settings
 ) -> list[TopicPartition]:
     places = []
     for topic, numbers in partitions.items():
-        offsets = positions.offsets_at(consumer, topic, numbers, start_from, _SILENCE_S)
-        stored = positions.committed(consumer, topic, numbers, _SILENCE_S)
-        offsets |= {number: commit_point.offset for number, commit_point in stored.items()}
-        places += [TopicPartition(topic, number, offset) for number, offset in offsets.items()]
+        identity = TopicIdentity(cluster, topic)
+        starts = Starts(cluster, identity, settings.kafka.group, settings.run.start_from)
+        stored, new = starts.read(consumer, numbers, _SILENCE_S)
+        places += [TopicPartition(topic, n, start.offset) for n, start in (stored | new).items()]
     return places
 
 

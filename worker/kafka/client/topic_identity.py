@@ -1,0 +1,87 @@
+"""Which topic a name stands for. One that is deleted and made again gets a new ID."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from confluent_kafka import KafkaException, TopicCollection, Uuid
+from confluent_kafka.admin import TopicDescription
+
+from worker.delivery.commit_point import Origin
+from worker.kafka.client.cluster import Cluster
+
+_BACKGROUND_TIMEOUT_S = 5
+_NO_ID = str(Uuid(0, 0))  # from brokers before Kafka 2.8
+
+
+class TopicIdentity:
+    """librdkafka reads on in the new topic at the old offset, and does not say so."""
+
+    def __init__(
+        self, cluster: Cluster, topic: str, on_replaced: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_replaced` runs on the thread that learns of it."""
+        self.topic = topic
+        self.topic_id: str | None = None  # None until the first answer
+        self.first_partitions = 0  # how many it had at the first answer
+        self._cluster = cluster
+        self._on_replaced = on_replaced
+        self._earlier_ids: set[str | None] = set()
+        self._lock = threading.Lock()
+        self._as_of_s = 0.0
+        self._background: tuple[Future[TopicDescription], float] | None = None
+
+    @property
+    def replaced(self) -> bool:
+        return bool(self._earlier_ids)
+
+    def origin(self) -> Origin:
+        return Origin(self._cluster.metadata.cluster_id, self.topic_id)
+
+    def differs_from(self, origin: Origin) -> bool:
+        """Offsets that were mirrored from another cluster name its topic, and still hold here."""
+        same_cluster = origin.cluster_id == self._cluster.metadata.cluster_id
+        ids = {origin.topic_id, self.topic_id} - {None, _NO_ID}
+        return same_cluster and len(ids) == 2
+
+    def refresh_in_background(self) -> None:
+        """Take the last answer if it has come, and ask again."""
+        if self._background:
+            if not self._background[0].done():
+                return
+            with contextlib.suppress(KafkaException):
+                self._learn(*self._background)
+        self._background = self._ask(_BACKGROUND_TIMEOUT_S)
+
+    def refresh(self, timeout_s: float) -> None:
+        """From any thread. Raises KafkaException if the topic is gone or Kafka is away."""
+        try:
+            self._learn(*self._ask(timeout_s / 2))
+        except KafkaException:
+            # The question goes to one broker until an answer from any names another.
+            self._cluster.admin.list_topics(self.topic, timeout_s / 4)
+            self._learn(*self._ask(timeout_s / 4))
+
+    def _ask(self, timeout_s: float) -> tuple[Future[TopicDescription], float]:
+        asked_s, topics = time.monotonic(), TopicCollection([self.topic])
+        answers = self._cluster.admin.describe_topics(topics, request_timeout=timeout_s)
+        return answers[self.topic], asked_s
+
+    def _learn(self, answer: Future[TopicDescription], asked_s: float) -> None:
+        description = answer.result()
+        topic_id = str(description.topic_id)
+        with self._lock:
+            # Answers can cross, and a broker can be behind the others.
+            if asked_s < self._as_of_s or topic_id in self._earlier_ids:
+                return
+            self._as_of_s, before = asked_s, self.topic_id
+            if before is None:
+                self.topic_id, self.first_partitions = topic_id, len(description.partitions)
+            elif before == _NO_ID:
+                self.topic_id = topic_id
+            elif topic_id not in (before, _NO_ID):
+                self._earlier_ids.add(before)
+                self.topic_id = topic_id
+                self._on_replaced()
