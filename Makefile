@@ -36,7 +36,8 @@ bench-install: | $(BIN)/uv
 
 model: install
 	$(BIN)/ticket-worker train examples/builtin/train.jsonl --out worker/models/builtin \
-		--name support-tickets --mode full --rank 48 --device cpu --threads 1
+		--name support-tickets --mode full --rank 48 --device cpu --threads 1 \
+		--cleaning-rules basic
 
 # `make kafka BROKERS=3` runs a cluster with replication 3.
 kafka:

@@ -16,10 +16,26 @@ from worker.delivery.records import Record, Ticket
 from worker.files import read_records
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
+from worker.settings.cleaning import FOR_NEW_MODELS
 from worker.settings.messages import MessageSettings
+from worker.text.email.marks import may_have_marks
+from worker.text.email.rules import EmailRules
 
 _MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")
 _PREDICTION = Prediction([("billing", 0.97), ("account", 0.02), ("returns", 0.01)])
+_MAIL = """Hello,
+
+{}
+
+Kind regards,
+Name Surname
+Tel +44 20 7946 0000
+
+This email and any attachments are confidential. If you are not the intended recipient, delete it.
+
+On Mon, 4 May 2026 at 09:14, Support <help@shop.example> wrote:
+> Thank you for your order. It is on its way, and should arrive on Friday.
+"""
 
 
 def best_us(work: Callable[[Any], object], items: Sequence[Any], repeats: int = 15) -> float:
@@ -43,10 +59,15 @@ def main() -> None:
     tickets: list[Any] = [decode(value) for value in values]
     as_html = [orjson.dumps({"id": t.id, "text": f"<div><p>{t.text}</p></div>"}) for t in tickets]
     writer, record = LabelWriter(settings), Record("tickets", 0, 0, 0, None, None)
+    clean, texts = EmailRules(FOR_NEW_MODELS).clean, [ticket.text for ticket in tickets]
+    unmarked = [text for text in texts if not may_have_marks(text)]
     timings_us = {
         "orjson.loads alone": best_us(orjson.loads, values),
         "decode": best_us(decode, values),
         "decode HTML": best_us(decode, as_html),
+        "email-1, no marks": best_us(clean, unmarked),
+        "email-1, all": best_us(clean, texts),
+        "email-1, in a mail": best_us(clean, [_MAIL.format(text) for text in texts], repeats=3),
         "write a label": best_us(
             lambda ticket: writer.label("labels", record, ticket, _PREDICTION, False, _MODEL),
             tickets,
@@ -54,6 +75,7 @@ def main() -> None:
     }
     for name, us in timings_us.items():
         print(f"{name:<20}{us:7.2f} us{us / timings_us['orjson.loads alone']:7.1f}x")
+    print(f"{len(unmarked):,} of {len(texts):,} tickets have no sign of a mark.")
 
 
 if __name__ == "__main__":

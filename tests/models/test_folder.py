@@ -15,7 +15,7 @@ from worker.models.checkpoint import open_checkpoint
 from worker.models.folder import MANIFEST_FILE, LowRank, Manifest, read_folder, write_folder
 from worker.models.model import open_model
 from worker.models.weights import HeadLayer
-from worker.settings.cleaning import Cleaning
+from worker.settings.cleaning import FOR_NEW_MODELS, Cleaning
 from worker.settings.model import ModelSettings
 
 MANIFEST = Manifest("mine", ("a", "b", "ç"), None, 48, normalize=True)
@@ -79,6 +79,7 @@ def test_the_digest_follows_all_that_changes_an_answer_and_nothing_else(write):
         {"temperature": 1.5},
         {"multi_label": True},
         {"cleaning": Cleaning(drop_quotes=True)},
+        {"cleaning": FOR_NEW_MODELS},
     ]
     digests = [read(write(**change)).digest for change in changes]
     assert len(set(digests)) == len(changes)
@@ -135,7 +136,8 @@ def test_a_folder_of_other_things_is_not_replaced(write, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2, "labels": {}}, "has format 2.*Upgrade"),
+        ({"format": 3, "labels": {}}, "has format 3.*Upgrade"),
+        ({"cleaning": {"rules": "email-9"}}, "email-9.*Upgrade"),
         ({"labels": ["a", "b"]}, "differ in number"),
         ({"labels": ["a", "a", "b"]}, "`labels`"),
         ({"temperature": 0}, "`temperature`"),
@@ -175,6 +177,15 @@ def test_a_cleaning_flag_overrides_the_folder_and_shows_in_the_digest(write):
     assert rules == [(False, True), (False, True), (True, True), (False, False)]
     assert models[0].digest == models[1].digest
     assert len({model.digest for model in models}) == 3
+
+
+def test_only_a_folder_with_the_basic_rules_is_left_open_to_releases_that_know_no_others(write):
+    old = json.loads((write() / MANIFEST_FILE).read_text())
+    assert (old["format"], old["cleaning"]) == (1, {"html": True, "drop_quotes": False})
+    flagged = open_model(ModelSettings(model=str(write()), cleaning_rules="email-1")).digest
+    path = write(cleaning=FOR_NEW_MODELS)
+    assert json.loads((path / MANIFEST_FILE).read_text())["format"] == 2
+    assert (read(path).cleaning, read(path).digest) == (FOR_NEW_MODELS, flagged)
 
 
 def test_a_folder_that_also_holds_other_files_is_not_replaced(write):

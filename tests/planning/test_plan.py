@@ -125,7 +125,7 @@ def command(tmp_path):
 
 def test_plan_writes_json_a_config_for_run_and_a_page(command, tmp_path, capsys):
     config, page = tmp_path / "plan.toml", tmp_path / "plan.html"
-    outputs = ["--out", str(config), "--page", str(page), "--json"]
+    outputs = ["--out", str(config), "--page", str(page), "--json", "--cleaning-rules", "email-1"]
     assert main([*command, "--latency-budget-ms", "300", "--scale", "2", *outputs]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["version"], result["tickets"], result["mean_tokens"]) == (1, 3600, 90)
@@ -133,6 +133,7 @@ def test_plan_writes_json_a_config_for_run_and_a_page(command, tmp_path, capsys)
     assert [hour["start"] for hour in result["plan"]["hours"]] == ["09:00"]
     written = load_settings({}, config_path=str(config))
     assert written.model.expect_digest == profile_of().subject.digest
+    assert written.model.cleaning_rules == "email-1"
     batching = written.batching
     assert result["plan"]["settings"].items() <= vars(batching).items()
     assert batching.latency_budget_ms == 300

@@ -31,7 +31,7 @@ def contents(folder):
 
 def test_from_an_export_to_labels_on_real_weights(cli, write_rows, short_tickets, tmp_path):
     export, model = write_rows(short_tickets[::2]), tmp_path / "desk"
-    status, out, _ = cli("train", export, "--out", model, "--drop-quotes")
+    status, out, _ = cli("train", export, "--out", model)
     manifest = read_folder(model).manifest
     assert status == 0
     assert "Fitted 3 classes to 60 tickets" in out
@@ -40,16 +40,16 @@ def test_from_an_export_to_labels_on_real_weights(cli, write_rows, short_tickets
     stored = b"".join(contents(model).values())
     assert not [row for row in short_tickets if row["text"].encode() in stored]
 
-    # Without the flag, the model's own rule must drop the quote.
+    # With no flag, the model's own rule must drop the quote.
     quote = (
         "\n\nOn 3 May 2026, Sam wrote:\n> " + "Your parcel is with the courier for delivery. " * 5
     )
     unseen = short_tickets[1::2]
     file = write_rows([*unseen, {"text": "I was charged twice" + quote}])
-    status, out, _ = cli("classify", file, "--model", model)
-    *labels, last = [json.loads(line)["label"] for line in out.splitlines()]
-    assert sum(label == row["label"] for label, row in zip(labels, unseen, strict=True)) >= 54
-    assert last == "billing"
+    status, out, _ = cli("classify", file, "--model", model, "--show-text")
+    *labels, last = map(json.loads, out.splitlines())
+    assert sum(x["label"] == row["label"] for x, row in zip(labels, unseen, strict=True)) >= 54
+    assert (last["label"], last["text"]) == ("billing", "I was charged twice")
 
 
 @pytest.mark.parametrize(

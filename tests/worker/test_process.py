@@ -122,7 +122,12 @@ def test_a_dry_run_counts_reasons_and_leaves_no_trace(rig, capsys, monkeypatch):
         "2  dead letter missing_text\n       1  dead letter invalid_json" in capsys.readouterr().out
     )
     assert main(["run", *rig.flags(dry_run=3, text_field="body")]) == 0
-    assert f"2  label {label_of('words')}" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert f"2  label {label_of('words')}" in out
+    assert "words" not in out
+    assert main(["run", *rig.flags(dry_run=3, text_field="body"), "--show-text"]) == 0
+    assert capsys.readouterr().out.count("\n    words\n") == 2
+    assert main(["run", *rig.flags(), "--show-text"]) == 2
     assert (rig.output(), rig.dead_letters(), rig.commit_point()) == ([], [], None)
     groups = AdminClient({"bootstrap.servers": rig.brokers})
     assert rig.kafka.group not in [g.group_id for g in groups.list_consumer_groups().result().valid]

@@ -32,6 +32,11 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input.")
+    parser.add_argument(
+        "--show-text",
+        action="store_true",
+        help="Add `text` to each label: the ticket after cleaning, as the model got it.",
+    )
 
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
@@ -49,7 +54,10 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         task = bar.add_task("Labelling", total=None, visible=not sys.stdout.isatty())
 
         def emit(record: Record, job: Job) -> None:
-            sys.stdout.buffer.write(_line(writer, record.offset, job) + b"\n")
+            line = _line(writer, record.offset, job)
+            if args.show_text and isinstance(job.content, Ticket):
+                line = b'%b,"text":%b}' % (line[:-1], orjson.dumps(job.content.text))
+            sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
             if isinstance(job.content, Rejection):
                 refused[job.content.reason] += 1

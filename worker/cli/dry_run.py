@@ -15,7 +15,7 @@ from worker.settings import Settings
 Preview = tuple[Record, Decoded | None, Prediction | None]
 
 
-def dry_run(settings: Settings, count: int) -> int:
+def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
     sample = sample_records(settings, count)
     if not sample.records:
         print(f"There are no records in {', '.join(settings.input_topics)}.")
@@ -27,6 +27,9 @@ def dry_run(settings: Settings, count: int) -> int:
         kind, detail = _describe(content, prediction)
         counts[kind] += 1
         print(one_line(f"{record.topic}:{record.partition}:{record.offset} {kind}: {detail}", 600))
+        if show_text and isinstance(content, Ticket):
+            for line in filter(None, content.text.splitlines()):
+                print(f"    {one_line(line, len(line))}")
     print(f"\n{len(sample.records)} records; nothing was joined, produced or committed.")
     for kind, number in counts.most_common():
         print(f"{number:>8}  {one_line(kind)}")

@@ -20,10 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Show what would happen to N real records. Joins, produces and commits nothing.",
     )
+    parser.add_argument(
+        "--show-text",
+        action="store_true",
+        help="With --dry-run, print each ticket after cleaning, as the model got it.",
+    )
 
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.dry_run is None:
+        if args.show_text:
+            raise UsageError("--show-text needs --dry-run: the worker never prints tickets.")
         # Held back through the slow imports, until `serve` can answer them.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
@@ -39,6 +46,6 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     if settings.run.skip or settings.run.until is not None:
         raise UsageError("--dry-run reads the next N records. Drop --skip and --until.")
     try:
-        return dry_run(settings, args.dry_run)
+        return dry_run(settings, args.dry_run, show_text=args.show_text)
     except RetryError as error:
         raise StopError(str(error)) from None

@@ -11,6 +11,7 @@ from worker.cli.stages import StageProgress
 from worker.errors import UsageError
 from worker.reports.terminal import progress
 from worker.settings import Settings
+from worker.settings.cleaning import FOR_NEW_MODELS
 from worker.training.dataset import prepare
 from worker.training.examples import LabelledFile, describe_left_out
 from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     recipe, out = _recipe(args), Path(args.out).expanduser()
-    cleaning = settings.model.cleaning()
+    cleaning = settings.model.cleaning(FOR_NEW_MODELS)
     examples = LabelledFile(args.file, settings.messages, args.label_field).examples(cleaning)
     warn(describe_left_out(examples.left_out))
     data = prepare(examples.rows, recipe.seed)

@@ -12,10 +12,10 @@ from worker.messages.decode import Decoder
 from worker.samples import SAMPLE_TICKETS
 from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
-from worker.settings.model import ModelSettings
+from worker.settings.model import CLEANING_SETTINGS, ModelSettings
 
 MAX_SAMPLE = 20_000
-TOKEN_SETTINGS = ("model", "max_ticket_tokens", "html", "drop_quotes", "allow_pickle")
+TOKEN_SETTINGS = ("model", "max_ticket_tokens", *CLEANING_SETTINGS, "allow_pickle")
 
 
 class Encoder(Protocol):

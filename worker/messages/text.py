@@ -1,55 +1,69 @@
 """A ticket's text: found, checked, cleaned and joined."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from worker.messages import debezium, jsonvalue
 from worker.messages.paths import FieldPath, Matches, fields_found
 from worker.messages.refusal import RefusalError
-from worker.settings.cleaning import Cleaning
-from worker.text import cleaning
+from worker.settings.cleaning import Cleaning, RuleSet
+from worker.text.atlassian import atlassian_to_text
+from worker.text.basic import BasicRules
+from worker.text.email.rules import EmailRules
 
 # Anything but spaces, controls, and Unicode's default-ignorable code points.
 _find_visible = re.compile(
     r"[^\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
     r"\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e0fff]"
 ).search
+_RULE_SETS: dict[RuleSet, type[BasicRules | EmailRules]] = {
+    "basic": BasicRules,
+    "email-1": EmailRules,
+}
+
+# From a field's text, the ticket's first field, and whether the text is known not to be HTML.
+Clean = Callable[[str, str, bool], str]
 
 
 class TextReader:
-    def __init__(self, paths: list[FieldPath], rules: Cleaning) -> None:
+    def __init__(self, paths: list[FieldPath], cleaning: Cleaning) -> None:
         self._paths = paths
-        self._html = rules.html
-        self._drop_quotes = rules.drop_quotes
+        self._drop_quotes = cleaning.drop_quotes
+        rules = _RULE_SETS[cleaning.rules](cleaning)
+        # A ticket that is nothing but a signature or a link is read as it is, not refused.
+        self._attempts: tuple[Clean, Clean] = (rules.clean, rules.visible)
 
     def read(self, document: dict[str, Any]) -> str:
-        parts = []
-        for path in self._paths:
-            found = path.find(document)
-            if found is not None and _find_visible(text := self._clean(found, path)):
-                parts.append(text)
-        if not parts:
-            raise self._missing(document)
-        return "\n".join(parts)
+        for clean in self._attempts:
+            parts, subject = [], ""
+            for path in self._paths:
+                found = path.find(document)
+                if found is None:
+                    continue
+                if _find_visible(text := self._text(found, path, clean, subject)):
+                    parts.append(text)
+                if not subject and type(found) is str:
+                    subject = found
+            if parts:
+                return "\n".join(parts)
+        raise self._missing(document)
 
-    def _clean(self, found: Any, path: FieldPath) -> str:
+    def _text(self, found: Any, path: FieldPath, clean: Clean, subject: str) -> str:
         if type(found) is not str:
-            return self._clean_structure(found, path)
+            return self._text_of_structure(found, path, clean, subject)
         if found == debezium.UNAVAILABLE:
             detail = f"Debezium left {path} out of this update; set REPLICA IDENTITY FULL."
             raise RefusalError("invalid_text", detail)
         text = found if found.isascii() else jsonvalue.without_surrogates(found)
-        if self._html and "<" in text and cleaning.looks_like_html(text):
-            text = cleaning.html_to_text(text, mark_quotes=self._drop_quotes)
-        return cleaning.without_quotes(text) if self._drop_quotes else text
+        return clean(text, subject, False)
 
-    def _clean_structure(self, found: Any, path: FieldPath) -> str:
+    def _text_of_structure(self, found: Any, path: FieldPath, clean: Clean, subject: str) -> str:
         if isinstance(found, Matches):
-            return "\n".join(self._clean(item, path) for item in found)
+            return "\n".join(self._text(item, path, clean, subject) for item in found)
         if isinstance(found, dict) and found.get("type") == "doc":
-            text = cleaning.atlassian_to_text(found, mark_quotes=self._drop_quotes)
-            text = jsonvalue.without_surrogates(text)
-            return cleaning.without_quotes(text) if self._drop_quotes else text
+            text = atlassian_to_text(found, mark_quotes=self._drop_quotes)
+            return clean(jsonvalue.without_surrogates(text), subject, True)
         inside = f" (fields within: {fields_found(found)})" if isinstance(found, dict) else ""
         detail = (
             f"The field {path} is {jsonvalue.kind_of(found)}; send a string, or point "

@@ -20,9 +20,9 @@ from worker.errors import StopError, UsageError
 from worker.models.atomic import replacing_folder
 from worker.models.files import read_json, read_tensors
 from worker.models.weights import Activation, Head, HeadLayer, Pooling
-from worker.settings.cleaning import Cleaning
+from worker.settings.cleaning import Cleaning, RuleSet
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `cleaning.rules`
 MANIFEST_FILE = "ticket-model.json"
 HEAD_FILE = "head.safetensors"
 DELTA_FILE = "delta.safetensors"
@@ -96,7 +96,10 @@ def write_folder(
     The delta is stored in the type that it has, so half precision halves it.
     """
     check_writable(path)
-    document = {"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    # The oldest format that holds it, so that an older release reads all that it can read rightly.
+    version = 1 if manifest.cleaning.rules == "basic" else FORMAT_VERSION
+    document = {"format": version, **dataclasses.asdict(manifest)}
+    document["cleaning"] = manifest.cleaning.stored()
     document["head_activations"] = [layer.activation for layer in head_layers]
     document["delta"] = bool(delta)
     head = {
@@ -139,6 +142,11 @@ def read_folder(path: Path) -> ModelFolder:
         raise StopError(
             f"The model in {path} is damaged: {cause}. Copy or train it again."
         ) from None
+    if manifest.cleaning.rules not in get_args(RuleSet):
+        raise StopError(
+            f"The model in {path} needs the cleaning rules {manifest.cleaning.rules!r}, which this "
+            "release lacks. Upgrade ticket-worker."
+        )
     return ModelFolder(manifest, Head(manifest.pooling, manifest.normalize, layers), delta)
 
 
@@ -160,7 +168,7 @@ def _is_list_of(value: Any, holds: Callable[[Any], bool]) -> bool:
 
 
 _RULES: dict[str, Callable[[Any], bool]] = {
-    "format": lambda value: value == FORMAT_VERSION,
+    "format": lambda value: value in range(1, FORMAT_VERSION + 1),
     "name": lambda value: isinstance(value, str) and bool(value),
     "labels": lambda value: (
         _is_list_of(value, lambda label: isinstance(label, str)) and len(set(value)) == len(value)
@@ -172,7 +180,8 @@ _RULES: dict[str, Callable[[Any], bool]] = {
     "temperature": lambda value: type(value) in (int, float) and 0 < value < float("inf"),
     "multi_label": lambda value: isinstance(value, bool),
     "cleaning": lambda value: (
-        isinstance(value, dict) and all(isinstance(rule, bool) for rule in value.values())
+        isinstance(value, dict)
+        and all(isinstance(rule, str if key == "rules" else bool) for key, rule in value.items())
     ),
     "head_activations": lambda value: _is_list_of(value, get_args(Activation).__contains__),
 }

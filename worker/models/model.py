@@ -66,8 +66,7 @@ class Model:
             "labels": self.labels,
             "temperature": float(self.scoring.temperature),
             "multi_label": self.scoring.multi_label,
-            # Only rules that are on, so that a rule added later leaves today's digests alone.
-            "cleaning": sorted(k for k, on in dataclasses.asdict(self.cleaning).items() if on),
+            "cleaning": self.cleaning.in_force(),
         }
         if head := self.head:
             facts["head"] = [head.pooling, head.normalize, [x.activation for x in head.layers]]

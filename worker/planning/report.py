@@ -10,7 +10,7 @@ from worker.planning.plan import Option, Plan
 from worker.planning.replica_capacity import ReplicaCapacity
 from worker.reports.table import Table
 from worker.settings import Settings
-from worker.settings.model import ENGINES
+from worker.settings.model import CLEANING_SETTINGS, ENGINES
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -33,8 +33,7 @@ def as_config(plan: Plan, settings: Settings) -> str:
     values = {
         "model": settings.model.model,
         "max_ticket_tokens": settings.model.max_ticket_tokens,
-        "html": settings.model.html,
-        "drop_quotes": settings.model.drop_quotes,
+        **{name: getattr(settings.model, name) for name in CLEANING_SETTINGS},
         # A profile names its model only by this, so without it the file could run another.
         "expect_digest": subject.digest,
         # Other names belong to an engine that `auto` fell back to, or to a user's own.

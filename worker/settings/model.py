@@ -2,9 +2,10 @@ import re
 from dataclasses import dataclass
 
 from worker.errors import UsageError
-from worker.settings.cleaning import Cleaning
+from worker.settings.cleaning import Cleaning, RuleSet
 from worker.settings.declare import setting
 
+CLEANING_SETTINGS = ("cleaning_rules", "html", "drop_quotes")
 ENGINES = (
     "auto",
     "packed-int8",
@@ -60,11 +61,17 @@ class ModelSettings:
     max_ticket_tokens: int | None = setting(
         None, "Cut a ticket to this many tokens. Default: the model's token limit.", minimum=8
     )
+    cleaning_rules: RuleSet | None = setting(  # noqa: RUF009
+        None,
+        "`email-1` reads only the sender's words: no thread, signature or footer. `basic` only "
+        "converts HTML. Default: as the model was trained, or else `basic`; `email-1` for `train`.",
+    )
     html: bool | None = setting(
         None, "Turn HTML into text. Default: as the model was trained, or else on."
     )
     drop_quotes: bool | None = setting(
-        None, "Drop quoted replies. Default: as the model was trained, or else off."
+        None,
+        "Drop quoted replies. Default: as the model was trained, or else on only under `email-1`.",
     )
     top_k: int = setting(3, "How many of the best classes a label lists.", minimum=1)
     expect_digest: str | None = setting(
@@ -76,10 +83,13 @@ class ModelSettings:
 
     def cleaning(self, trained_with: Cleaning | None = None) -> Cleaning:
         """A model's own rules, or the usual ones, except where these settings say otherwise."""
-        rules = trained_with or Cleaning()
+        own = trained_with or Cleaning()
+        rules = self.cleaning_rules or own.rules
+        drop_quotes = own.drop_quotes if rules == own.rules else rules != "basic"
         return Cleaning(
-            rules.html if self.html is None else self.html,
-            rules.drop_quotes if self.drop_quotes is None else self.drop_quotes,
+            own.html if self.html is None else self.html,
+            drop_quotes if self.drop_quotes is None else self.drop_quotes,
+            rules,
         )
 
     def token_limit(self, limit: int) -> int:

@@ -1,1 +1,1 @@
-"""HTML and quoted replies, taken out of a ticket's text."""
+"""From a ticket's text to the words that the model reads."""

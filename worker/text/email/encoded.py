@@ -1,0 +1,70 @@
+"""Text that is not meant for people: encoded subjects, tracking links, blobs and references."""
+
+import re
+from email.errors import HeaderParseError
+from email.header import decode_header
+
+_WORD = r"=\?[\w.:*-]{1,40}+\?[bBqQ]\?[!->@-~]{0,1000}+\?="
+_ENCODED_WORDS = re.compile(rf"{_WORD}(?:\s{{0,8}}+{_WORD}){{0,20}}", re.ASCII)
+# Mail clients label these encodings with the name of a subset.
+_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "iso-8859-1": "cp1252"}
+
+_LINK = re.compile(r"(<?)(https?://[!#-'*-;=?-Z\\^-~]++)(>?)")
+_TRACKING = re.compile(
+    r"[?&](?:utm_|gclid|fbclid|mc_eid|mkt_tok|_hsenc|upn=)|safelinks\.protection|urldefense\."
+    r"|//(?:clicks?|links?|trk|track|email)\.|/(?:ls|wf|track)/click|list-manage\.com|sendgrid\.net"
+    r"|aka\.ms/|[A-Za-z0-9%]{32}"
+)
+_BLOB = re.compile(
+    r"(?<![\w+/-])[\w+/-]{60,}+={0,2}(?:\n(?:[\w+/]{2,}+={1,2}|(?=[A-Za-z]*+[\d+/])[\w+/]{12,}+)$)?",
+    re.ASCII | re.MULTILINE,
+)
+_REFERENCES = re.compile(
+    r"[\[<](?:cid|image|mailto|tel):[^\[\]<>\n]{1,200}+[\]>]"
+    r"|data:[\w/+.-]{1,60}+;base64,"
+    r"|Content-Transfer-Encoding: base64|Content-Disposition: (?:attachment|inline);.*"
+    r"|-----(?:BEGIN|END) [A-Z ]{3,40}+-----"
+    r"|Ref:MSG\d\w*+"  # ServiceNow
+    r"|(?:\[ ?)?(?:ref:[_!]00D[\w.!]{1,60}+:ref|thread::[\w-]{1,60}+::)(?: ?\])?"  # Salesforce
+    r"|\n\[[A-Z\d]{6}-[A-Z\d]{4,5}\]"  # Zendesk
+)
+
+
+def with_words_decoded(text: str) -> str:
+    """RFC 2047. A word that cannot be decoded stays."""
+    return _ENCODED_WORDS.sub(_decoded, text) if "=?" in text else text
+
+
+def without_machine_text(text: str) -> str:
+    if "://" in text:
+        text = _LINK.sub(_unless_tracking, text)
+    if ":" in text or "[" in text or "-----" in text:
+        text = _REFERENCES.sub("", text)
+    if max(map(len, text.split()), default=0) >= 60:
+        text = _BLOB.sub(_unless_blob, text)
+    return text
+
+
+def _decoded(found: re.Match[str]) -> str:
+    pieces = []
+    try:
+        for data, label in decode_header(found[0]):
+            charset = (label or "ascii").partition("*")[0]
+            pieces.append(data.decode(_SUPERSETS.get(charset, charset), "replace"))
+    except (HeaderParseError, LookupError, ValueError):
+        return found[0]
+    return "".join(pieces).encode(errors="replace").decode()  # UTF-7 can hold unpaired surrogates
+
+
+def _unless_tracking(link: re.Match[str]) -> str:
+    # Mail clients write a link's target in angle brackets after its text.
+    return "" if (link[1] and link[3]) or _TRACKING.search(link[2]) else link[0]
+
+
+def _unless_blob(found: re.Match[str]) -> str:
+    """A path, a long identifier and words run together are not blobs."""
+    run = found[0]
+    lower, upper = sum(map(str.islower, run)), sum(map(str.isupper, run))
+    is_one_case = max(lower, upper) > 0.7 * len(run) and len(set(run)) > 8
+    has_parts = sum(map(run.count, "/_-")) * 8 > len(run)
+    return run if is_one_case or has_parts else ""

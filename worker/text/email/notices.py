@@ -1,0 +1,97 @@
+"""Legal footers and "external sender" banners, which are taken out a sentence at a time."""
+
+import re
+from collections.abc import Iterator
+
+from worker.text.email import phrases
+from worker.text.email.lines import DECORATION, PUNCTUATION, any_of, folded, is_personal
+
+# A full stop within "No. 123" or "Ltd. and" ends nothing, and nor does a wrapped line.
+_SENTENCE = re.compile(
+    r"(?:[^.!?。！？\n]++|[.!?](?!\s)|\.(?= [a-z\d])|\n(?=[a-zà-ÿ])(?<=[^\n]{50}\n))*+"
+    r"[.!?。！？]?\s*+"
+)
+_LABEL = rf"(?:{any_of(phrases.HEADINGS)}\W{{1,4}})?{any_of(phrases.EXTERNAL)}"
+_EXTERNAL_TAG = re.compile(
+    rf"^[ ⚠\ufe0f]*+(?:[\[(*<【]{{1,4}}+ ?{_LABEL} ?[\])*>】]{{1,4}}+:?"
+    rf"|{_LABEL}(?::|[.!] |[.! ]*+$)) *+",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LEAD_IN = re.compile(rf"\W*+(?:{any_of(phrases.HEADINGS)}\W++)?(?:please |bitte |por favor,? )?")
+_OWN_MATTER = re.compile(
+    r"\b(?:is to (?:report|inform|notify|request|ask)|your (?:e-?mails?|footer|app) (?:says?|has)"
+    r"|we (?:need|want|would|were|got|received|can't)|our (?:account|order|invoice|users|staff))"
+    r"|[\"“„«].{20}"
+)
+_HEADINGS = frozenset(phrases.HEADINGS)
+_MAX_SENTENCE_CHARS = 800
+
+
+class _Phrases:
+    """Those of a list that a text holds. An ASCII text is searched only for ASCII ones."""
+
+    def __init__(self, choices: tuple[str, ...]) -> None:
+        self._all = choices
+        self._ascii = tuple(filter(str.isascii, choices))
+
+    def within(self, text: str) -> list[str]:
+        return list(filter(text.__contains__, self._ascii if text.isascii() else self._all))
+
+
+_NOTICES = _Phrases(phrases.NOTICES)
+_THIS_MESSAGE = _Phrases(phrases.THIS_MESSAGE)
+_ABOUT_THIS_MESSAGE = _Phrases(phrases.ABOUT_THIS_MESSAGE)
+_CONFIDENTIAL = _Phrases(phrases.CONFIDENTIAL)
+_LEGAL_TERMS = _Phrases(phrases.LEGAL_TERMS)
+_BANNER_TERMS = _Phrases(phrases.BANNER_TERMS)
+
+
+def without_external_tag(text: str) -> str:
+    return _EXTERNAL_TAG.sub("", text[:200]) + text[200:]
+
+
+def without_notices(text: str) -> str:
+    return "".join(_sentences_to_keep(text))
+
+
+def _sentences_to_keep(text: str) -> Iterator[str]:
+    heading = ""  # held back until the next sentence shows what it heads
+    follows_words = False
+    terms, needed = _LEGAL_TERMS, 0  # after a notice: how many of which terms continue it
+    for sentence in _SENTENCE.findall(text):
+        plain = folded(sentence)
+        if plain.strip(DECORATION + PUNCTUATION) in _HEADINGS:
+            yield heading
+            heading = sentence
+            continue
+        if not any(map(str.isalpha, plain)):
+            yield sentence
+            continue
+        is_notice = 8 <= len(plain) <= _MAX_SENTENCE_CHARS and (
+            _is_notice(plain, follows_words) or 0 < needed <= len(terms.within(plain))
+        )
+        if is_notice and not is_personal(sentence) and not _OWN_MATTER.search(plain):
+            breaks = sentence[len(sentence.rstrip()) :].count("\n")
+            yield "\n" * breaks
+            # The line below a banner is the request, however it is worded.
+            if follows_words:
+                terms, needed = _LEGAL_TERMS, 2 if breaks > 1 else 1
+            else:
+                terms, needed = _BANNER_TERMS, 0 if breaks else 1
+        else:
+            yield heading + sentence
+            follows_words, needed = True, 0
+        heading = ""
+    yield heading
+
+
+def _is_notice(plain: str, follows_words: bool) -> bool:
+    lead_in = _LEAD_IN.match(plain)
+    if plain.startswith(phrases.NOTICE_OPENINGS, lead_in.end() if lead_in else 0):
+        return True
+    if _THIS_MESSAGE.within(plain) and (
+        _ABOUT_THIS_MESSAGE.within(plain)
+        or (_CONFIDENTIAL.within(plain) and len(_LEGAL_TERMS.within(plain)) >= 3 - follows_words)
+    ):
+        return True
+    return len(plain) > 40 and bool(_NOTICES.within(plain))

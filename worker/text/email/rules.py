@@ -1,0 +1,81 @@
+"""The order of the rules."""
+
+import re
+
+from worker.settings.cleaning import Cleaning
+from worker.text.email import phrases, thread
+from worker.text.email.courtesies import without_courtesies
+from worker.text.email.encoded import with_words_decoded, without_machine_text
+from worker.text.email.html import html_to_text
+from worker.text.email.lines import DECORATION, any_of
+from worker.text.email.marks import SUBJECT_PREFIXES, may_have_marks
+from worker.text.email.notices import without_external_tag, without_notices
+
+_MAX_MESSAGES = 5  # of forwards within forwards
+_INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u202a-\u202e\u034f\ufeff]")
+_FORWARDS = re.compile(
+    rf"(?:\[[^\]]{{1,30}}\] ?)?(?:{any_of(phrases.FORWARD_PREFIXES)}|i) ?[:：]", re.IGNORECASE
+)
+_BLANK_LINES = re.compile(r"\n{3,}")
+
+
+class EmailRules:
+    def __init__(self, cleaning: Cleaning) -> None:
+        self._html = cleaning.html
+        self._drop_quotes = cleaning.drop_quotes
+
+    def clean(self, text: str, subject: str = "", is_plain: bool = False) -> str:
+        """The sender's words. There may be none."""
+        if not may_have_marks(text):
+            return text
+        text = without_external_tag(without_machine_text(self.visible(text, subject, is_plain)))
+        if "\n" not in text:
+            text = _without_prefixes(text)
+        if self._drop_quotes:
+            is_forward = bool(_FORWARDS.match(with_words_decoded(subject[:300])))
+            text = _newest_words(text, is_forward)
+        else:
+            text = _words(text)
+        return _BLANK_LINES.sub("\n\n", text)
+
+    def visible(self, text: str, subject: str = "", is_plain: bool = False) -> str:
+        """All that a reader would see."""
+        if self._html and "<" in text and not is_plain:
+            text = html_to_text(text, mark_quotes=self._drop_quotes)
+        text = with_words_decoded(text)
+        if not text.isascii():
+            text = _INVISIBLE.sub("", text).replace("\xa0", " ").replace("\u202f", " ")
+        return "\n".join(map(str.rstrip, text.splitlines())).strip("\n")
+
+
+def _newest_words(text: str, is_forward: bool) -> str:
+    """With those of the earlier message, as long as the newer one only passes it on."""
+    found = []
+    for remaining in reversed(range(_MAX_MESSAGES)):
+        message = thread.split_message(text)
+        own = _words("\n".join(message.own))
+        found.append(own)
+        if not message.earlier and not message.earlier_subject:
+            break
+        if not (is_forward or message.presents_earlier or thread.only_points_below(own)):
+            break
+        subject = message.earlier_subject
+        is_forward = bool(_FORWARDS.match(subject))
+        found.append(_without_prefixes(subject))
+        text = "\n".join(message.earlier)
+        if not remaining:
+            found.append(text)
+    return "\n".join(filter(None, found))
+
+
+def _without_prefixes(subject: str) -> str:
+    prefixes = SUBJECT_PREFIXES.match(subject)
+    return without_external_tag(subject[prefixes.end() :]) if prefixes else subject
+
+
+def _words(text: str) -> str:
+    text = without_courtesies(without_notices(without_external_tag(text)))
+    lines = text.split("\n")
+    while lines and not lines[-1].strip(DECORATION):
+        lines.pop()
+    return "\n".join(lines)
