@@ -1,4 +1,4 @@
-"""What reading a ticket and writing its label cost, against parsing its JSON alone.
+"""What reading a ticket costs, against parsing its JSON alone.
 
 python -m benchmarks.decoding TICKETS.jsonl
 """
@@ -11,18 +11,14 @@ from typing import Any
 
 import orjson
 
-from worker.delivery.model import ModelIdentity, Prediction
-from worker.delivery.records import Record, Ticket
+from worker.delivery.records import Ticket
 from worker.files import read_records
 from worker.messages.decode import Decoder
-from worker.messages.labels import LabelWriter
 from worker.settings.cleaning import FOR_NEW_MODELS
 from worker.settings.messages import MessageSettings
 from worker.text.email.marks import may_have_marks
 from worker.text.email.rules import EmailRules
 
-_MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")
-_PREDICTION = Prediction([("billing", 0.97), ("account", 0.02), ("returns", 0.01)])
 _MAIL = """Hello,
 
 {}
@@ -55,23 +51,20 @@ def main() -> None:
     settings = MessageSettings()
     values = [found.value for found in read_records(parser.parse_args().tickets, settings)]
     decode = partial(Decoder(settings).decode, None)
+    decode_all = Decoder(settings).decode_all
     values = [value for value in values if isinstance(decode(value), Ticket)]
     tickets: list[Any] = [decode(value) for value in values]
     as_html = [orjson.dumps({"id": t.id, "text": f"<div><p>{t.text}</p></div>"}) for t in tickets]
-    writer, record = LabelWriter(settings), Record("tickets", 0, 0, 0, None, None)
     clean, texts = EmailRules(FOR_NEW_MODELS).clean, [ticket.text for ticket in tickets]
     unmarked = [text for text in texts if not may_have_marks(text)]
     timings_us = {
         "orjson.loads alone": best_us(orjson.loads, values),
         "decode": best_us(decode, values),
+        "decode a chunk": best_us(lambda chunk: decode_all(chunk, chunk), [values]) / len(values),
         "decode HTML": best_us(decode, as_html),
         "email-1, no marks": best_us(clean, unmarked),
         "email-1, all": best_us(clean, texts),
         "email-1, in a mail": best_us(clean, [_MAIL.format(text) for text in texts], repeats=3),
-        "write a label": best_us(
-            lambda ticket: writer.label("labels", record, ticket, _PREDICTION, False, _MODEL),
-            tickets,
-        ),
     }
     for name, us in timings_us.items():
         print(f"{name:<20}{us:7.2f} us{us / timings_us['orjson.loads alone']:7.1f}x")

@@ -6,10 +6,9 @@ from typing import Any
 
 import orjson
 
-from worker.app.local import label_records
+from worker.app.local import Result, label_records
 from worker.app.reload import load_model
 from worker.app.service import Worker
-from worker.delivery.job import Job
 from worker.delivery.model import ModelIdentity
 from worker.delivery.records import Record, Rejection
 from worker.errors import StopError, UsageError
@@ -74,17 +73,20 @@ class TextClassifier:
         records = (Record("", 0, n, None, b"text", _as_ticket(t)) for n, t in enumerate(texts))
         results: list[Label | Refused] = []
         label_records(
-            records, self._settings, self._model, lambda _, job: results.append(self._result(job))
+            records,
+            self._settings,
+            self._model,
+            lambda _, found: results.append(self._result(found)),
         )
         return results
 
-    def _result(self, job: Job) -> Label | Refused:
-        if isinstance(job.content, Rejection):
-            return Refused(job.content.reason, job.content.detail)
-        assert job.prediction and job.encoded
-        top, labels = job.prediction
+    def _result(self, result: Result) -> Label | Refused:
+        if isinstance(result.content, Rejection):
+            return Refused(result.content.reason, result.content.detail)
+        assert result.prediction
+        top, labels = result.prediction
         doubtful = top[0][1] < self._settings.messages.min_confidence
-        return Label(*top[0], top, doubtful, job.encoded.truncated, labels)
+        return Label(*top[0], top, doubtful, result.truncated, labels)
 
 
 def classify(texts: Iterable[str], **settings: Any) -> list[Label | Refused]:

@@ -19,6 +19,21 @@ class Item:
     lane: str = "default"
     deadline_s: float | None = None
 
+    @property
+    def lengths(self):
+        return [self.tokens]
+
+
+@dataclass(eq=False)
+class Group:
+    lengths: list[int]
+    arrived_s = 0
+    lane = "default"
+    deadline_s = None
+
+    def split(self, count):
+        return Group(self.lengths[:count]), Group(self.lengths[count:])
+
 
 def filled(items, size=4, tokens=1000, wait_ms=100, pads=True, lanes=LANES[1:]):
     scheduler = Scheduler(Limits(size, tokens, wait_ms, pads), lanes)
@@ -28,7 +43,7 @@ def filled(items, size=4, tokens=1000, wait_ms=100, pads=True, lanes=LANES[1:]):
 
 
 def lengths(batch):
-    return [item.tokens for item in batch.tickets]
+    return [item.tokens for item in batch.jobs]
 
 
 def test_a_lone_ticket_waits_until_its_age():
@@ -42,7 +57,7 @@ def test_a_lone_ticket_waits_until_its_age():
 @pytest.mark.parametrize(("tokens", "reason", "size"), [(10, "size", 4), (400, "tokens", 2)])
 def test_a_full_bucket_goes_at_once(tokens, reason, size):
     batch = filled([Item(tokens) for _ in range(size + 1)]).next_batch(0)
-    assert (batch.reason, len(batch.tickets)) == (reason, size)
+    assert (batch.reason, batch.size) == (reason, size)
 
 
 def test_only_an_engine_without_padding_mixes_lengths():
@@ -95,7 +110,18 @@ def test_every_ticket_leaves_once_within_the_limits(sizes, size, tokens, pads):
     items = [Item(n) for n in sizes]
     scheduler, taken = filled(items, size, tokens, pads=pads), []
     while batch := scheduler.next_batch(1):
-        assert len(batch.tickets) <= size
-        assert len(batch.tickets) == 1 or batch.processed_tokens(pads) <= tokens
-        taken += batch.tickets
+        assert batch.size <= size
+        assert batch.size == 1 or batch.processed_tokens(pads) <= tokens
+        taken += batch.jobs
     assert Counter(taken) == Counter(items)
+
+
+@given(
+    st.lists(st.integers(33, 64), min_size=1), st.integers(1, 9), st.integers(1, 400), st.booleans()
+)
+def test_a_job_of_many_tickets_is_batched_as_they_would_be_singly(sizes, size, tokens, pads):
+    def batches(jobs):
+        scheduler = filled(jobs, size, tokens, pads=pads)
+        return [(b.reason, b.lengths) for b in iter(lambda: scheduler.next_batch(1), None)]
+
+    assert batches([Group(sizes)]) == batches([Item(n) for n in sizes])

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 from worker.batching.scheduler import Limits, Scheduler
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
-from worker.delivery.job import PreparedChunk
-from worker.delivery.ledger import Ledger, finish
+from worker.delivery.job import Prepared, one_by_one
+from worker.delivery.ledger import Ledger
 from worker.delivery.model import Encoded, Prediction
 from worker.delivery.partition_ledgers import PartitionLedgers
-from worker.delivery.records import Record, Rejection, Ticket, Tombstone
+from worker.delivery.records import DecodedChunk, Record, Records, Rejection, Ticket, Tombstone
 from worker.settings.lanes import Lane
 
 TOPIC = "tickets"
@@ -26,6 +26,10 @@ MAX_STEPS = 60_000
 MAX_PARTITIONS = 4
 GENTLE_FAULTS = ["revoke"] * 4 + ["leader", "idle", "partition"]
 HARSH_FAULTS = [*GENTLE_FAULTS, "crash", "lose", "crash", "lose", "coordinator"]
+
+
+def places_of(jobs):
+    return [(job.ledger.partition, offset) for job in jobs for offset in job.offsets]
 
 
 class World:
@@ -136,11 +140,15 @@ class World:
         return CommitPoint.from_commit(*self.commits.get(partition, (0, None)))
 
     def write(self, job):
-        place = job.record.partition, job.record.offset
-        if isinstance(job.content, Rejection):
-            outcome = job.content.reason
+        for single in one_by_one([job]):
+            self._write_record(single)
+
+    def _write_record(self, job):
+        (place,) = places_of([job])
+        if isinstance(job.unlabelled, Rejection):
+            outcome = job.unlabelled.reason
         else:
-            outcome = job.prediction.top[0][0] if isinstance(job.content, Ticket) else "tombstone"
+            outcome = "tombstone" if job.unlabelled else job.predictions[0].top[0][0]
         excused = outcome == "crashed_worker" and self.struck[place] >= 2
         right = RIGHT_OUTCOME.get(self.records[place].kind, f"label of {place}")
         assert outcome == right or excused, f"independent: {place} got {outcome}"
@@ -148,7 +156,7 @@ class World:
         self.written[place] += 1
         if self.exactly_once or self.gentle:
             assert self.written[place] == 1, f"repeated: {place}"
-        if not isinstance(job.content, Rejection):
+        if not isinstance(job.unlabelled, Rejection):
             self.output.append(place)
 
     def store(self, partition, commit_point):
@@ -253,51 +261,55 @@ class SimulatedWorker:
         if not unread:
             ledger.reach_end(log.end)
         wanted = unread[: min(self.partitions.room(TOPIC), self.rng.randint(1, 12))]
-        if records := [Record(TOPIC, ledger.partition, n, None, None, b"") for n in wanted]:
-            self.preparing += [(job, self.model) for job in ledger.enter(records, self.world.now)]
+        records = [Record(TOPIC, ledger.partition, n, None, None, b"") for n in wanted]
+        if records and (job := ledger.enter(Records.of(records), self.world.now)):
+            parts = job.split(1) if job.size > 1 and self.rng.random() < 0.2 else [job]
+            self.preparing += [(part, self.model) for part in parts]
 
     def prepare(self):
         self.preparing += [(job, self.model) for job in self.coordinator.take_stale()]
         if not self.preparing:
             return
-        chunk = PreparedChunk([], [], [], self.preparing[0][1])
-        for _ in range(min(len(self.preparing), self.rng.randint(1, 12))):
-            if self.preparing[0][1] is not chunk.model:
-                break
-            job, _ = self.preparing.popleft()
-            truth = self._truth(job)
-            content = {
-                "malformed": Rejection("invalid_json", ""),
-                "tombstone": Tombstone(truth.id),
-            }.get(truth.kind, Ticket(truth.id, "", lane=truth.lane))
-            chunk.jobs.append(job)
-            chunk.contents.append(content)
-            if isinstance(content, Ticket):
-                chunk.encoded.append(Encoded([0] * truth.tokens, False))
-        self.coordinator.prepared(chunk, self.world.now)
+        jobs, model, wanted = [], self.preparing[0][1], self.rng.randint(1, 3)
+        while self.preparing and self.preparing[0][1] is model and len(jobs) < wanted:
+            jobs.append(self.preparing.popleft()[0])
+        truths = self._truths(jobs)
+        decoded = DecodedChunk([truth.id for truth in truths], ["text"] * len(truths), {})
+        for place, truth in enumerate(truths):
+            if truth.kind == "malformed":
+                decoded.put(place, Rejection("invalid_json", ""))
+            elif truth.kind == "tombstone":
+                decoded.put(place, Tombstone(truth.id))
+            elif truth.lane != "default":
+                decoded.put(place, Ticket(truth.id, "text", lane=truth.lane))
+        encoded = [Encoded(range(truth.tokens), False) for truth in truths]
+        self.coordinator.prepared(Prepared(jobs, decoded, encoded, model), self.world.now)
 
     def dispatch(self):
         if batch := self.coordinator.next_batch(self.world.now):
-            size, cost = len(batch.tickets), batch.processed_tokens(self.limits.pads)
+            size, cost = batch.size, batch.processed_tokens(self.limits.pads)
             assert size <= self.limits.max_batch_size, "bounded: batch size"
             assert size == 1 or cost <= self.limits.max_batch_tokens, "bounded: batch tokens"
-            assert len({id(job.model) for job in batch.tickets}) == 1, "one model a batch"
+            assert len({id(job.model) for job in batch.jobs}) == 1, "one model a batch"
             self.running.append(batch)
 
     def infer(self):
         if not self.running:
             return
         batch = self.running.pop(self.rng.randrange(len(self.running)))
-        kinds = {self._truth(job).kind for job in batch.tickets}
+        kinds = {truth.kind for truth in self._truths(batch.jobs)}
         if "kills" in kinds:
             self.world.crash(self)
         elif "raises" in kinds:
             self.coordinator.failed(batch, "Error", out_of_memory=False)
-        elif self.world.faulty and len(batch.tickets) > 1 and self.rng.random() < 0.1:
+        elif self.world.faulty and batch.size > 1 and self.rng.random() < 0.1:
             self.coordinator.failed(batch, "SlowDownError", out_of_memory=True)
         else:
-            places = [(job.record.partition, job.record.offset) for job in batch.tickets]
-            results = [Prediction([(f"label of {place}", 1.0)]) for place in places]
+            # A model may list more classes for some tickets than for others.
+            results = [
+                Prediction([(f"label of {place}", 1.0)] * (1 + (place[1] % 5 == 0)))
+                for place in places_of(batch.jobs)
+            ]
             self.coordinator.completed(batch, results, 0.01)
 
     def produce(self):
@@ -312,7 +324,7 @@ class SimulatedWorker:
 
     def acknowledge(self):
         count = min(len(self.acknowledging), self.rng.randint(0, 8))
-        finish([self.acknowledging.popleft() for _ in range(count)])
+        self.partitions.finish([self.acknowledging.popleft() for _ in range(count)])
 
     def advance_commit(self):
         """Begin, reach the broker, and hear back: each on a step of its own."""
@@ -348,5 +360,5 @@ class SimulatedWorker:
             report(self.commit.made)
             self.commit = None
 
-    def _truth(self, job):
-        return self.world.records[job.record.partition, job.record.offset]
+    def _truths(self, jobs):
+        return [self.world.records[place] for place in places_of(jobs)]

@@ -1,7 +1,10 @@
 import json
+from types import SimpleNamespace
 
-from worker.delivery.model import ModelIdentity, Prediction
-from worker.delivery.records import Record
+from worker.delivery.commit_point import CommitPoint
+from worker.delivery.ledger import Ledger
+from worker.delivery.model import Encoded, ModelIdentity, Prediction, Predictions
+from worker.delivery.records import Output, Record, Records
 from worker.messages.decode import Decoder
 from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
@@ -18,3 +21,15 @@ def decode(value, key=None, drop_quotes=False, **settings):
 
 def record(value=b"{}", key=None, headers=None, offset=7, **others):
     return Record("tickets", 3, offset, 1_700_000_000_000, key, value, headers, **others)
+
+
+def write_label(writer, original, ticket, prediction=PREDICTION, topic="labels"):
+    """The record that the worker writes for this ticket."""
+    ledger = Ledger(original.topic, original.partition, CommitPoint(0), stored=False)
+    job = ledger.enter(Records.of([original]), 0)
+    job.ids, job.fields, job.encoded = [ticket.id], [ticket.fields], [Encoded([], False)]
+    job.model, (job.predictions,) = (
+        SimpleNamespace(identity=MODEL),
+        Predictions.runs_of([prediction]),
+    )
+    return Output(topic, *writer.labels([job])[0])

@@ -6,7 +6,7 @@ import time
 import pytest
 from confluent_kafka import Producer
 
-from tests.messages.helpers import MODEL, PREDICTION, record
+from tests.messages.helpers import record, write_label
 from tests.support.kafka import make_topic, produce, read_topic, unique
 from tests.support.raw_produce import produce_with_header_keys
 from worker.cli import main
@@ -94,9 +94,7 @@ def test_send_names_the_lines_that_are_too_large_and_sends_the_rest(brokers, run
 
 def test_tail(brokers, run):
     topic, ticket = make_topic(brokers), Ticket("\x1b[2Ja", "Hi")
-    label = LabelWriter(MessageSettings(min_confidence=1)).label(
-        topic, record(), ticket, PREDICTION, False, MODEL
-    )
+    label = write_label(LabelWriter(MessageSettings(min_confidence=1)), record(), ticket)
     produce(brokers, topic, [(label.key, label.value), b"[not a label]", (b"gone", None)])
     tail = ("tail", "--output-topic", topic)
     lines = run(*tail, "--limit", 2).out.splitlines()

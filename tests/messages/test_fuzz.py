@@ -8,14 +8,15 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.messages.helpers import MODEL, PREDICTION, record
+from tests.messages.helpers import record, write_label
 from tests.support.schemas import check_dead_letter, check_label, documented_reasons
-from worker.delivery.records import Rejection, Skipped, Ticket, Tombstone
+from worker.delivery.records import Output, Rejection, Skipped, Ticket, Tombstone
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
+from worker.messages.debezium import UNAVAILABLE
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
 from worker.messages.presets import PRESETS
-from worker.settings.cleaning import Cleaning
+from worker.settings.cleaning import FOR_NEW_MODELS, Cleaning
 from worker.settings.lanes import Lane
 from worker.settings.messages import MessageSettings
 
@@ -72,16 +73,19 @@ headers = st.lists(
 
 def outcome(decoder, original):
     """What was decoded, and the record that the worker would write for it."""
-    match decoded := decoder.decode(original.key, original.value):
+    decoded = decoder.decode(original.key, original.value)
+    in_bulk = decoder.decode_all([original.key], [original.value])
+    assert repr(in_bulk.details.get(0) or Ticket(*in_bulk.ids, *in_bulk.texts)) == repr(decoded)
+    match decoded:
         case Ticket():
             assert decoded.text.strip().encode()
             assert 0 < len(decoded.id.encode()) <= 256
-            return decoded, LABELS.label("labels", original, decoded, PREDICTION, False, MODEL)
+            return decoded, write_label(LABELS, original, decoded)
         case Rejection():
             assert decoded.reason in documented_reasons()
             return decoded, LETTERS.letter(original, decoded, max_bytes=2000, digest=None)
         case Tombstone():
-            return decoded, LABELS.tombstone("labels", original, decoded)
+            return decoded, Output("labels", *LABELS.tombstone(original, decoded))
     assert isinstance(decoded, Skipped)
     return decoded, None
 
@@ -125,3 +129,23 @@ def test_mutated_payloads():
     # The run reaches every stage of decoding, and not just the JSON parser.
     assert seen.keys() >= {"Ticket", "Tombstone", "filtered", "too_deep", "invalid_deadline"}
     assert seen.keys() >= {"invalid_encoding", "invalid_id", "invalid_text", "missing_text"}
+
+
+TEXTS = ["", " ", "Hi", "RE: é", "<p>a</p>", "<p></p>", "-- \nSig", UNAVAILABLE, "x" * 70]
+OTHERS = [None, 7, 2**70, 1.5, True, ["a"], {"type": "doc", "content": [{"text": "a"}]}, [[[[1]]]]]
+field_values = st.sampled_from(TEXTS) | st.sampled_from(OTHERS)
+documents = st.dictionaries(st.sampled_from(["id", "subject", "text", "ticket"]), field_values)
+
+
+@given(
+    st.lists(documents | st.builds(lambda inner: {"ticket": inner}, documents), max_size=6),
+    st.sampled_from([{}, {"max_depth": 3}, {"max_value_bytes": 40}, {"preset": "zendesk"}]),
+    st.sampled_from([Cleaning(), FOR_NEW_MODELS]),
+)
+def test_a_chunk_decodes_as_its_records_do_alone(found, given_settings, cleaning):
+    decoder = Decoder(MessageSettings(**given_settings), cleaning)
+    values = [json.dumps(document).encode() for document in found]
+    chunk = decoder.decode_all([b"key"] * len(values), values)
+    for place, value in enumerate(values):
+        in_bulk = chunk.details.get(place) or Ticket(chunk.ids[place], chunk.texts[place])
+        assert in_bulk == decoder.decode(b"key", value)

@@ -1,12 +1,19 @@
+import dataclasses
 import json
+from types import SimpleNamespace
 
+import orjson
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jsonschema import ValidationError
 
-from tests.messages.helpers import MODEL, PREDICTION, decode, record
+from tests.messages.helpers import MODEL, PREDICTION, decode, record, write_label
 from tests.support.schemas import check_dead_letter, check_label, check_ticket
-from worker.delivery.model import Prediction
-from worker.delivery.records import Rejection, Ticket, Tombstone
+from worker.delivery.commit_point import CommitPoint
+from worker.delivery.ledger import Ledger
+from worker.delivery.model import Encoded, ModelIdentity, Prediction, Predictions
+from worker.delivery.records import Record, Records, Rejection, Ticket, Tombstone
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.labels import LabelWriter
 from worker.samples import SAMPLE_TICKETS
@@ -19,7 +26,7 @@ REJECTION = Rejection("missing_text", "There is no text; send some.", "T-1")
 
 def label(ticket=TICKET, prediction=PREDICTION, headers=None, **settings):
     writer = LabelWriter(MessageSettings(**settings))
-    return writer.label("labels", record(headers=headers), ticket, prediction, False, MODEL)
+    return write_label(writer, record(headers=headers), ticket, prediction)
 
 
 def letter(original, max_bytes=1 << 20, **settings):
@@ -74,8 +81,8 @@ def test_nothing_in_a_ticket_makes_its_label_large():
 
 
 def test_a_tombstone():
-    output = LabelWriter(MessageSettings()).tombstone("l", record(headers=TRACE), Tombstone("a"))
-    assert output == ("l", b"a", None, TRACE)
+    output = LabelWriter(MessageSettings()).tombstone(record(headers=TRACE), Tombstone("a"))
+    assert output == (b"a", None, TRACE)
 
 
 def test_a_dead_letter_keeps_the_original_and_replaces_an_earlier_failure():
@@ -128,3 +135,36 @@ def test_the_ticket_schema_and_the_decoder_agree_on_the_samples():
             with pytest.raises((ValidationError, json.JSONDecodeError)):
                 check_ticket(line)
     assert refused == ["invalid_json", "missing_text", "invalid_text", "invalid_id"]
+
+
+names = st.text(st.characters(codec="utf-8") | st.sampled_from('%,"'), max_size=6)
+ranked = st.tuples(names, st.floats(0, 1))
+
+
+@given(st.lists(st.tuples(names, ranked, ranked, st.booleans()), min_size=1, max_size=5), names)
+def test_labels_written_together_are_the_bytes_that_a_json_library_writes(rows, name):
+    model = ModelIdentity(name, "0123456789ab", name)
+    records = [Record(name, 3, 7 + n, n or None, None, None) for n in range(len(rows))]
+    job = Ledger(name, 3, CommitPoint(0), stored=False).enter(Records.of(records), 0)
+    job.ids, job.encoded = [row[0] for row in rows], [Encoded([], row[3]) for row in rows]
+    job.model = SimpleNamespace(identity=model)
+    (job.predictions,) = Predictions.runs_of([Prediction(list(row[1:3])) for row in rows])
+    jobs = job.split(1) if job.size > 1 else [job]
+    written = LabelWriter(MessageSettings(min_confidence=0.5)).labels(jobs)
+    for (ticket_id, *best, truncated), source, found in zip(rows, records, written, strict=True):
+        top = [{"label": label, "score": int(score * 1e6 + 0.5) / 1e6} for label, score in best]
+        expected = {
+            "schema": 1,
+            "id": ticket_id,
+            "label": top[0]["label"],
+            "confidence": top[0]["score"],
+            "top": top,
+            "needs_review": top[0]["score"] < 0.5,
+            "truncated": truncated,
+            "model": dataclasses.asdict(model),
+            "source": {
+                key: getattr(source, key)
+                for key in ("topic", "partition", "offset", "timestamp_ms")
+            },
+        }
+        assert found == (ticket_id.encode(), orjson.dumps(expected), None)

@@ -22,7 +22,7 @@ def test_tickets_of_a_partition_that_left_do_not_wait_to_be_prepared(brokers, ma
 
     def held():
         jobs = (job for job in gc.get_objects() if type(job) is Job)
-        return sum(job.record.topic == rig.topic and not job.ledger.owned for job in jobs)
+        return sum(j.size for j in jobs if j.ledger.topic == rig.topic and not j.ledger.owned)
 
     wait_until(lambda: held() <= 1)  # the one that the thread is stuck on
 

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import orjson
 
-from worker.app.local import label_records
+from worker.app.local import LocalRun
 from worker.delivery.job import Job
-from worker.delivery.model import Classifier, Encoded, Prediction
-from worker.delivery.records import Record, Ticket
+from worker.delivery.model import Classifier, Encoded, Predictions
+from worker.delivery.records import Records
 from worker.limits.profile import Host
 from worker.messages.labels import LabelWriter
 from worker.settings import Settings
 from worker.settings.batching import BatchingSettings
 
-_TICKETS = 2000
-_LARGE_BATCH = 32
+_TICKETS = 4096
+_LARGE_BATCH = 128
 _POLLING_S = 0.5
 
 
@@ -40,18 +40,38 @@ def _pipeline_cpu_s(
 ) -> float:
     """For each ticket."""
     settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
-    values = (orjson.dumps({"id": "1", "text": text}) for text in texts)
-    records = [Record("", 0, n, None, None, value) for n, value in enumerate(values)]
-    writer = LabelWriter(settings.messages)
-
-    def emit(_: Record, job: Job) -> None:
-        if isinstance(job.content, Ticket) and job.prediction:
-            writer.value(job.content, job.prediction, False, model.identity, {})
-
-    free = _FreeModel(model, texts[0], pause_s)
+    run = LocalRun(settings, _FreeModel(model, texts[0], pause_s))
+    backlog = _Backlog(run, texts, LabelWriter(settings.messages))
     started_s = time.process_time()
-    label_records(records, settings, free, emit)
-    return (time.process_time() - started_s) / len(records)
+    run.until_exhausted(backlog, backlog)
+    return (time.process_time() - started_s) / len(texts)
+
+
+class _Backlog:
+    """Source and sink. It reads and writes chunks as the Kafka side does, less the client."""
+
+    def __init__(self, run: LocalRun, texts: Sequence[str], writer: LabelWriter) -> None:
+        self.topic = run.ledger.topic
+        self._run, self._writer = run, writer
+        values = [orjson.dumps({"id": str(n), "text": text}) for n, text in enumerate(texts)]
+        nothing = [None] * len(values)
+        self._records = Records(
+            self.topic, 0, range(len(values)), nothing, nothing, values, nothing
+        )
+
+    def read(self, limit: int, wait_s: float) -> list[Job]:
+        rows = range(self._run.ledger.next_offset, len(self._records))[:limit]
+        job = self._run.ledger.enter(self._records.take(rows), time.monotonic()) if rows else None
+        return [job] if job else []
+
+    def exhausted(self) -> bool:
+        return self._run.ledger.next_offset == len(self._records)
+
+    def tick(self) -> None:
+        jobs = self._run.partitions.take_results()
+        if labelled := [job for job in jobs if job.predictions]:
+            self._writer.labels(labelled)
+        self._run.finish(jobs)
 
 
 class _FreeModel:
@@ -65,15 +85,18 @@ class _FreeModel:
         if pause_s:  # so that one batch fills the device
             self.traits = dataclasses.replace(self.traits, concurrency=1)
         self._encoded = model.encode([text])
-        self._predicted = model.predict(self._encoded)
+        self._predicted = Predictions.runs_of(model.predict(self._encoded))[0]
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         return self._encoded * len(texts)
 
-    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+    def predict(self, batch: Sequence[Encoded]) -> Predictions:
         if self._pause_s:
             time.sleep(self._pause_s)
-        return self._predicted * len(batch)
+        one, size = self._predicted, len(batch)
+        names = [[name] * size for (name,) in one.names]
+        scores = [[score] * size for (score,) in one.scores]
+        return Predictions(names, scores, one.labels and [*one.labels] * size)
 
     def probe(self) -> None:
         """It cannot break."""

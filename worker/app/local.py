@@ -1,20 +1,21 @@
 """The worker's pipeline without Kafka: records from an iterator, results in the same order."""
 
+import heapq
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from worker.app.core import build_coordinator
 from worker.delivery.commit_point import CommitPoint
-from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
-from worker.delivery.ledger import Ledger, finish, is_open
-from worker.delivery.model import Classifier
-from worker.delivery.records import Record
+from worker.delivery.ledger import Ledger
+from worker.delivery.model import Classifier, Prediction
+from worker.delivery.records import Decoded, Record, Records, Ticket
 from worker.limits.governor import Governor
 from worker.pipeline.loop import Pipeline
+from worker.pipeline.ports import Sink, Source
 from worker.pipeline.shutdown import Shutdown
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
@@ -25,38 +26,70 @@ from worker.telemetry.observer import Observer
 _TOPIC = ""
 
 
+class Result(NamedTuple):
+    content: Decoded
+    prediction: Prediction | None = None  # of a ticket
+    truncated: bool = False
+
+
+class LocalRun:
+    """A pipeline with one partition, whose commits go nowhere."""
+
+    def __init__(
+        self, settings: Settings, model: Classifier, metrics: Metrics | None = None
+    ) -> None:
+        metrics = metrics or Metrics()
+        self._settings = settings
+        self._governor, self._observer = Governor(settings, metrics), Observer(metrics, settings)
+        self._coordinator = build_coordinator(settings, model, self._governor.use(model))
+        self.partitions = self._coordinator.partitions
+        self.ledger = self.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
+
+    def until_exhausted(
+        self, source: Source, sink: Sink, fallback_id: Callable[[Record], str] | None = None
+    ) -> None:
+        pipeline = Pipeline(
+            self._settings,
+            self._coordinator,
+            [source],
+            sink,
+            mailbox=Mailbox(),
+            governor=self._governor,
+            observer=self._observer,
+            health=Health(self._settings.run.inference_timeout_s),
+            shutdown=Shutdown(),
+            fallback_id=fallback_id,
+        )
+        try:
+            pipeline.run()
+        finally:
+            pipeline.close(wait_s=10)
+
+    def finish(self, jobs: list[Job]) -> None:
+        """A sink calls this on every tick, with the jobs whose results it has passed on."""
+        if jobs or self._coordinator.awaits_commit:
+            self._observer.finished(jobs)
+            self.partitions.finish(jobs)
+            self._coordinator.committed(self.partitions.offsets_commit([_TOPIC]))
+
+
 def label_records(
     records: Iterable[Record],
     settings: Settings,
     model: Classifier,
-    emit: Callable[[Record, Job], None],
+    emit: Callable[[Record, Result], None],
     *,
     offset_as_id: bool = False,
     metrics: Metrics | None = None,
 ) -> None:
-    """Call `emit` with each record and its finished job. An error from `records` is raised once
+    """Call `emit` with each record and its result. An error from `records` is raised once
     the records before it are done. With `offset_as_id`, that serves where an ID is missing."""
-    metrics = metrics or Metrics()
-    governor, observer = Governor(settings, metrics), Observer(metrics, settings)
-    coordinator = build_coordinator(settings, model, governor.use(model))
-    ends = _Ends(records, coordinator, observer, emit)
-    pipeline = Pipeline(
-        settings,
-        coordinator,
-        [ends],
-        ends,
-        mailbox=Mailbox(),
-        governor=governor,
-        observer=observer,
-        health=Health(settings.run.inference_timeout_s),
-        shutdown=Shutdown(),
-        fallback_id=ends.original_offset if offset_as_id else None,
-    )
+    run = LocalRun(settings, model, metrics)
+    ends = _Ends(records, run, emit)
     try:
-        pipeline.run()
+        run.until_exhausted(ends, ends, ends.original_offset if offset_as_id else None)
     finally:
         ends.close()
-        pipeline.close(wait_s=10)
     if ends.failure:
         raise ends.failure
 
@@ -69,20 +102,18 @@ class _Ends:
     def __init__(
         self,
         records: Iterable[Record],
-        coordinator: Coordinator,
-        observer: Observer,
-        emit: Callable[[Record, Job], None],
+        run: LocalRun,
+        emit: Callable[[Record, Result], None],
     ) -> None:
         self.failure: Exception | None = None
-        self._coordinator = coordinator
-        self._observer = observer
+        self._run = run
         self._emit = emit
-        self._ledger = coordinator.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
-        self._incoming: queue.Queue[Record | None] = queue.Queue(
-            coordinator.partitions.in_flight_limit
-        )
+        self._ledger = run.ledger
+        self._incoming: queue.Queue[Record | None] = queue.Queue(run.partitions.in_flight_limit)
         self._originals: dict[int, Record] = {}
-        self._unemitted: deque[Job] = deque()
+        self._results: dict[int, Result] = {}  # that wait for those of earlier records
+        self._unfinished: list[tuple[int, Job]] = []  # a heap, by each one's last record
+        self._emitted = 0
         self._ended = self._closed = False
         threading.Thread(target=self._pull, args=(records,), name="read", daemon=True).start()
 
@@ -99,9 +130,8 @@ class _Ends:
                 index = self._ledger.next_offset + len(records)
                 self._originals[index] = record
                 records.append(Record(_TOPIC, 0, index, None, record.key, record.value))
-        jobs = self._ledger.enter(records, time.monotonic()) if records else []
-        self._unemitted += jobs
-        return jobs
+        job = self._ledger.enter(Records.of(records), time.monotonic()) if records else None
+        return [job] if job else []
 
     def exhausted(self) -> bool:
         return self._ended
@@ -110,15 +140,16 @@ class _Ends:
         return str(self._originals[record.offset].offset)
 
     def tick(self) -> None:
-        partitions, done = self._coordinator.partitions, []
-        partitions.take_results()  # they go out in the order of the input instead
-        while self._unemitted and not is_open(self._unemitted[0]):
-            done.append(job := self._unemitted.popleft())
-            self._emit(self._originals.pop(job.record.offset), job)
-        finish(done)
-        if done or self._coordinator.awaits_commit:
-            self._observer.finished(done)
-            self._coordinator.committed(partitions.offsets_commit([_TOPIC]))
+        for job in self._run.partitions.take_results():
+            self._results.update(zip(job.offsets, _results_of(job), strict=True))
+            heapq.heappush(self._unfinished, (job.offsets[-1], job))
+        while result := self._results.pop(self._emitted, None):
+            self._emit(self._originals.pop(self._emitted), result)
+            self._emitted += 1
+        done = []
+        while self._unfinished and self._unfinished[0][0] < self._emitted:
+            done.append(heapq.heappop(self._unfinished)[1])
+        self._run.finish(done)
 
     def close(self) -> None:
         self._closed = True
@@ -134,3 +165,12 @@ class _Ends:
         except Exception as error:
             self.failure = error
         self._incoming.put(None)
+
+
+def _results_of(job: Job) -> Iterator[Result]:
+    if job.unlabelled:
+        yield Result(job.unlabelled)
+        return
+    for place, prediction in enumerate(job.predictions or ()):
+        ticket = Ticket(job.ids[place], job.texts[place], job.fields[place] if job.fields else None)
+        yield Result(ticket, prediction, job.encoded[place].truncated)

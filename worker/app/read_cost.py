@@ -94,7 +94,7 @@ class _Metered:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+    def predict(self, batch: Sequence[Encoded]) -> Sequence[Prediction]:
         started_s = time.thread_time()
         predictions = self._model.predict(batch)
         tokens = sum(len(ticket.token_ids) for ticket in batch)

@@ -4,11 +4,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
-from operator import attrgetter
+from itertools import accumulate
 from typing import Generic, Literal
 
-from worker.batching.buckets import Bucket, Buckets, W, tokens_of
+from worker.batching.buckets import Bucket, Buckets, W
 from worker.settings.lanes import DEFAULT_LANE, Lane
 
 CloseReason = Literal["size", "tokens", "age", "deadline", "drain", "retry", "quarantine"]
@@ -17,7 +16,6 @@ CloseReason = Literal["size", "tokens", "age", "deadline", "drain", "retry", "qu
 YIELD_WITHIN_S = 0.05
 _SMOOTHING = 0.9
 _DEADLINE_MARGIN_S = 0.02
-_TIMING = attrgetter("lane", "arrived_s", "deadline_s")
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,20 @@ class Limits:
 
 @dataclass(eq=False)
 class MicroBatch(Generic[W]):
-    tickets: list[W]
+    jobs: list[W]
     lane: str
     bucket: str
     reason: CloseReason
     lengths: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.lengths = list(map(tokens_of, self.tickets))
+        self.lengths = []
+        for job in self.jobs:
+            self.lengths += job.lengths
+
+    @property
+    def size(self) -> int:
+        return len(self.lengths)
 
     @property
     def useful_tokens(self) -> int:
@@ -72,18 +76,15 @@ class Scheduler(Generic[W]):
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
 
-    def add(self, *tickets: W) -> None:
-        for (lane, arrived_s, deadline_s), alike in groupby(tickets, _TIMING):
-            queue = self._queues[lane]
-            due_s = arrived_s + self._wait_s(queue.lane)
-            if deadline_s is None:
-                queue.buckets.push(alike, due_s)
-                continue
-            for ticket in alike:
-                # Leave time for its own batch and the one ahead, and for the result's delivery.
-                tokens = max(ticket.tokens, self._token_budget(queue))
-                needed_s = 2 * tokens * self._seconds_per_token() + _DEADLINE_MARGIN_S
-                queue.buckets.push([ticket], min(due_s, deadline_s - needed_s))
+    def add(self, job: W) -> None:
+        queue = self._queues[job.lane]
+        due_s = job.arrived_s + self._wait_s(queue.lane)
+        if job.deadline_s is not None:
+            # Leave time for its own batch and the one ahead, and for the result's delivery.
+            tokens = max(sum(job.lengths), self._token_budget(queue))
+            needed_s = 2 * tokens * self._seconds_per_token() + _DEADLINE_MARGIN_S
+            due_s = min(due_s, job.deadline_s - needed_s)
+        queue.buckets.push(job, due_s)
 
     def next_batch(self, now: float) -> MicroBatch[W] | None:
         ready = [
@@ -132,34 +133,48 @@ class Scheduler(Generic[W]):
         budget = self._token_budget(queue)
         for bucket in queue.buckets.oldest_first():
             # Without padding any lengths can share a batch, so the whole lane counts.
-            size = len(bucket.tickets) if self.limits.pads else queue.buckets.size
+            size = bucket.size if self.limits.pads else queue.buckets.size
             tokens = bucket.tokens if self.limits.pads else queue.buckets.tokens
             if size >= self.limits.max_batch_size:
                 return bucket, "size"
             if tokens >= budget:
                 return bucket, "tokens"
             if now >= bucket.due_s:
-                aged = now >= bucket.tickets[0].arrived_s + self._wait_s(queue.lane)
+                aged = now >= bucket.first.arrived_s + self._wait_s(queue.lane)
                 return bucket, "age" if aged else "deadline"
             if self.draining:
                 return bucket, "drain"
         return None
 
     def _take(self, queue: _Queue[W], lead: Bucket[W]) -> list[W]:
-        buckets, tokens_left = queue.buckets, self._token_budget(queue)
-        if self.limits.pads:
-            return buckets.pop(lead, max(1, self._padded_count(lead, tokens_left)))
-        tickets: list[W] = []
-        for bucket in [lead, *(b for b in buckets.oldest_first() if b is not lead)]:
-            room = self.limits.max_batch_size - len(tickets)
-            totals = list(accumulate(map(tokens_of, bucket.tickets[:room])))
-            # A ticket over the budget runs alone.
-            if count := max(bisect_right(totals, tokens_left), not tickets):
-                tickets += buckets.pop(bucket, count)
-                tokens_left -= totals[count - 1]
-        return tickets
+        budget, pads = self._token_budget(queue), self.limits.pads
+        jobs: list[W] = []
+        size = total = longest = 0
+        for bucket in [lead] if pads else [lead, *queue.buckets.oldest_first()]:
+            while bucket.heap and (room := self.limits.max_batch_size - size):
+                lengths = bucket.first.lengths[:room]
+                if pads:
+                    count = _fitting_padded(lengths, size, longest, budget)
+                else:
+                    count = _fitting_packed(lengths, budget - total)
+                if not count and jobs:
+                    break
+                jobs.append(job := queue.buckets.pop(bucket, max(1, count)))  # if over, alone
+                size, total = size + len(job.lengths), total + sum(job.lengths)
+                longest = max(longest, *job.lengths) if pads else 0
+        return jobs
 
-    def _padded_count(self, bucket: Bucket[W], budget: float) -> int:
-        first = bucket.tickets[: self.limits.max_batch_size]
-        longest = accumulate(map(tokens_of, first), max)
-        return bisect_right([size * tokens for size, tokens in enumerate(longest, 1)], budget)
+
+def _fitting_packed(lengths: Sequence[int], tokens_left: float) -> int:
+    """How many of these tickets can join a batch."""
+    if sum(lengths) <= tokens_left:
+        return len(lengths)
+    return bisect_right(list(accumulate(lengths)), tokens_left)
+
+
+def _fitting_padded(lengths: Sequence[int], size: int, longest: int, budget: float) -> int:
+    for count, tokens in enumerate(lengths):
+        longest = max(longest, tokens)
+        if (size + count + 1) * longest > budget:
+            return count
+    return len(lengths)

@@ -5,9 +5,9 @@ from collections import Counter
 
 import orjson
 
-from worker.app.local import label_records
+from worker.app.local import Result, label_records
 from worker.app.reload import load_model
-from worker.delivery.job import Job
+from worker.delivery.model import ModelIdentity
 from worker.delivery.records import Record, Rejection, Skipped, Ticket, Tombstone
 from worker.files import read_records
 from worker.messages.labels import LabelWriter
@@ -53,14 +53,14 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     with progress() as bar:
         task = bar.add_task("Labelling", total=None, visible=not sys.stdout.isatty())
 
-        def emit(record: Record, job: Job) -> None:
-            line = _line(writer, record.offset, job)
-            if args.show_text and isinstance(job.content, Ticket):
-                line = b'%b,"text":%b}' % (line[:-1], orjson.dumps(job.content.text))
+        def emit(record: Record, result: Result) -> None:
+            line = _line(writer, model.identity, record.offset, result)
+            if args.show_text and isinstance(result.content, Ticket):
+                line = b'%b,"text":%b}' % (line[:-1], orjson.dumps(result.content.text))
             sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
-            if isinstance(job.content, Rejection):
-                refused[job.content.reason] += 1
+            if isinstance(result.content, Rejection):
+                refused[result.content.reason] += 1
             bar.advance(task)
 
         label_records(records, settings, model, emit, offset_as_id=True)
@@ -70,15 +70,14 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     return 1 if refused else 0
 
 
-def _line(writer: LabelWriter, line: int, job: Job) -> bytes:
-    match job.content:
-        case Ticket() as ticket if job.prediction and job.encoded and job.model:
-            identity, truncated = job.model.identity, job.encoded.truncated
-            return writer.value(ticket, job.prediction, truncated, identity, {"line": line})
+def _line(writer: LabelWriter, model: ModelIdentity, line: int, result: Result) -> bytes:
+    match result.content:
+        case Ticket() as ticket if result.prediction:
+            return writer.value(ticket, result.prediction, result.truncated, model, {"line": line})
         case Rejection(reason, detail):
             return orjson.dumps({"line": line, "error": reason, "detail": detail})
         case Skipped(reason):
             return orjson.dumps({"line": line, "skipped": reason})
         case Tombstone(ticket_id):
             return orjson.dumps({"line": line, "tombstone": ticket_id})
-    raise AssertionError("a job was emitted unfinished")
+    raise AssertionError("a ticket has no prediction")

@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from worker.app.local import label_records
+from worker.app.local import Result, label_records
 from worker.app.reload import load_model
-from worker.delivery.job import Job
 from worker.delivery.model import Prediction
 from worker.delivery.records import Decoded, Record, Rejection, Skipped, Ticket
 from worker.kafka.tools.sample import sample_records
@@ -46,8 +45,8 @@ def _previews(records: list[Record], settings: Settings) -> list[Preview]:
     with progress() as bar:
         task = bar.add_task("Labelling", total=len(records))
 
-        def keep(record: Record, job: Job) -> None:
-            previews.append((record, job.content, job.prediction))
+        def keep(record: Record, result: Result) -> None:
+            previews.append((record, result.content, result.prediction))
             bar.advance(task)
 
         label_records(records, settings, load_model(settings.model), keep)

@@ -10,16 +10,15 @@ from operator import attrgetter
 from worker.batching.buckets import bucket_of
 from worker.batching.scheduler import MicroBatch, Scheduler
 from worker.delivery.dead_letter_limit import DeadLetterLimit
-from worker.delivery.job import Job, PreparedChunk
+from worker.delivery.job import Job, Prepared, one_by_one
 from worker.delivery.ledger import Ledger
-from worker.delivery.model import Classifier, Prediction
+from worker.delivery.model import Classifier, Prediction, Predictions
 from worker.delivery.partition_ledgers import Commit, PartitionLedgers
 from worker.delivery.quarantine import Quarantine
-from worker.delivery.records import Rejection, Ticket
-from worker.settings.lanes import DEFAULT_LANE
+from worker.delivery.records import Rejection
+from worker.delivery.sorting import sort_records
 
 _CEILING_RECOVERY = 1.01  # per good batch: about 70 of them undo one halving
-_LEDGER, _LEDGER_AND_MODEL = attrgetter("ledger"), attrgetter("ledger", "model")
 _EXPIRED = (
     "The time in --deadline-field passed before the model could run; send it again with a later "
     "one."
@@ -28,7 +27,7 @@ _EXPIRED = (
 
 def runs_alone(batch: MicroBatch[Job]) -> bool:
     """One ticket with nothing beside it on the device, so that a failure is its own."""
-    return len(batch.tickets) == 1 and batch.reason in ("retry", "quarantine")
+    return batch.size == 1 and batch.reason in ("retry", "quarantine")
 
 
 class Coordinator:
@@ -49,26 +48,28 @@ class Coordinator:
         self._quarantine = Quarantine(partitions)
         self._retries: deque[MicroBatch[Job]] = deque()
         self._stale: list[Job] = []
-        self._deadlines_in_use = False
 
     @property
     def awaits_commit(self) -> bool:
         return self._quarantine.awaits_commit
 
-    def prepared(self, chunk: PreparedChunk, now: float) -> None:
+    def prepared(self, prepared: Prepared, now: float) -> None:
         """Each partition's records come in offset order, but for those that are prepared again."""
-        self._fill(chunk)
-        for (ledger, model), run in groupby(chunk.jobs, _LEDGER_AND_MODEL):
-            if not ledger.owned:
+        again = {job for job in prepared.jobs if job.model is not None}
+        for job, parts in sort_records(prepared):
+            if not job.ledger.owned:
                 continue
-            jobs = list(run)
-            if model is not None:
-                self._register(ledger, jobs)
-                self._admit(self._drop_expired(jobs, now))
-                continue
-            for job in jobs:  # one by one, so that the dead-letter limit stops at the right one
-                self._register(ledger, [job])
-                self._resolve(job)
+            if job not in again:
+                job.ledger.keep_order(job)
+            counted = job.rows[-1] + 1 if job in again else job.rows[0]
+            for part in parts:
+                if part.unlabelled:
+                    # Up to this record and no further, so that the limit stops at the right one.
+                    self._dead_letter_limit.count_records(max(0, part.rows[0] + 1 - counted))
+                    counted = max(counted, part.rows[0] + 1)
+                    self._resolve(part)
+            self._dead_letter_limit.count_records(job.rows[-1] + 1 - counted)
+            self._admit(self._drop_expired([part for part in parts if not part.unlabelled], now))
 
     def next_batch(self, now: float) -> MicroBatch[Job] | None:
         if self.device_is_taken():
@@ -84,7 +85,7 @@ class Coordinator:
             batch = self._next_scheduled(now)
         if batch:
             self.running.add(batch)
-            for job in batch.tickets:
+            for job in batch.jobs:
                 job.attempts += 1
         return batch
 
@@ -103,22 +104,28 @@ class Coordinator:
         self._returned(batch)
         self.scheduler.observe(batch.processed_tokens(self.scheduler.limits.pads), seconds)
         self.scheduler.token_ceiling *= _CEILING_RECOVERY
-        for job, prediction in zip(batch.tickets, results, strict=True):
-            job.prediction = prediction
-        for ledger, run in groupby(batch.tickets, _LEDGER):
-            if ledger.owned:
-                self.partitions.resolve(ledger, list(run))
+        jobs = deque(batch.jobs)
+        for run in Predictions.runs_of(results):
+            start = 0
+            while start < len(run):
+                job = jobs.popleft()
+                if job.size > len(run) - start:
+                    job, rest = job.split(len(run) - start)
+                    jobs.appendleft(rest)
+                job.predictions = run.take(range(start, start := start + job.size))
+                self._resolve(job)
+        assert not jobs, "the model gave too few results"
 
     def failed(self, batch: MicroBatch[Job], cause: str, *, out_of_memory: bool) -> None:
         """A batch raised. Report one that ran alone only after a known-good probe has passed."""
         self._returned(batch)
-        jobs = batch.tickets
+        jobs = one_by_one(batch.jobs)
         if len(jobs) > 1:
             if out_of_memory:
                 cost = batch.processed_tokens(self.scheduler.limits.pads)
                 self.scheduler.token_ceiling = min(self.scheduler.token_ceiling, cost / 2)
             halves = jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]
-            self._retries.extendleft(replace(batch, tickets=h, reason="retry") for h in halves)
+            self._retries.extendleft(replace(batch, jobs=h, reason="retry") for h in halves)
             return
         jobs[0].lone_failures += runs_alone(batch)
         if jobs[0].lone_failures < self._max_attempts:
@@ -141,7 +148,7 @@ class Coordinator:
         for ledger in ledgers:
             ledger.owned = False
         self.scheduler.remove(lambda job: not job.ledger.owned)
-        self._quarantine.hand_over(ledgers, {job.ledger for b in hanging for job in b.tickets})
+        self._quarantine.hand_over(ledgers, {job.ledger for b in hanging for job in b.jobs})
 
     def switch(self, model: Classifier) -> None:
         """Later batches use this model. Those that have begun finish on their own."""
@@ -153,45 +160,26 @@ class Coordinator:
         stale, self._stale = self._stale, []
         return stale
 
-    def _fill(self, chunk: PreparedChunk) -> None:
-        model, lane, tokenized = chunk.model, chunk.lane, iter(chunk.encoded)
-        for job, content in zip(chunk.jobs, chunk.contents, strict=True):
-            job.content = content
-            if type(content) is not Ticket:
-                job.model = None
-                continue
-            job.model = model
-            job.encoded = encoded = next(tokenized)
-            job.tokens = len(encoded.token_ids)
-            job.lane = lane or content.lane or DEFAULT_LANE
-            if content.deadline_s is not None:
-                job.deadline_s = content.deadline_s - chunk.epoch_at_zero_s
-                self._deadlines_in_use = True
-
-    def _register(self, ledger: Ledger, jobs: list[Job]) -> None:
-        first_timers = [job for job in jobs if job.ordered_by is None]
-        self._dead_letter_limit.count_records(len(first_timers))
-        ledger.keep_order(first_timers)
-
     def _admit(self, jobs: list[Job]) -> None:
-        for (ledger, model), run in groupby(jobs, _LEDGER_AND_MODEL):
-            if model is self.model:
-                self.scheduler.add(*self._quarantine.screen(ledger, list(run)))
-            else:
+        for (ledger, model), run in groupby(jobs, attrgetter("ledger", "model")):
+            if model is not self.model:
                 self._stale += run
+                continue
+            for job in self._quarantine.screen(ledger, list(run)):
+                self.scheduler.add(job)
 
     def _next_scheduled(self, now: float) -> MicroBatch[Job] | None:
         while batch := self.scheduler.next_batch(now):
-            if jobs := self._drop_expired(batch.tickets, now):
-                return batch if jobs is batch.tickets else replace(batch, tickets=jobs)
+            if jobs := self._drop_expired(batch.jobs, now):
+                return batch if len(jobs) == len(batch.jobs) else replace(batch, jobs=jobs)
         return None
 
     def _drop_orphaned_retries(self) -> None:
         """Until the next retry holds tickets, and only of partitions that are still owned."""
         while self._retries:
             batch = self._retries.popleft()
-            if jobs := [job for job in batch.tickets if job.ledger.owned]:
-                self._retries.appendleft(replace(batch, tickets=jobs))
+            if jobs := [job for job in batch.jobs if job.ledger.owned]:
+                self._retries.appendleft(replace(batch, jobs=jobs))
                 return
 
     def _next_trial(self) -> MicroBatch[Job] | None:
@@ -205,7 +193,7 @@ class Coordinator:
                 "the ticket, then replay it.",
             )
         job = self._quarantine.next_trial()
-        return MicroBatch([job], job.lane, bucket_of(job.tokens), "quarantine") if job else None
+        return MicroBatch([job], job.lane, bucket_of(job.lengths[0]), "quarantine") if job else None
 
     def _returned(self, batch: MicroBatch[Job]) -> None:
         self.running.remove(batch)
@@ -214,24 +202,22 @@ class Coordinator:
 
     def _drop_expired(self, jobs: list[Job], now: float) -> list[Job]:
         """Dead-letter the tickets whose deadline has passed, and give back the others."""
-        if not self._deadlines_in_use:
-            return jobs
         in_time = []
         for job in jobs:
             if job.deadline_s is None or now <= job.deadline_s:
                 in_time.append(job)
             else:
-                job.content = Rejection("expired", _EXPIRED, job.ordered_by)
+                job.unlabelled = Rejection("expired", _EXPIRED, job.ids[0])
                 self._resolve(job)
         return in_time
 
     def _blame(self, job: Job, reason: str, detail: str) -> None:
-        job.content = Rejection(reason, detail, job.ordered_by, "failed")
+        job.unlabelled = Rejection(reason, detail, job.ids[0], "failed")
         self._resolve(job)
 
     def _resolve(self, job: Job) -> None:
         if not job.ledger.owned:
             return
-        if isinstance(job.content, Rejection):
+        if isinstance(job.unlabelled, Rejection):
             self._dead_letter_limit.count_dead_letter()
-        self.partitions.resolve(job.ledger, [job])
+        self.partitions.resolve(job)

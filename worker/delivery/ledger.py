@@ -5,25 +5,25 @@ The records of one read are one range of offsets, with a byte of state for each.
 """
 
 import heapq
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, count, repeat
-from operator import attrgetter
-from typing import Any
+from itertools import compress
 
 from worker.delivery.commit_point import NO_EPOCH, SPAN, CommitPoint, Suspect
-from worker.delivery.job import Job
-from worker.delivery.records import Record, Ticket, Tombstone
+from worker.delivery.id_order import IdOrder
+from worker.delivery.job import Job, one_by_one
+from worker.delivery.records import Records
 
 _OPEN, _SENT, _DONE = range(3)
 _ONLY_DONE = bytes.maketrans(bytes([_SENT]), b"\0")
+_NO_RECORDS = Records("", 0, (), (), (), (), ())
 
 
 @dataclass(slots=True, eq=False)
 class OffsetRange:
-    ledger: "Ledger"
-    offsets: Sequence[int]  # ascending
+    records: Records  # emptied once all are done
+    offsets: Sequence[int]
     states: bytearray
     size: int  # of its records, in bytes
     arrived_s: float
@@ -52,7 +52,7 @@ class Ledger:
         self.progress_offset: int | None = None  # a commit past it clears the restart count
         self._ranges: deque[OffsetRange] = deque()  # from the first that is not done
         self._open_ranges: deque[OffsetRange] = deque()  # from the first with an open record
-        self._newest_of_id: dict[str | None, Job] = {}  # among the open records
+        self._order = IdOrder()
         self._too_far: list[tuple[int, Job]] = []
 
     @property
@@ -60,22 +60,21 @@ class Ledger:
         """Of the unfinished records."""
         return self._ranges[0].arrived_s if self._ranges else None
 
-    def enter(self, records: Sequence[Record], now: float) -> list[Job]:
-        """A job for each of one or more records, except those that an earlier owner finished."""
-        self.next_offset = records[-1].offset + 1
-        if done := self.inherited.done:
-            records = [record for record in records if record.offset not in done]
-        if not records:
-            return []
-        offsets: Sequence[int] = range(records[0].offset, records[-1].offset + 1)
-        if len(offsets) != len(records):
-            offsets = [record.offset for record in records]
-        entered = OffsetRange(self, offsets, bytearray(len(records)), _size(records), now)
+    def enter(self, records: Records, now: float) -> Job | None:
+        """A job of the records, less those that an earlier owner finished."""
+        self.next_offset = records.offsets[-1] + 1
+        if (done := self.inherited.done) and not done.isdisjoint(records.offsets):
+            rows = [row for row, offset in enumerate(records.offsets) if offset not in done]
+            if not rows:
+                return None
+            records = records.take(rows)
+        count = len(records)
+        entered = OffsetRange(records, records.offsets, bytearray(count), records.size(), now)
         self._ranges.append(entered)
         self._open_ranges.append(entered)
-        self.open_count += len(records)
+        self.open_count += count
         self.held_bytes += entered.size
-        return list(map(Job, records, repeat(self), repeat(entered), count(), repeat(now)))
+        return Job(self, entered, range(count), now)
 
     def begin_epoch(self, leader_epoch: int, offset: int) -> None:
         """Call before entering the record at `offset`, which a newer leader wrote."""
@@ -93,25 +92,27 @@ class Ledger:
         if self.first_end is None:
             self.first_end = offset
 
-    def keep_order(self, jobs: Iterable[Job]) -> None:
-        """Call in offset order. A job's result then waits for the earlier ones of its ID."""
-        newest = self._newest_of_id
-        for job in jobs:
-            content = job.content
-            if type(content) is Ticket or type(content) is Tombstone:
-                job.ordered_by = ticket_id = content.id
-                if ticket_id in newest:
-                    newest[ticket_id].next_of_id, job.waits_for_earlier = job, True
-                newest[ticket_id] = job
+    def keep_order(self, job: Job) -> None:
+        """Call in offset order. A record's result then waits for the earlier ones of its ID."""
+        self._order.enter(job)
 
-    def resolve(self, jobs: Sequence[Job]) -> list[Job]:
-        """The jobs' outcomes are known. Returns the jobs that may now be sent, in order."""
-        for job in jobs:
-            job.resolved = True
-        released = self._release([job for job in jobs if not job.waits_for_earlier])
+    def resolve(self, job: Job) -> list[Job]:
+        """The job's outcome is known. Returns the jobs that may now be sent, in order."""
+        released = self._release(list(self._order.hold_back(job)))
         while self._too_far and self._too_far[0][0] < self._oldest_open() + SPAN:
             released += self._release([heapq.heappop(self._too_far)[1]])
         return released
+
+    def finish(self, job: Job) -> None:
+        """The broker has the job's results for good."""
+        entered = job.range
+        _mark(entered.states, job.rows, _DONE)
+        self.sent_count -= job.size
+        if entered.is_done:
+            self.held_bytes -= entered.size
+            entered.records = _NO_RECORDS  # the range itself stays until all before it are done
+            while self._ranges and self._ranges[0].is_done:
+                self._ranges.popleft()
 
     def commit_point(self, *, with_sent: bool) -> CommitPoint:
         """What to commit. Only a transaction that holds the sent results may count them."""
@@ -143,50 +144,24 @@ class Ledger:
         return first.offsets[first.states.translate(_ONLY_DONE).index(0)]
 
     def _release(self, ready: list[Job]) -> list[Job]:
-        released, newest = [], self._newest_of_id
-        listable_below = self._oldest_open() + SPAN
-        for job in ready:  # which grows, by the jobs that waited for these
-            if job.record.offset >= listable_below:
-                # No commit could list it as done yet, so the next owner would repeat it.
-                heapq.heappush(self._too_far, (job.record.offset, job))
-                continue
-            job.range.states[job.index] = _SENT
-            released.append(job)
-            if (later := job.next_of_id) is None:
-                newest.pop(job.ordered_by, None)
+        released, listable_below = [], self._oldest_open() + SPAN
+        for job in ready:  # which grows as it goes
+            if job.range.offsets[job.rows[-1]] < listable_below:
+                _mark(job.range.states, job.rows, _SENT)
+                self.open_count -= job.size
+                self.sent_count += job.size
+                released.append(job)
+                ready += self._order.leave(job)
+            elif job.size > 1:
+                ready += one_by_one([job])
             else:
-                later.waits_for_earlier, job.next_of_id = False, None
-                if later.resolved:
-                    ready.append(later)
-        self.open_count -= len(released)
-        self.sent_count += len(released)
+                # No commit could list it as done yet, so the next owner would repeat it.
+                heapq.heappush(self._too_far, (job.first_offset, job))
         while self._open_ranges and _OPEN not in self._open_ranges[0].states:
             self._open_ranges.popleft()
         return released
 
-    def _count_finished(self, entered: OffsetRange, records: int) -> None:
-        self.sent_count -= records
-        if entered.is_done:
-            self.held_bytes -= entered.size
-            while self._ranges and self._ranges[0].is_done:
-                self._ranges.popleft()
 
-
-def is_open(job: Job) -> bool:
-    return job.range.states[job.index] == _OPEN
-
-
-def finish(jobs: Sequence[Job]) -> None:
-    """The broker has these jobs' results for good. They may be of any partitions."""
-    for job in jobs:
-        job.range.states[job.index] = _DONE
-    for entered, records in Counter(map(attrgetter("range"), jobs)).items():
-        entered.ledger._count_finished(entered, records)
-
-
-def _size(records: Sequence[Record]) -> int:
-    def given(field: str) -> Iterable[Any]:
-        return filter(None, map(attrgetter(field), records))
-
-    size = sum(map(len, given("value"))) + sum(map(len, given("key")))
-    return size + sum(len(n) + len(v or b"") for headers in given("headers") for n, v in headers)
+def _mark(states: bytearray, rows: Iterable[int], state: int) -> None:
+    for row in rows:
+        states[row] = state

@@ -1,9 +1,11 @@
 """What the rest of the worker knows about a model. Importing this loads no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import chain, groupby
+from typing import Any, NamedTuple, Protocol, overload
 
+from worker.delivery.columns import Places, picker
 from worker.settings.cleaning import Cleaning
 
 
@@ -37,6 +39,72 @@ class Prediction(NamedTuple):
     labels: list[str] | None = None  # from multi-label models only
 
 
+@dataclass(slots=True, eq=False)
+class Predictions(Sequence[Prediction]):
+    """Many predictions as columns: `names[0]` holds each one's best label, and so on."""
+
+    names: Sequence[Sequence[str]]
+    scores: Sequence[Sequence[float]]
+    labels: Sequence[list[str]] | None = None
+
+    @classmethod
+    def runs_of(cls, predictions: Sequence[Prediction]) -> "list[Predictions]":
+        """In order. There is one run unless some predictions list more classes than others."""
+        if isinstance(predictions, Predictions):
+            return [predictions]
+        runs = []
+        for (width, is_single), alike in groupby(predictions, _shape):
+            tops, labels = zip(*alike, strict=True)
+            names = [[top[rank][0] for top in tops] for rank in range(width)]
+            scores = [[top[rank][1] for top in tops] for rank in range(width)]
+            runs.append(cls(names, scores, None if is_single else labels))
+        return runs
+
+    @classmethod
+    def join(cls, parts: "Sequence[Predictions]") -> "Predictions":
+        """Of one `shape`."""
+        if len(parts) == 1:
+            return parts[0]
+        names = map(_joined, zip(*[part.names for part in parts], strict=True))
+        scores = map(_joined, zip(*[part.scores for part in parts], strict=True))
+        labels = parts[0].labels and _joined([part.labels or () for part in parts])
+        return cls(list(names), list(scores), labels)
+
+    @property
+    def shape(self) -> tuple[int, bool]:
+        return len(self.names), self.labels is None
+
+    def take(self, places: Places) -> "Predictions":
+        pick = picker(places)
+        labels = self.labels and pick(self.labels)
+        return Predictions(list(map(pick, self.names)), list(map(pick, self.scores)), labels)
+
+    def __len__(self) -> int:
+        return len(self.names[0])
+
+    @overload
+    def __getitem__(self, place: int) -> Prediction: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[Prediction]: ...
+    def __getitem__(self, place: int | slice) -> Prediction | list[Prediction]:
+        if isinstance(place, slice):
+            return [self[n] for n in range(len(self))[place]]
+        ranks = zip(self.names, self.scores, strict=True)
+        top = [(names[place], scores[place]) for names, scores in ranks]
+        return Prediction(top, None if self.labels is None else self.labels[place])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
+def _joined(columns: Iterable[Sequence[Any]]) -> list[Any]:
+    return list(chain.from_iterable(columns))
+
+
+def _shape(prediction: Prediction) -> tuple[int, bool]:
+    return len(prediction.top), prediction.labels is None
+
+
 class Classifier(Protocol):
     """A warm, checked model. Its methods may be called from several threads."""
 
@@ -49,7 +117,7 @@ class Classifier(Protocol):
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]: ...
 
-    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+    def predict(self, batch: Sequence[Encoded]) -> Sequence[Prediction]:
         """One result a ticket, in order.
 
         Raises SlowDownError when out of memory, and anything else for a failure, which

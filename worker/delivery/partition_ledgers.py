@@ -1,11 +1,11 @@
 """All ledgers together: the results that wait to be sent, and what the next commit holds."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.job import Job
-from worker.delivery.ledger import Ledger, finish
+from worker.delivery.ledger import Ledger
 
 MAX_HELD_BYTES = 64 << 20
 
@@ -28,7 +28,7 @@ class PartitionLedgers:
     @property
     def backed_up(self) -> bool:
         """So many results wait that reading would stop before the next commit is due."""
-        return len(self._outbox) >= self._max_sent // 2
+        return sum(job.size for job in self._outbox) >= self._max_sent // 2
 
     def open(self, ledger: Ledger) -> Ledger:
         self.by_partition[ledger.topic, ledger.partition] = ledger
@@ -49,8 +49,13 @@ class PartitionLedgers:
     def unfinished(self) -> int:
         return sum(ledger.open_count + ledger.sent_count for ledger in self.by_partition.values())
 
-    def resolve(self, ledger: Ledger, jobs: Sequence[Job]) -> None:
-        self._outbox += ledger.resolve(jobs)
+    def resolve(self, job: Job) -> None:
+        self._outbox += job.ledger.resolve(job)
+
+    def finish(self, jobs: Iterable[Job]) -> None:
+        """The broker has their results for good. Their records cannot be read after this."""
+        for job in jobs:
+            job.ledger.finish(job)
 
     def take_results(self) -> list[Job]:
         """All that may be sent, in order. Report each to `finish` or `send_again`."""
@@ -87,7 +92,7 @@ class PartitionLedgers:
         return Commit(self._changed(topics, with_sent=True), jobs)
 
     def committed(self, commit: Commit) -> None:
-        finish(commit.jobs)
+        self.finish(commit.jobs)
         for ledger, commit_point in commit.commit_points.items():
             ledger.committed, ledger.committed_offset = commit_point, commit_point.offset
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Collection
 
 from worker.delivery.commit_point import Suspect
-from worker.delivery.job import Job
+from worker.delivery.job import Job, one_by_one
 from worker.delivery.ledger import Ledger
 from worker.delivery.partition_ledgers import PartitionLedgers
 
@@ -39,24 +39,25 @@ class Quarantine:
 
     def screen(self, ledger: Ledger, jobs: list[Job]) -> list[Job]:
         """Keep the tickets that may not join a batch, and give back the others."""
-        if self._careful_left.get(ledger) == 0:
+        if not jobs or self._careful_left.get(ledger) == 0:
             return jobs
-        return [job for job in jobs if not self._try_to_hold(job)]
+        if ledger not in self._careful_left:
+            ledger.restart_count = ledger.inherited.restart_count + 1
+            self._starting.setdefault(ledger, []).extend(jobs)
+            return []
+        in_order = sorted(one_by_one(jobs), key=lambda job: job.first_offset)
+        return [job for job in in_order if not self._try_to_hold(job)]
 
     def _try_to_hold(self, job: Job) -> bool:
         ledger = job.ledger
-        careful_left = self._careful_left.get(ledger)
-        if careful_left is None:
-            ledger.restart_count = ledger.inherited.restart_count + 1
-            self._starting.setdefault(ledger, []).append(job)
-            return True
+        careful_left = self._careful_left[ledger]
         suspect = ledger.inherited.suspect
         # Tickets before the last suspect have passed, and naming them would erase its tries.
-        if not careful_left or (suspect and job.record.offset < suspect.offset):
+        if not careful_left or (suspect and job.first_offset < suspect.offset):
             return False
         self._careful_left[ledger] = careful_left - 1
         if careful_left == 1:
-            ledger.progress_offset = job.record.offset
+            ledger.progress_offset = job.first_offset
         self._waiting.append(job)
         return True
 
@@ -78,7 +79,7 @@ class Quarantine:
                 careful = ledger.inherited.restart_count >= CAREFUL_AFTER_RESTARTS
                 # The culprit was among the records that the last owner had open.
                 self._careful_left[ledger] = self._partitions.in_flight_limit if careful else 0
-                ledger.progress_offset = None if careful else jobs[0].record.offset
+                ledger.progress_offset = None if careful else jobs[0].first_offset
                 started += jobs
         return started
 
@@ -88,12 +89,12 @@ class Quarantine:
             return None
         job = self._waiting.popleft()
         suspect = job.ledger.suspect
-        tries = suspect.tries if suspect and suspect.offset == job.record.offset else 0
+        tries = suspect.tries if suspect and suspect.offset == job.first_offset else 0
         if tries >= BLAME_AFTER_TRIES:
             job.attempts = tries
             return job
         self._named = job
-        self._note(job.ledger, Suspect(job.record.offset, tries + 1))
+        self._note(job.ledger, Suspect(job.first_offset, tries + 1))
         return None
 
     def next_trial(self) -> Job | None:

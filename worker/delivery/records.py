@@ -1,7 +1,10 @@
 """What a record's bytes can turn out to be."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+from worker.delivery.columns import Places, picker
 
 Headers: TypeAlias = list[tuple[str, bytes | None]]
 
@@ -50,6 +53,86 @@ class Record:
     value: bytes | None
     headers: Headers | None = None
     headers_dropped: bool = False  # the client could not read them
+
+
+@dataclass(slots=True)
+class Records:
+    """One or more records of one partition, in offset order, as a column for each field."""
+
+    topic: str
+    partition: int
+    offsets: Sequence[int]
+    timestamps_ms: Sequence[int | None]
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes | None]
+    headers: Sequence[Headers | None]
+    headers_dropped: Collection[int] = ()  # by offset
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> "Records":
+        return cls(
+            records[0].topic,
+            records[0].partition,
+            [record.offset for record in records],
+            [record.timestamp_ms for record in records],
+            [record.key for record in records],
+            [record.value for record in records],
+            [record.headers for record in records],
+            [record.offset for record in records if record.headers_dropped],
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, row: int) -> Record:
+        offset = self.offsets[row]
+        return Record(
+            self.topic,
+            self.partition,
+            offset,
+            self.timestamps_ms[row],
+            self.keys[row],
+            self.values[row],
+            self.headers[row],
+            offset in self.headers_dropped,
+        )
+
+    def take(self, rows: Places) -> "Records":
+        pick = picker(rows)
+        return Records(
+            self.topic,
+            self.partition,
+            pick(self.offsets),
+            pick(self.timestamps_ms),
+            pick(self.keys),
+            pick(self.values),
+            pick(self.headers),
+            self.headers_dropped,
+        )
+
+    def size(self) -> int:
+        """In bytes."""
+        size = sum(map(len, filter(None, self.values))) + sum(map(len, filter(None, self.keys)))
+        pairs = (pair for headers in filter(None, self.headers) for pair in headers)
+        return size + sum(len(name) + len(value or b"") for name, value in pairs)
+
+
+@dataclass(slots=True)
+class DecodedChunk:
+    """What many records turned out to be. A plain ticket is only an ID and a text."""
+
+    ids: list[str | None]  # of the tickets and the tombstones
+    texts: list[str | None]  # of the tickets
+    details: dict[int, Decoded]  # by place, for all but the plain tickets
+
+    def put(self, place: int, decoded: Decoded) -> None:
+        self.ids[place] = decoded.id if isinstance(decoded, Ticket | Tombstone) else None
+        self.texts[place] = decoded.text if isinstance(decoded, Ticket) else None
+        self.details[place] = decoded
+
+
+# A record to write, without its topic: key, value and headers.
+Payload: TypeAlias = tuple[bytes | None, bytes | None, Headers | None]
 
 
 class Output(NamedTuple):

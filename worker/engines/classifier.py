@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.delivery.model import Encoded, ModelIdentity, Prediction
+from worker.delivery.model import Encoded, ModelIdentity, Predictions
 from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strictly
 from worker.engines.protocol import Engine
 from worker.models.model import Model
@@ -16,7 +16,7 @@ from worker.models.tokens import TokenBatch
 
 MULTI_LABEL_THRESHOLD = 0.5
 # A named tuple's own constructor is Python code, and takes three times as long.
-_encoded, _prediction = partial(tuple.__new__, Encoded), partial(tuple.__new__, Prediction)
+_encoded = partial(tuple.__new__, Encoded)
 
 
 class EngineClassifier:
@@ -34,7 +34,7 @@ class EngineClassifier:
         self.engine = engine
         self._tokenizer = model.tokenizer
         self.scoring = model.scoring
-        self._top_k = min(top_k, len(model.labels))
+        self._top_k = top_k
         self._names = np.array(model.labels, object)
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)
@@ -45,18 +45,16 @@ class EngineClassifier:
 
     def scores(self, batch: Sequence[Encoded]) -> Scores:
         """Every class's score: [tickets, classes]."""
-        tokens = TokenBatch.of([ticket.token_ids for ticket in batch])
+        tokens = TokenBatch.of(list(map(itemgetter(0), batch)))
         return self.scoring(run_strictly(self.engine, tokens, len(self.labels)))
 
-    def predict(self, batch: Sequence[Encoded]) -> list[Prediction]:
+    def predict(self, batch: Sequence[Encoded]) -> Predictions:
         scores = self.scores(batch)
         ranks = np.argsort(-scores, axis=1, kind="stable")
-        best, width = ranks[:, : self._top_k], self._top_k
+        best = ranks[:, : self._top_k]
         names, best_scores = self._names[best], np.take_along_axis(scores, best, axis=1)
-        pairs = list(zip(names.ravel().tolist(), best_scores.ravel().tolist(), strict=True))
-        tops = [pairs[start : start + width] for start in range(0, len(pairs), width)]
-        chosen = self._chosen(scores, ranks) if self.scoring.multi_label else repeat(None)
-        return list(map(_prediction, zip(tops, chosen, strict=False)))
+        chosen = self._chosen(scores, ranks) if self.scoring.multi_label else None
+        return Predictions(names.T.tolist(), best_scores.T.tolist(), chosen)
 
     def probe(self) -> None:
         change = np.abs(self.scores(self._probe) - self._probe_scores).max()

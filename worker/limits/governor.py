@@ -84,7 +84,7 @@ class Governor:
         return self.limits
 
     def ran(self, batch: MicroBatch[Job], seconds: float, running: int) -> None:
-        if (profile := self._profile) and batch.tickets[0].model is self._model:
+        if (profile := self._profile) and batch.jobs[0].model is self._model:
             expected_s = profile.costs.mixed_s(batch.lengths, profile.subject.pads)
             expected_s *= profile.mean_variation / profile.speed(running)
             self._recent.append((seconds, expected_s))

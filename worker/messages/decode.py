@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from worker.delivery.records import Decoded, Rejection, Skipped, Ticket, Tombstone
+from worker.delivery.records import Decoded, DecodedChunk, Rejection, Skipped, Ticket, Tombstone
 from worker.messages import debezium, presets
 from worker.messages.jsonvalue import kind_of
 from worker.messages.paths import FieldPath, fields_found
@@ -16,7 +16,7 @@ from worker.settings.lanes import Lane
 from worker.settings.messages import MessageSettings
 
 _USUAL_RULES = Cleaning()
-_ALWAYS_SHORT_ENOUGH = 64  # ASCII characters in an ID
+_ALWAYS_SHORT_ENOUGH = 64  # characters in an ID, of up to four bytes each
 
 Condition = tuple[FieldPath, frozenset[str]]
 
@@ -45,6 +45,7 @@ class Decoder:
         self._lanes = [(lane.name, *_conditions([lane.match])[0]) for lane in lanes if lane.match]
         self._deadline = FieldPath(settings.deadline_field) if settings.deadline_field else None
         self._reads_numbers = bool(self._copied or self._only or self._lanes)
+        self._reads_only_text = not (self._reads_numbers or self._deadline or self._is_debezium)
 
     def decode(
         self, key: bytes | None, value: bytes | None, fallback_id: str | None = None
@@ -59,6 +60,21 @@ class Decoder:
             return self._decode(key, value, fallback_id, self._reads_numbers)
         except RefusalError as refusal:
             return Rejection(refusal.reason, refusal.detail)
+
+    def decode_all(
+        self, keys: Sequence[bytes | None], values: Sequence[bytes | None]
+    ) -> DecodedChunk:
+        """As `decode` on each, with a short way for the tickets that need nothing special."""
+        chunk = DecodedChunk([None] * len(values), [None] * len(values), {})
+        if self._reads_only_text:
+            documents = self._values.plain_objects(values)
+            chunk.ids = _plain_ids(self._id.find_all(documents))
+            chunk.texts[:] = self._text.read_all(documents)
+        if not (all(chunk.ids) and all(chunk.texts)):
+            for place, (ticket_id, text) in enumerate(zip(chunk.ids, chunk.texts, strict=True)):
+                if not (ticket_id and text):
+                    chunk.put(place, self.decode(keys[place], values[place]))
+        return chunk
 
     def _decode(
         self, key: bytes | None, value: bytes, fallback_id: str | None, exact: bool
@@ -141,6 +157,15 @@ class Decoder:
             return None
         found = self._key_id.find(parsed)
         return self._key_id.find(debezium.without_schema(parsed)) if found is None else found
+
+
+def _plain_ids(found: list[Any]) -> list[str | None]:
+    """Empty or None for each that needs a closer look."""
+    if set(map(type, found)) != {str}:
+        found = [str(value) if type(value) in (str, int) else "" for value in found]
+    if max(map(len, found), default=0) > _ALWAYS_SHORT_ENOUGH:
+        return [value if len(value) <= _ALWAYS_SHORT_ENOUGH else None for value in found]
+    return found
 
 
 def _conditions(pairs: Sequence[tuple[str, str]]) -> list[Condition]:

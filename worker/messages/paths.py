@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import date, time
 from decimal import Decimal
+from itertools import repeat
 from operator import methodcaller
 from typing import Any
 from uuid import UUID
@@ -25,13 +26,18 @@ class FieldPath:
         self.choices = [choice.strip() for choice in written.split("|")]
         self._steps = [(choice, _steps(choice)) for choice in self.choices]
         # The value in a document, or None. Nearly every path is a plain name, so that is quick.
-        is_plain = self._steps == [(written, [written])] and written != "*"
+        self._is_plain = self._steps == [(written, [written])] and written != "*"
         self.find: Callable[[dict[str, Any]], Any] = (
-            methodcaller("get", written) if is_plain else self._find
+            methodcaller("get", written) if self._is_plain else self._find
         )
 
     def __str__(self) -> str:
         return " or ".join(self.choices)
+
+    def find_all(self, documents: Iterable[dict[str, Any]]) -> list[Any]:
+        if self._is_plain:
+            return list(map(dict.get, documents, repeat(self.written)))
+        return list(map(self._find, documents))
 
     def has_any(self, document: dict[str, Any], values: frozenset[str]) -> bool:
         """Whether the field, or an item of it, is written as one of `values`."""

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from itertools import compress, count, repeat
+from types import NoneType
 from typing import Any
 
 from worker.messages import debezium, jsonvalue
@@ -49,6 +51,32 @@ class TextReader:
                 return "\n".join(parts)
         raise self._missing(document)
 
+    def read_all(self, documents: list[dict[str, Any]]) -> list[str]:
+        """What `read` gives for strict JSON, a field at a time. Empty where it must look closer."""
+        texts: list[str] = [""] * len(documents)
+        subjects, clean = texts, self._attempts[0]
+        odd: set[int] = set()
+        for path in self._paths:
+            found = path.find_all(documents)
+            if (kinds := set(map(type, found))) == {NoneType}:
+                continue
+            if kinds != {str} or debezium.UNAVAILABLE in found:
+                is_odd = (text is not None and not _is_text(text) for text in found)
+                odd.update(compress(count(), is_odd))
+                found = [text if type(text) is str else "" for text in found]
+            parts = list(map(clean, found, subjects, repeat(False)))
+            if not all(map(_find_visible, parts)):
+                parts = [part if _find_visible(part) else "" for part in parts]
+            if any(subjects):
+                pairs = zip(texts, parts, strict=True)
+                texts = [f"{a}\n{b}" if a and b else a or b for a, b in pairs]
+                subjects = [a or b for a, b in zip(subjects, found, strict=True)]
+            else:
+                texts, subjects = parts, found
+        for place in odd:
+            texts[place] = ""
+        return texts
+
     def _text(self, found: Any, path: FieldPath, clean: Clean, subject: str) -> str:
         if type(found) is not str:
             return self._text_of_structure(found, path, clean, subject)
@@ -78,3 +106,7 @@ class TextReader:
             f"(fields found: {fields_found(document)})."
         )
         return RefusalError("missing_text", detail)
+
+
+def _is_text(found: object) -> bool:
+    return type(found) is str and found != debezium.UNAVAILABLE

@@ -1,6 +1,9 @@
 """A key's or value's bytes as Python data: JSON, or whatever a Confluent frame holds."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
+
+import orjson
 
 from worker.errors import UsageError
 from worker.messages import jsonvalue
@@ -40,6 +43,30 @@ class ValueReader:
             )
             raise RefusalError("invalid_encoding", detail)
         return jsonvalue.parse(body, self._max_depth, exact=exact, skipped_bytes=_FRAME_BYTES)
+
+    def plain_objects(self, values: Iterable[bytes | None]) -> list[dict[str, Any]]:
+        """What `read` gives for each value that is a strict JSON object, and {} for any other."""
+        objects = []
+        max_bytes, max_depth = self._max_bytes, self._max_depth
+        too_short_to_be_deep = min(max_bytes, 2 * max_depth)  # each level takes two brackets
+        for value in values:
+            parsed = None
+            if value and (
+                len(value) <= too_short_to_be_deep
+                or (len(value) <= max_bytes and _has_few_brackets(value, max_depth))
+            ):
+                try:  # noqa: SIM105 (`suppress` would cost as much as the parsing)
+                    parsed = orjson.loads(value)
+                except orjson.JSONDecodeError:
+                    pass
+            objects.append(parsed if type(parsed) is dict else {})
+        return objects
+
+
+def _has_few_brackets(value: bytes, most: int) -> bool:
+    # Finding a byte is quicker than counting it.
+    arrays = value.count(b"[") if b"[" in value else 0
+    return arrays + (value.count(b"{") if value.rfind(b"{") > 0 else 1) <= most
 
 
 def is_framed(data: bytes) -> bool:

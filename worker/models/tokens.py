@@ -1,15 +1,15 @@
 """A batch's token IDs as one flat array with offsets. Importing this loads no torch."""
 
-import functools
 import itertools
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from operator import attrgetter
+from typing import overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_SHARED_INTS_LIMIT = 2**18  # holds XLM-R's vocabulary, in 10 MB
+_typecode = attrgetter("typecode")
 
 
 class TokenBatch(Sequence[list[int]]):
@@ -29,7 +29,7 @@ class TokenBatch(Sequence[list[int]]):
         """From lists, or from the `rows()` of any batches."""
         if isinstance(tickets, TokenBatch):
             return tickets
-        if all(type(ticket) is array and ticket.typecode == "i" for ticket in tickets):
+        if set(map(type, tickets)) == {array} and set(map(_typecode, tickets)) == {"i"}:
             ids = np.frombuffer(b"".join(tickets), np.int32)  # type: ignore[arg-type]
         else:
             ids = np.fromiter(itertools.chain.from_iterable(tickets), np.int32)
@@ -45,11 +45,7 @@ class TokenBatch(Sequence[list[int]]):
         return [data[start:end] for start, end in itertools.pairwise(bounds)]
 
     def tolist(self) -> list[list[int]]:
-        ids: NDArray[Any] = self.ids
-        largest = int(ids.view(np.uint32).max(initial=0))
-        if largest < _SHARED_INTS_LIMIT:
-            ids = _shared_ints(max(largest.bit_length(), 15))[ids]
-        return [ids[start:end].tolist() for start, end in itertools.pairwise(self.offsets.tolist())]
+        return [row.tolist() for row in self.rows()]
 
     def take(self, indexes: ArrayLike) -> "TokenBatch":
         """These tickets, in this order."""
@@ -93,9 +89,3 @@ def _offsets(lengths: NDArray[np.int32]) -> NDArray[np.int32]:
     offsets = np.zeros(len(lengths) + 1, np.int32)
     lengths.cumsum(out=offsets[1:])
     return offsets
-
-
-@functools.cache
-def _shared_ints(bits: int) -> NDArray[np.object_]:
-    """Pointing at an int that exists is quicker than making one and freeing it."""
-    return np.arange(2**bits).astype(object)

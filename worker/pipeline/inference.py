@@ -1,7 +1,9 @@
 """Run one batch, and tell a ticket's fault from the device's."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import runs_alone
@@ -24,16 +26,16 @@ class Failure:
 class Run:
     batch: MicroBatch[Job]
     seconds: float
-    outcome: list[Prediction] | Failure
+    outcome: Sequence[Prediction] | Failure
 
 
 def run_batch(batch: MicroBatch[Job]) -> Run:
-    model = batch.tickets[0].model
+    model = batch.jobs[0].model
     assert model is not None
     started = time.monotonic()
-    outcome: list[Prediction] | Failure
+    outcome: Sequence[Prediction] | Failure
     try:
-        outcome = model.predict([job.encoded for job in batch.tickets if job.encoded])
+        outcome = model.predict(list(chain.from_iterable(job.encoded for job in batch.jobs)))
     except Exception as error:
         outcome = Failure(describe_without_text(error), isinstance(error, SlowDownError))
     seconds = time.monotonic() - started
@@ -44,7 +46,7 @@ def run_batch(batch: MicroBatch[Job]) -> Run:
 
 def probe_device(batch: MicroBatch[Job]) -> MicroBatch[Job]:
     """Raises StopError unless the batch's model labels a known-good ticket."""
-    model = batch.tickets[0].model
+    model = batch.jobs[0].model
     assert model is not None
     for pause_s in _PROBE_PAUSES_S:
         time.sleep(pause_s)

@@ -7,7 +7,7 @@ from functools import partial
 
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import Coordinator
-from worker.delivery.job import Job, PreparedChunk
+from worker.delivery.job import Job, Prepared
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
 from worker.errors import StopError
@@ -106,7 +106,7 @@ class Pipeline:
             limit = self._throttle.allow(room, time.monotonic())
             wait_s = _IDLE_TURN_S if self._idle() else 0
             if jobs := source.read(limit, wait_s):
-                self._throttle.spend(len(jobs))
+                self._throttle.spend(sum(job.size for job in jobs))
                 self._prepare(source.topic, jobs)
 
     def _idle(self) -> bool:
@@ -125,11 +125,10 @@ class Pipeline:
         waiting += jobs
         if waiting and topic not in self._being_prepared:
             self._being_prepared.add(topic)
-            work = partial(self._preparer.prepare, waiting[:_PREPARE_AT_ONCE])
+            work = partial(self._preparer.prepare, _take_first(waiting, _PREPARE_AT_ONCE))
             self._preparing[topic].submit(work, partial(self._prepared, topic))
-            del waiting[:_PREPARE_AT_ONCE]
 
-    def _prepared(self, topic: str, chunk: PreparedChunk | None) -> None:
+    def _prepared(self, topic: str, chunk: Prepared | None) -> None:
         self._being_prepared.remove(topic)
         self._prepare(topic, [])
         if chunk:
@@ -162,7 +161,7 @@ class Pipeline:
         batch, outcome = run.batch, run.outcome
         if isinstance(outcome, Failure):
             cause, out_of_memory = outcome.cause, outcome.out_of_memory
-            self._observer.batch_failed(len(batch.tickets), cause, out_of_memory)
+            self._observer.batch_failed(batch.size, cause, out_of_memory)
             self._coordinator.failed(batch, cause, out_of_memory=out_of_memory)
         else:
             self._governor.ran(batch, run.seconds, len(self._coordinator.running))
@@ -183,3 +182,15 @@ class Pipeline:
                 "A batch has run for longer than --inference-timeout-s, so the device or a ticket "
                 "hangs. Restart the worker: a ticket that does it again is found and set aside."
             )
+
+
+def _take_first(jobs: list[Job], records: int) -> list[Job]:
+    """Takes jobs off the list's front, with up to this many records in all."""
+    count = 0
+    while count < len(jobs) and records > 0:
+        if jobs[count].size > records:
+            jobs[count : count + 1] = jobs[count].split(records)
+        records -= jobs[count].size
+        count += 1
+    taken, jobs[:count] = jobs[:count], []
+    return taken

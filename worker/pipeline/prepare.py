@@ -5,11 +5,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from worker.delivery.job import Job, PreparedChunk
+from worker.delivery.columns import picker
+from worker.delivery.job import Job, Prepared
 from worker.delivery.model import Classifier, Encoded
-from worker.delivery.records import Decoded, Record, Rejection, Ticket
+from worker.delivery.records import Decoded, DecodedChunk, Record, Rejection
 from worker.errors import RetryError
 from worker.messages.decode import Decoder
 from worker.settings import Settings
@@ -19,6 +19,7 @@ from worker.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 5.0
+_NO_TOKENS = Encoded((), False)
 
 
 class Preparer:
@@ -43,31 +44,35 @@ class Preparer:
         self._closing = closing
         self._fallback_id = fallback_id
 
-    def prepare(self, jobs: list[Job]) -> PreparedChunk | None:
+    def prepare(self, jobs: list[Job]) -> Prepared | None:
         """Of one topic. None if the worker is stopping: the records then stay unfinished."""
         with self._health.working(), self._metrics.stage.labels("decode").time():
-            contents = self._decode_all([job.record for job in jobs])
-        if contents is None:
+            decoded = self._decode_all(jobs)
+        if decoded is None:
             return None
-        encoded = []
-        if places := [place for place, found in enumerate(contents) if type(found) is Ticket]:
+        encoded = [_NO_TOKENS] * len(decoded.texts)
+        if any(decoded.texts):
             with self._health.working(), self._metrics.stage.labels("tokenize").time():
-                encoded = self._tokenize(contents, places)
-        lane = self._lane_of_topic.get(jobs[0].record.topic)
-        epoch_at_zero_s = time.time() - time.monotonic()
-        return PreparedChunk(jobs, contents, encoded, self._model, lane, epoch_at_zero_s)
+                encoded = self._tokenize(decoded, range(len(decoded.texts)))
+        lane = self._lane_of_topic.get(jobs[0].ledger.topic)
+        return Prepared(jobs, decoded, encoded, self._model, lane, time.time() - time.monotonic())
 
-    def _decode_all(self, records: list[Record]) -> list[Decoded] | None:
+    def _decode_all(self, jobs: list[Job]) -> DecodedChunk | None:
+        keys: list[bytes | None] = []
+        values: list[bytes | None] = []
+        for job in jobs:
+            pick = picker(job.rows)
+            keys += pick(job.range.records.keys)
+            values += pick(job.range.records.values)
         if not self._skipped and not self._fallback_id:
             with contextlib.suppress(RetryError):
-                decode = self._decoder.decode
-                return [decode(record.key, record.value) for record in records]
-        contents = []
-        for record in records:
+                return self._decoder.decode_all(keys, values)
+        decoded = DecodedChunk([None] * len(keys), [None] * len(keys), {})
+        for place, record in enumerate(job.range.records[n] for job in jobs for n in job.rows):
             if (content := self._decode(record)) is None:
                 return None
-            contents.append(content)
-        return contents
+            decoded.put(place, content)
+        return decoded
 
     def _decode(self, record: Record) -> Decoded | None:
         if self._skipped and (record.topic, record.partition, record.offset) in self._skipped:
@@ -84,17 +89,23 @@ class Preparer:
                 self._health.moved_on()
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    def _tokenize(self, contents: list[Any], places: list[int]) -> list[Encoded]:
-        """The tickets at these places. One that the tokenizer fails on becomes a rejection."""
+    def _tokenize(self, decoded: DecodedChunk, places: range) -> list[Encoded]:
+        """A ticket that the tokenizer fails on becomes a rejection."""
+        texts = decoded.texts[places.start : places.stop]
         try:
-            return self._model.encode([contents[place].text for place in places])
+            encoded = self._model.encode(list(filter(None, texts)))
         except Exception as error:
             self._model.encode(["Hello"])  # raises if the tokenizer itself is broken
             if half := len(places) // 2:
-                first, second = places[:half], places[half:]
-                return [*self._tokenize(contents, first), *self._tokenize(contents, second)]
+                return self._tokenize(decoded, places[:half]) + self._tokenize(
+                    decoded, places[half:]
+                )
             detail = f"The tokenizer failed on the text ({describe_without_text(error)}); "
             detail += "fix the ticket, then replay it."
-            (place,) = places
-            contents[place] = Rejection("inference_failed", detail, contents[place].id, "failed")
-            return []
+            ticket_id = decoded.ids[places[0]]
+            decoded.put(places[0], Rejection("inference_failed", detail, ticket_id, "failed"))
+            return [_NO_TOKENS]
+        if len(encoded) == len(texts):
+            return encoded
+        of_tickets = iter(encoded)
+        return [next(of_tickets) if text else _NO_TOKENS for text in texts]

@@ -2,7 +2,9 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 
@@ -18,10 +20,13 @@ from worker.settings.lanes import DEFAULT_LANE
 @dataclass(slots=True)
 class _Ticket:
     index: int
-    tokens: int
+    lengths: Sequence[int]
     arrived_s: float
     lane: str = DEFAULT_LANE
     deadline_s: float | None = None
+
+    def split(self, count: int) -> NoReturn:
+        raise ValueError("a single ticket cannot be split")
 
 
 @dataclass(frozen=True)
@@ -106,16 +111,16 @@ class _Replica:
             self.busy_s += (next_s - now) * len(running) / self._streams
             work, now = work + (next_s - now) * speed, next_s
             if now == ends_s:
-                for ticket in heapq.heappop(running)[2].tickets:
+                for ticket in heapq.heappop(running)[2].jobs:
                     done_s[ticket.index] = now
                     finished += 1
             while ready_s[read] <= now and read - finished < self._in_flight_limit:
-                scheduler.add(_Ticket(read, tokens[read], now))
+                scheduler.add(_Ticket(read, (tokens[read],), now))
                 read += 1
             while read > started and len(running) < self._streams:
                 if not (batch := scheduler.next_batch(now)):
                     break
-                started, self.batches = started + len(batch.tickets), self.batches + 1
+                started, self.batches = started + batch.size, self.batches + 1
                 heapq.heappush(running, (work + self._work_s(batch), self.batches, batch))
         return done_s
 
@@ -123,12 +128,12 @@ class _Replica:
         profile, host = self._profile, self._profile.host
         lengths = batch.lengths
         engine_s = profile.costs.mixed_s(lengths, profile.subject.pads)
-        longest = batch.tickets[lengths.index(max(lengths))]
+        longest = batch.jobs[lengths.index(max(lengths))]
         work_s = engine_s * self._variation[longest.index] + host.batch_cpu_s
         if profile.subject.device == "cpu":
             # The engine's cores also decode, tokenize and poll.
             host_s = len(lengths) * host.ticket_cpu_s + sum(lengths) * host.token_cpu_s
-            host_s += host.read_cpu_s * sum(self._starts_read[t.index] for t in batch.tickets)
+            host_s += host.read_cpu_s * sum(self._starts_read[t.index] for t in batch.jobs)
             work_s += host_s * self._streams / profile.subject.threads
             work_s /= 1 - host.polling_cores / profile.subject.threads
         return work_s

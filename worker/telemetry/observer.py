@@ -1,20 +1,19 @@
 """Turns what the loop does into metrics and logs, so that the loop need not."""
 
 import logging
-import math
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
-from itertools import groupby
-from operator import attrgetter
+from operator import itemgetter
 
-from worker.batching.buckets import BUCKET_BOUNDS, BUCKET_NAMES, bucket_of
+from worker.batching.buckets import bucket_of
 from worker.batching.scheduler import MicroBatch
+from worker.delivery.columns import picker
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
-from worker.delivery.records import Rejection, Skipped, Tombstone
+from worker.delivery.records import Rejection, Skipped
 from worker.settings import Settings
 from worker.telemetry.logs import REPEAT_AFTER_S
 from worker.telemetry.metrics import Metrics
@@ -53,18 +52,17 @@ class Observer:
     def dispatched(self, batch: MicroBatch[Job], pads: bool, now: float) -> None:
         metrics = self.metrics
         metrics.batches.labels(batch.lane, batch.bucket, batch.reason).inc()
-        metrics.batch_size.labels(batch.lane, batch.bucket).observe(len(batch.tickets))
+        metrics.batch_size.labels(batch.lane, batch.bucket).observe(batch.size)
         metrics.useful_tokens.inc(batch.useful_tokens)
         metrics.processed_tokens.inc(batch.processed_tokens(pads))
         if batch.reason == "quarantine":
             self.warn("quarantine", "Earlier workers died here, so tickets run one at a time")
         if batch.reason != "retry":
-            waits_s: list[list[float]] = [[] for _ in BUCKET_NAMES]
-            for job in batch.tickets:
-                waits_s[bisect_left(BUCKET_BOUNDS, job.tokens)].append(now - job.arrived_s)
-            for bucket, of_bucket in zip(BUCKET_NAMES, waits_s, strict=True):
-                if of_bucket:
-                    metrics.queue_wait.labels(batch.lane, bucket).observe_all(of_bucket)
+            waits_s: defaultdict[str, list[float]] = defaultdict(list)
+            for job in batch.jobs:
+                waits_s[bucket_of(job.lengths[0])] += [now - job.arrived_s] * job.size
+            for bucket, of_bucket in waits_s.items():
+                metrics.queue_wait.labels(batch.lane, bucket).observe_all(of_bucket)
 
     def ran(self, seconds: float, concurrency: int) -> None:
         self.metrics.stage.labels("inference").observe(seconds)
@@ -77,17 +75,15 @@ class Observer:
 
     def finished(self, jobs: Collection[Job]) -> None:
         """The broker has these results."""
-        labelled = [job for job in jobs if job.prediction]
-        if labelled:
-            self._labelled(labelled)
-        if len(labelled) == len(jobs):
-            return
+        if labelled := [job for job in jobs if job.unlabelled is None]:
+            self._count_labels(labelled)
+            self._time(labelled)
         for job in jobs:
-            if isinstance(job.content, Rejection):
-                self._dead_letter(job, job.content)
-            elif isinstance(job.content, Skipped):
-                self.metrics.skipped.labels(job.content.reason).inc()
-            elif isinstance(job.content, Tombstone):
+            if isinstance(job.unlabelled, Rejection):
+                self._dead_letter(job, job.unlabelled)
+            elif isinstance(job.unlabelled, Skipped):
+                self.metrics.skipped.labels(job.unlabelled.reason).inc()
+            elif job.unlabelled:
                 self.metrics.tombstones.inc()
 
     def state(self, coordinator: Coordinator, now: float) -> None:
@@ -102,37 +98,44 @@ class Observer:
         )
         metrics.max_wait.set(scheduler.limits.max_wait_ms / 1000)
 
-    def _labelled(self, jobs: list[Job]) -> None:
-        metrics = self.metrics
-        best = [job.prediction.top[0] for job in jobs if job.prediction]
-        for label, count in Counter([label for label, _ in best]).items():
-            metrics.labels.labels(label).inc(count)
-        if least := self._min_confidence:
-            metrics.needs_review.inc(sum([confidence < least for _, confidence in best]))
-        metrics.truncated.inc(sum(map(attrgetter("encoded.truncated"), jobs)))
-        lane_of = attrgetter("lane")
-        in_lanes = sorted(jobs, key=lane_of) if len(self._end_to_end) > 1 else jobs
-        for lane, of_lane in groupby(in_lanes, lane_of):
-            self._time(lane, list(of_lane))
+    def _count_labels(self, jobs: list[Job]) -> None:
+        names: list[str] = []
+        scores: list[float] = []
+        truncated = 0
+        for job in jobs:
+            assert job.predictions is not None
+            names += job.predictions.names[0]
+            scores += job.predictions.scores[0]
+            truncated += sum(map(itemgetter(1), job.encoded))
+        for label, count in Counter(names).items():
+            self.metrics.labels.labels(label).inc(count)
+        if self._min_confidence:
+            self.metrics.needs_review.inc(bisect_left(sorted(scores), self._min_confidence))
+        self.metrics.truncated.inc(truncated)
 
-    def _time(self, lane: str, jobs: list[Job]) -> None:
-        now, epoch_s, budget_s = time.monotonic(), time.time(), self._budget_s or math.inf
-        latencies_s, late = [], []
+    def _time(self, jobs: list[Job]) -> None:
+        now, epoch_s = time.monotonic(), time.time()
+        by_lane: defaultdict[str, list[float]] = defaultdict(list)
         for job in jobs:
             # The sender's clock may be ahead of ours, but the time spent here is certain.
-            latency_s, timestamp_ms = now - job.arrived_s, job.record.timestamp_ms
-            if timestamp_ms is not None and (age_s := epoch_s - timestamp_ms / 1000) > latency_s:
-                latency_s = age_s
-            latencies_s.append(latency_s)
-            if latency_s > budget_s or (job.deadline_s is not None and now > job.deadline_s):
-                late.append(job.tokens)
-        self._end_to_end[lane].observe_all(latencies_s)
-        for bucket, count in Counter(map(bucket_of, late)).items():
-            self.metrics.budget_missed.labels(lane, bucket).inc(count)
+            here_s = now - job.arrived_s
+            read_at_ms = (epoch_s - here_s) * 1000
+            latencies_s = [
+                here_s if sent_ms is None or sent_ms > read_at_ms else epoch_s - sent_ms / 1000
+                for sent_ms in picker(job.rows)(job.range.records.timestamps_ms)
+            ]
+            by_lane[job.lane] += latencies_s
+            late = sum(map(self._budget_s.__lt__, latencies_s)) if self._budget_s else 0
+            if job.deadline_s is not None and now > job.deadline_s:
+                late = job.size
+            if late:
+                self.metrics.budget_missed.labels(job.lane, bucket_of(job.lengths[0])).inc(late)
+        for lane, latencies_s in by_lane.items():
+            self._end_to_end[lane].observe_all(latencies_s)
 
     def _dead_letter(self, job: Job, rejection: Rejection) -> None:
         self.metrics.dead_letters.labels(rejection.stage, rejection.reason).inc()
-        record = job.record
+        record = job.first_record
         if not record.topic:
             return  # from a file, whose caller shows the refusal itself
         self.warn(

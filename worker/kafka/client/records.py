@@ -1,54 +1,57 @@
 """The client's messages as plain records."""
 
-import math
-import operator
 from collections.abc import Iterator, Sequence
+from itertools import compress, count, groupby
+from operator import sub
 from typing import Any
 
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, KafkaError, Message
 
-from worker.delivery.records import Record
-
-
-def consecutive_runs(messages: Sequence[Any]) -> Iterator[list[Message]]:
-    """Cut where the partition changes or an offset is missing. An error is a run of its own."""
-    run: list[Message] = []
-    next_partition = next_offset = None
-    for message in messages:
-        partition, offset, error = message.partition(), message.offset(), message.error()
-        if run and (offset != next_offset or partition != next_partition or error is not None):
-            yield run
-            run = []
-        run.append(message)
-        next_partition, next_offset = partition, offset + 1 if error is None else math.nan
-    if run:
-        yield run
-
+from worker.delivery.records import Record, Records
 
 # librdkafka passes over a batch that it cannot read, which would look like any other gap.
 UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
+
+
+def consecutive_runs(messages: list[Message]) -> Iterator[list[Message]]:
+    """Cut where the partition changes or an offset is missing. An error is a run of its own."""
+    start = 0
+    for error_at in [*compress(count(), map(Message.error, messages)), len(messages)]:
+        plain: list[Any] = messages[start:error_at]
+        shifts = map(sub, map(Message.offset, plain), count())
+        for _, run in groupby(zip(map(Message.partition, plain), shifts, strict=True)):
+            yield messages[start : (start := start + len(list(run)))]
+        if error_at < len(messages):
+            yield [messages[error_at]]
+        start += 1
 
 
 def to_record(message: Message) -> Record:
     return to_records([message])[0]
 
 
-def to_records(messages: Sequence[Any]) -> list[Record]:
-    """Of one partition. Call this once for a message, and never its `headers()`.
+def to_records(run: Sequence[Any]) -> Records:
+    """Of one of `consecutive_runs`. Call this once for a message, and never its `headers()`.
 
     On a header key that is not UTF-8, `headers()` sets an error but still returns a half-built
     list, and using that list crashes the process. Python turns this into a SystemError, except
-    on a second call, and at a call site that it has specialised. `operator.call` always checks.
+    on a second call, and at a call site that it has specialised. `map` always checks.
     """
-    topic, partition, records = messages[0].topic(), messages[0].partition(), []
-    for message in messages:
+    first = run[0]
+    offsets = range(first.offset(), first.offset() + len(run))
+    headers: list[Any] = []
+    unread, dropped = map(Message.headers, run), set()
+    while len(headers) < len(run):
         try:
-            headers, dropped = operator.call(message.headers), False
+            headers.extend(unread)
         except (SystemError, UnicodeDecodeError):
-            headers, dropped = None, True
-        kind, timestamp_ms = message.timestamp()
-        if kind == TIMESTAMP_NOT_AVAILABLE or timestamp_ms < 0:
-            timestamp_ms = None
-        offset, key, value = message.offset(), message.key(), message.value()
-        records.append(Record(topic, partition, offset, timestamp_ms, key, value, headers, dropped))
-    return records
+            dropped.add(offsets[len(headers)])
+            headers.append(None)
+    timestamps_ms = [
+        None if kind == TIMESTAMP_NOT_AVAILABLE or time_ms < 0 else time_ms
+        for kind, time_ms in map(Message.timestamp, run)
+    ]
+    keys, values = list(map(Message.key, run)), list(map(Message.value, run))
+    return Records(
+        first.topic(), first.partition(), offsets, timestamps_ms, keys, values, headers, dropped
+    )

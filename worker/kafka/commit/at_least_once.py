@@ -9,16 +9,44 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
-from worker.delivery.ledger import finish
 from worker.delivery.partition_ledgers import Commit
-from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.commit.committer import Committer, offsets_by_topic
-from worker.kafka.commit.outputs import Outputs
+from worker.kafka.commit.outputs import JobOutput, Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
 from worker.telemetry.commit_failures import CommitFailures
 from worker.telemetry.observer import Observer
+
+# An idempotent librdkafka sends nothing to a partition that has five records unacknowledged, and
+# its thread spins for as long as later ones are ready. So results go in waves, each once the last
+# is acknowledged or, lest one slow broker hold up the rest, after this long.
+_WAVE_PATIENCE_S = 0.05
+
+_Report = tuple[JobOutput, KafkaError | None]
+
+
+class _Delivery:
+    """Reports a job once all of its records are acknowledged, and each refusal as it comes."""
+
+    __slots__ = ("_left", "_output", "_reports")
+
+    def __init__(self, output: JobOutput, reports: list[_Report]) -> None:
+        self._output, self._reports, self._left = output, reports, len(output.records)
+
+    def report(self, error: KafkaError | None, _: Message | None = None) -> None:
+        if error is not None:
+            self._reports.append((self._output, error))
+            return
+        self._left -= 1
+        if not self._left:
+            self._reports.append((self._output, None))
+
+    def keep_first(self, count: int) -> Job:
+        """The producer took only these. Returns a job of the rest."""
+        self._left = count
+        self._output.job, rest = self._output.job.split(count)
+        return rest
 
 
 class AtLeastOnce(Committer):
@@ -34,7 +62,9 @@ class AtLeastOnce(Committer):
         super().__init__(settings, coordinator, outputs, mailbox, observer, failures)
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
-        self._reports: list[tuple[Job, Output | None, KafkaError | None]] = []
+        self._reports: list[_Report] = []
+        self._wave: set[JobOutput] = set()  # of the last one, what is not yet acknowledged
+        self._wave_s = 0.0
         self._broken = False
         # By topic: the asynchronous commit and its start, or None once a later one replaced it.
         self._unanswered: dict[str, tuple[Commit, float] | None] = {}
@@ -66,52 +96,55 @@ class AtLeastOnce(Committer):
     def _send(self) -> None:
         if self._broken:
             return
-        if jobs := self._partitions.take_results():
-            with self._metrics.stage.labels("produce").time():
-                self._partitions.send_again(jobs[self._produce(jobs) :])
         self._poll(self._producer)
-        if self._reports:
-            self._read_reports()
+        self._read_reports()
+        now = time.monotonic()
+        if self._wave and now < self._wave_s + _WAVE_PATIENCE_S:
+            return
+        if jobs := self._partitions.take_results():
+            self._wave, self._wave_s = set(), now
+            with self._metrics.stage.labels("produce").time():
+                self._partitions.send_again(self._produce(jobs))
 
-    def _produce(self, jobs: list[Job]) -> int:
-        """How many it has dealt with."""
-        produce, report = self._producer.produce, self._report
+    def _produce(self, jobs: list[Job]) -> list[Job]:
+        """Returns those that must wait, in order, for acknowledgements to make room."""
         outputs = self._outputs.of(jobs, self._coordinator.model.identity.digest)
-        for place, (job, output) in enumerate(zip(jobs, outputs, strict=True)):
-            if output is None:
-                self._reports.append((job, None, None))
-                continue
-            topic, key, value, headers = output
-            on_delivery = partial(report, job, output)
+        for place, output in enumerate(outputs):
+            delivery = _Delivery(output, self._reports)
             try:
-                produce(topic, value, key, headers=headers, on_delivery=on_delivery)  # type: ignore[arg-type]
+                output.produce(self._producer, delivery.report)
             except BufferError:
-                return place  # the rest wait, in order, for acknowledgements to make room
+                if output.produced:
+                    self._wave.add(output)
+                    jobs[place] = delivery.keep_first(output.produced)
+                return jobs[place:]
             except KafkaException as error:
-                self._reports.append((job, output, error.args[0]))
-                return place + 1
-        return len(jobs)
-
-    def _report(self, job: Job, output: Output, error: KafkaError | None, _: Message) -> None:
-        self._reports.append((job, output, error))
+                delivery.report(error.args[0])
+                return jobs[place + 1 :]
+            if output.records:
+                self._wave.add(output)
+            else:
+                self._reports.append((output, None))
+        return []
 
     def _read_reports(self) -> None:
-        reports, self._reports = self._reports, []
+        reports, self._reports[:] = self._reports.copy(), []
         delivered = []
         try:
-            for job, output, error in reports:
-                if error and output:
-                    self._outputs.refused(output, error)
-                    self._partitions.send_again([job])
+            for output, error in reports:
+                self._wave.discard(output)
+                if error is None:
+                    delivered.append(output.job)
                 else:
-                    delivered.append(job)
+                    self._outputs.refused(output, error)  # which returns only for a dead letter
+                    self._partitions.send_again([output.job])
         except Exception:
             # Counting a later result of the same ID as done would let this one overwrite it.
             self._broken = True
             raise
         finally:
-            finish(delivered)
             self._observer.finished(delivered)
+            self._partitions.finish(delivered)
 
     def _committing(self, topics: Collection[str]) -> bool:
         return any(self._unanswered.get(topic) for topic in topics)

@@ -189,8 +189,8 @@ class Committer(ABC):
         if refusal is None:
             for topic in topics:
                 self._failures.committed(topic)
-            self._coordinator.committed(commit)
             self._observer.finished(commit.jobs)
+            self._coordinator.committed(commit)
             return
         self._partitions.refused(commit)
         self._not_before_s = now + _MIN_RETRY_S

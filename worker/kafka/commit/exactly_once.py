@@ -16,12 +16,11 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.partition_ledgers import Commit
-from worker.delivery.records import Output
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
 from worker.kafka.commit.committer import OUTAGE, Committer, offsets_by_topic
-from worker.kafka.commit.outputs import Outputs
+from worker.kafka.commit.outputs import JobOutput, Outputs
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
 from worker.telemetry.commit_failures import CommitFailures
@@ -29,6 +28,8 @@ from worker.telemetry.observer import Observer
 
 # The broker's default of 60 s is how long a killed worker's transaction would block readers.
 _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}
+# The commit sends what lingers. Sending sooner would make librdkafka spin: see `at_least_once`.
+_DEFAULTS["linger.ms"] = 100
 _CALL_TIMEOUT_S = 5
 # After a broker restart a producer may never find its coordinator again, where a new one does.
 _PATIENCE_S = 12
@@ -82,7 +83,7 @@ class ExactlyOnce(Committer):
         super().__init__(settings, coordinator, outputs, mailbox, observer, failures)
         # One ID a process needs no setting, since the offsets do the fencing.
         self._identity = {"transactional.id": f"{settings.kafka.group}-{uuid.uuid4()}"}
-        self._undelivered: list[tuple[Output, KafkaError]] = []
+        self._undelivered: list[tuple[JobOutput, KafkaError]] = []
         self._transacting = self._closed = self._last_was_refused = False
         self._outputs_were_served = False  # when the last transaction failed
         self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
@@ -168,7 +169,7 @@ class ExactlyOnce(Committer):
         try:
             self._producer.begin_transaction()
             with self._metrics.stage.labels("produce").time():
-                for output in filter(None, self._outputs.of(commit.jobs, digest)):
+                for output in self._outputs.of(commit.jobs, digest):
                     self._produce(output)
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction
@@ -198,14 +199,13 @@ class ExactlyOnce(Committer):
             return error
         return _NEW_TOPIC if any(map(self._of_deleted_topic, commit.commit_points)) else None
 
-    def _produce(self, output: Output) -> None:
-        topic, key, value, headers = output
+    def _produce(self, output: JobOutput) -> None:
         # Each report waits its turn for the GIL, and a record that fails aborts the transaction
         # in any case. So ask which one it was only when writing the transaction again.
         report = partial(self._report, output) if self._last_was_refused else None
         while True:
             try:
-                self._producer.produce(topic, value, key, headers=headers, on_delivery=report)  # type: ignore[arg-type]
+                output.produce(self._producer, report)
                 return
             except BufferError:
                 self._producer.poll(0.01)
@@ -213,7 +213,9 @@ class ExactlyOnce(Committer):
                 self._report(output, failure.args[0])
                 raise
 
-    def _report(self, output: Output, error: KafkaError | None, _: Message | None = None) -> None:
+    def _report(
+        self, output: JobOutput, error: KafkaError | None, _: Message | None = None
+    ) -> None:
         if error and self._outputs.is_about_the_record(error):
             self._undelivered.append((output, error))
 

@@ -1,11 +1,14 @@
 """A finished job as the record to write, and what a refusal of that record means."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, Producer
 
 from worker.delivery.job import Job
-from worker.delivery.records import Output, Rejection, Ticket, Tombstone
+from worker.delivery.records import Payload, Rejection, Tombstone
 from worker.errors import StopError
 from worker.kafka.client.cluster import (
     DEAD_LETTER_HEADROOM_BYTES,
@@ -19,6 +22,7 @@ from worker.messages.labels import LabelWriter
 from worker.settings import Settings
 
 _SMALLEST_LETTER_BYTES = 1024
+_ANY_PARTITION = -1
 _BATCH_BYTES = 256 << 10
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _RECREATE = "Create it again, or start the worker with --create-topics"
@@ -28,6 +32,32 @@ _NO_TOPIC = (
     KafkaError._UNKNOWN_TOPIC,
     KafkaError._UNKNOWN_PARTITION,
 )
+
+
+@dataclass(slots=True, eq=False)
+class JobOutput:
+    job: Job
+    topic: str
+    records: list[Payload]  # one for each of the job's, or none if that is only counted
+    produced: int = 0
+
+    def produce(self, producer: Producer, on_delivery: Callable[..., None] | None) -> None:
+        """Goes on from the record that last raised BufferError or KafkaException."""
+        produce: Any = producer.produce
+        topic, produced = self.topic, self.produced
+        try:
+            for key, value, headers in self.records[produced:]:
+                if headers:
+                    produce(topic, value, key, on_delivery=on_delivery, headers=headers)
+                else:  # the client takes longer to read keywords than to queue the record
+                    produce(topic, value, key, _ANY_PARTITION, on_delivery)
+                produced += 1
+        finally:
+            self.produced = produced
+
+
+def _label_shape(job: Job) -> object:
+    return job.predictions and (id(job.model), job.predictions.shape)
 
 
 class Outputs:
@@ -49,31 +79,33 @@ class Outputs:
             "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
         }
 
-    def of(self, jobs: Iterable[Job], digest: str) -> Iterator[Output | None]:
-        """None for a record that is only counted. `digest` is of the model in use."""
-        label, topic = self._labels.label, self._kafka.output_topic
-        for job in jobs:
-            ticket = job.content
-            if type(ticket) is Ticket:
-                assert job.prediction and job.encoded and job.model
-                truncated, model = job.encoded.truncated, job.model.identity
-                yield label(topic, job.record, ticket, job.prediction, truncated, model)
-            else:
-                yield self._other_than_a_label(job, digest)
+    def of(self, jobs: Sequence[Job], digest: str) -> list[JobOutput]:
+        """`digest` is of the model in use."""
+        outputs = []
+        for shape, alike in groupby(jobs, _label_shape):
+            if shape is None:
+                outputs += [self._unlabelled(job, digest) for job in alike]
+                continue
+            labels, start = self._labels.labels(labelled := list(alike)), 0
+            for job in labelled:
+                own = labels[start : (start := start + job.size)]
+                outputs.append(JobOutput(job, self._kafka.output_topic, own))
+        return outputs
 
-    def _other_than_a_label(self, job: Job, digest: str) -> Output | None:
-        content, topic = job.content, self._kafka.output_topic
-        if isinstance(content, Tombstone):
-            return self._labels.tombstone(topic, job.record, content)
-        if isinstance(content, Rejection):
-            return self._letters.letter(
-                job.record,
-                content,
+    def _unlabelled(self, job: Job, digest: str) -> JobOutput:
+        if isinstance(job.unlabelled, Tombstone):
+            tombstone = self._labels.tombstone(job.first_record, job.unlabelled)
+            return JobOutput(job, self._kafka.output_topic, [tombstone])
+        if isinstance(job.unlabelled, Rejection):
+            letter = self._letters.letter(
+                job.first_record,
+                job.unlabelled,
                 max_bytes=self._letter_bytes,
                 digest=job.model.identity.digest if job.model else digest,
                 attempts=job.attempts,
             )
-        return None
+            return JobOutput(job, letter.topic, [(letter.key, letter.value, letter.headers)])
+        return JobOutput(job, self._kafka.output_topic, [])
 
     def check_topics(self) -> bool:
         """Whether every broker that holds a part of the topics is there.
@@ -100,13 +132,14 @@ class Outputs:
         lasting = (KafkaError.INVALID_RECORD, KafkaError.INVALID_TIMESTAMP, *_TOO_LARGE, *_NO_TOPIC)
         return error.code() in lasting or explain(error) is not None
 
-    def refused(self, output: Output, error: KafkaError) -> None:
+    def refused(self, output: JobOutput, error: KafkaError) -> None:
         """Return if building the record again can help; else raise why it cannot."""
         too_large = error.code() in _TOO_LARGE
         if too_large and output.topic == self._kafka.dlq_topic:
             # The topic's limit could not be read, or has been lowered.
-            size = len(output.key or b"") + len(output.value or b"")
-            size += sum(len(name) + len(value or b"") for name, value in output.headers or ())
+            ((key, value, headers),) = output.records
+            size = len(key or b"") + len(value or b"")
+            size += sum(len(name) + len(text or b"") for name, text in headers or ())
             if size > _SMALLEST_LETTER_BYTES:
                 self._letter_bytes = min(self._letter_bytes, max(size // 2, _SMALLEST_LETTER_BYTES))
                 return

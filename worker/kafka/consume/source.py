@@ -104,7 +104,7 @@ class KafkaSource:
             return []
         jobs = self._enter(self._without_stale(messages))
         if jobs:
-            self._metrics.consumed.labels(self.topic).inc(len(jobs))
+            self._metrics.consumed.labels(self.topic).inc(sum(job.size for job in jobs))
         return jobs
 
     def exhausted(self) -> bool:
@@ -220,7 +220,9 @@ class KafkaSource:
                 self._count_deleted(ledger, offset)
             end = self._end_of(ledger.partition)
             if not error and offset < end:
-                jobs += ledger.enter(to_records(run[: int(min(len(run), end - offset))]), now)
+                records = to_records(run[: int(min(len(run), end - offset))])
+                if job := ledger.enter(records, now):
+                    jobs.append(job)
             if error or offset + len(run) >= end:
                 ledger.reach_end(int(min(offset, end) if error else end))
         return jobs

@@ -1,0 +1,15 @@
+"""A chunk of records is kept as one list for each field, so that its loops run in C."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+Places: TypeAlias = Sequence[int]  # ascending, and never empty
+
+
+def picker(places: Places) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that gives the items of a column at these places."""
+    first, last = places[0], places[-1]
+    if last - first + 1 == len(places):
+        return itemgetter(slice(first, last + 1))
+    return itemgetter(*places)
