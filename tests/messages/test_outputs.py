@@ -137,7 +137,7 @@ def test_the_ticket_schema_and_the_decoder_agree_on_the_samples():
     assert refused == ["invalid_json", "missing_text", "invalid_text", "invalid_id"]
 
 
-names = st.text(st.characters(codec="utf-8") | st.sampled_from('%,"'), max_size=6)
+names = st.text(st.characters(codec="utf-8") | st.sampled_from(',"\\'), max_size=6)
 ranked = st.tuples(names, st.floats(0, 1))
 
 

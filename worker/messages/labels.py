@@ -1,6 +1,6 @@
 """Labels and tombstones, as the output topic holds them. See schemas/label.schema.json."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import repeat
 from operator import itemgetter
@@ -20,11 +20,16 @@ LABEL_SCHEMA = 1
 # With these two limits no ticket can make its label too large for an ordinary topic.
 MAX_FIELDS_BYTES = 64 * 1024
 MAX_TRACE_HEADER_BYTES = 2048
+_CACHED = 4096  # classes, and partitions
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
 
+# A piece of every label's JSON: the same bytes in all, or a column with each one's own.
+_Piece = bytes | Iterable[bytes]
+
+
 class LabelWriter:
-    """Writes many labels at once: each field is a column of JSON, and one template joins them."""
+    """Writes many labels at once, a field at a time."""
 
     def __init__(self, settings: MessageSettings) -> None:
         self._min_confidence = settings.min_confidence
@@ -33,21 +38,41 @@ class LabelWriter:
         """For every ticket of these jobs, which have one model and one shape of prediction."""
         ids: list[str] = []
         truncated: list[bool] = []
-        sources: list[bytes] = []
+        origins: list[bytes] = []
+        offsets: list[int] = []
+        timestamps_ms: list[int | None] = []
         headers: list[Headers | None] = []
         for job in jobs:
+            records, pick = job.range.records, picker(job.rows)
             ids += job.ids
             truncated += map(itemgetter(1), job.encoded)
-            sources += _sources(job)
-            headers += picker(job.rows)(job.range.records.headers)
+            origins += [_origin(records.topic, records.partition)] * len(job.rows)
+            offsets += pick(records.offsets)
+            timestamps_ms += pick(records.timestamps_ms)
+            headers += pick(records.headers)
+        source: list[_Piece] = [origins, _each_as_json(offsets)]
+        source += b',"timestamp_ms":', _each_as_json(timestamps_ms), b"}"
         fields: list[dict[str, Any] | None] = []
         if any(job.fields for job in jobs):
             fields = [copied for job in jobs for copied in job.fields or [None] * job.size]
         predictions = Predictions.join([job.predictions for job in jobs if job.predictions])
         assert jobs[0].model
-        values = self._values(ids, predictions, truncated, fields, jobs[0].model.identity, sources)
+        values = self._values(ids, predictions, truncated, fields, jobs[0].model.identity, source)
         carried = map(_trace_headers, headers) if any(headers) else repeat(None)
         return list(zip(map(str.encode, ids), values, carried, strict=False))
+
+    def value(
+        self,
+        ticket: Ticket,
+        prediction: Prediction,
+        truncated: bool,
+        model: ModelIdentity,
+        source: dict[str, Any],
+    ) -> bytes:
+        (one,), fields = Predictions.runs_of([prediction]), [ticket.fields]
+        return next(
+            self._values([ticket.id], one, [truncated], fields, model, [orjson.dumps(source)])
+        )
 
     def tombstone(self, record: Record, tombstone: Tombstone) -> Payload:
         return tombstone.id.encode(), None, _trace_headers(record.headers)
@@ -59,48 +84,46 @@ class LabelWriter:
         truncated: Sequence[bool],
         fields: Sequence[dict[str, Any] | None],
         model: ModelIdentity,
-        sources: Iterable[bytes],
-    ) -> list[bytes]:
-        """`fields` may be empty if no ticket has any. `sources` are JSON objects."""
+        source: list[_Piece],
+    ) -> Iterator[bytes]:
+        """`fields` may be empty if no ticket has any."""
         # Six decimals are all that fp32 holds.
-        scores = np.floor(np.array(predictions.scores) * 1e6 + 0.5) / 1e6
-        top: list[Iterable[bytes]] = []
-        for names, of_rank in zip(predictions.names, scores, strict=True):
-            quoted = {name: orjson.dumps(name) for name in set(names)}
-            top += list(map(quoted.__getitem__, names)), _each_as_json(of_rank.tolist())
-        needs_review = _each_as_json((scores[0] < self._min_confidence).tolist())
-        rows = zip(
-            map(orjson.dumps, ids),
-            *top[:2],
-            *top,
-            needs_review,
-            _each_as_json(truncated),
-            sources,
-            _further_keys(predictions.labels, fields),
-            strict=False,
-        )
-        return list(map(_template(len(scores), model).__mod__, rows))
-
-    def value(
-        self,
-        ticket: Ticket,
-        prediction: Prediction,
-        truncated: bool,
-        model: ModelIdentity,
-        source: dict[str, Any],
-    ) -> bytes:
-        (predictions,), sources = Predictions.runs_of([prediction]), [orjson.dumps(source)]
-        return self._values([ticket.id], predictions, [truncated], [ticket.fields], model, sources)[
-            0
-        ]
+        rounded = np.floor(np.array(predictions.scores) * 1e6 + 0.5) / 1e6
+        names = [list(map(_quoted, of_rank)) for of_rank in predictions.names]
+        scores = list(map(_each_as_json, rounded.tolist()))
+        pieces: list[_Piece] = [b'{"schema":%d,"id":"' % LABEL_SCHEMA, _each_escaped(ids)]
+        pieces += b'","label":', names[0], b',"confidence":', scores[0]
+        for rank, (name, score) in enumerate(zip(names, scores, strict=True)):
+            pieces += b'},{"label":' if rank else b',"top":[{"label":', name, b',"score":', score
+        needs_review = (rounded[0] < self._min_confidence).tolist()
+        pieces += b'}],"needs_review":', _each_as_json(needs_review)
+        pieces += b',"truncated":', _each_as_json(truncated)
+        described = {"name": model.name, "digest": model.digest, "engine": model.engine}
+        pieces += b',"model":%b,"source":' % orjson.dumps(described), *source
+        if predictions.labels or fields:
+            chosen = predictions.labels or repeat(None)
+            pieces.append(map(_further_keys, chosen, fields or repeat(None)))
+        columns = [repeat(piece) if isinstance(piece, bytes) else piece for piece in pieces]
+        return map(b"".join, zip(*columns, repeat(b"}"), strict=False))
 
 
-def _sources(job: Job) -> Iterable[bytes]:
-    records, pick = job.range.records, picker(job.rows)
-    start = b'{"topic":%b,"partition":%d' % (_literal(records.topic), records.partition)
-    offsets, timestamps_ms = list(pick(records.offsets)), pick(records.timestamps_ms)
-    places = zip(_each_as_json(offsets), _each_as_json(timestamps_ms), strict=True)
-    return map((start + b',"offset":%b,"timestamp_ms":%b}').__mod__, places)
+@lru_cache(maxsize=_CACHED)
+def _origin(topic: str, partition: int) -> bytes:
+    return b'{"topic":%b,"partition":%d,"offset":' % (orjson.dumps(topic), partition)
+
+
+_quoted = lru_cache(maxsize=_CACHED)(orjson.dumps)
+
+
+def _each_as_json(values: Sequence[float | bool | None]) -> list[bytes]:
+    return orjson.dumps(values)[1:-1].split(b",")
+
+
+def _each_escaped(texts: Sequence[str]) -> list[bytes]:
+    """As JSON, less the quotes."""
+    if b"\\" in (written := orjson.dumps(texts)):
+        return [orjson.dumps(text)[1:-1] for text in texts]
+    return written[2:-2].split(b'","')
 
 
 def _trace_headers(headers: Headers | None) -> Headers | None:
@@ -111,37 +134,10 @@ def _trace_headers(headers: Headers | None) -> Headers | None:
     return [item for item in last.items() if len(item[1] or b"") <= MAX_TRACE_HEADER_BYTES] or None
 
 
-@lru_cache(maxsize=16)
-def _template(top_size: int, model: ModelIdentity) -> bytes:
-    top = b",".join([b'{"label":%b,"score":%b}'] * top_size)
-    described = _literal({"name": model.name, "digest": model.digest, "engine": model.engine})
-    return (
-        b'{"schema":%d,"id":%%b,"label":%%b,"confidence":%%b,"top":[%b],"needs_review":%%b,'
-        b'"truncated":%%b,"model":%b,"source":%%b%%b}'
-    ) % (LABEL_SCHEMA, top, described)
-
-
-def _literal(value: object) -> bytes:
-    """As JSON within a template."""
-    return orjson.dumps(value).replace(b"%", b"%%")
-
-
-def _each_as_json(values: Sequence[float | bool | None]) -> list[bytes]:
-    return orjson.dumps(values)[1:-1].split(b",")
-
-
-def _further_keys(
-    labels: Sequence[list[str]] | None, fields: Sequence[dict[str, Any] | None]
-) -> Iterable[bytes]:
-    if labels is None and not fields:
-        return repeat(b"")
-
-    def written(chosen: list[str] | None, copied: dict[str, Any] | None) -> bytes:
-        keys = {} if chosen is None else {"labels": chosen}
-        keys |= {} if copied is None else _fields_that_fit(copied)
-        return b"," + orjson.dumps(keys)[1:-1] if keys else b""
-
-    return map(written, labels or repeat(None), fields or repeat(None))
+def _further_keys(chosen: list[str] | None, copied: dict[str, Any] | None) -> bytes:
+    keys = {} if chosen is None else {"labels": chosen}
+    keys |= {} if copied is None else _fields_that_fit(copied)
+    return b"," + orjson.dumps(keys)[1:-1] if keys else b""
 
 
 def _fields_that_fit(fields: dict[str, Any]) -> dict[str, Any]:

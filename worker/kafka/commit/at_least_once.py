@@ -21,7 +21,7 @@ from worker.telemetry.observer import Observer
 # An idempotent librdkafka sends nothing to a partition that has five records unacknowledged, and
 # its thread spins for as long as later ones are ready. So results go in waves, each once the last
 # is acknowledged or, lest one slow broker hold up the rest, after this long.
-_WAVE_PATIENCE_S = 0.05
+_WAVE_PATIENCE_S = 0.2
 
 _Report = tuple[JobOutput, KafkaError | None]
 
