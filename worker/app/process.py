@@ -29,7 +29,7 @@ def serve(worker: Worker) -> int:
     """The exit status."""
     # A thread that returns from the engine gets the GIL back in 1 ms rather than 5.
     sys.setswitchinterval(0.001)
-    # Records die by reference counting. At the default of 700, a window of them keeps the
+    # Records die by reference counting. At the default of 700, those in flight keep the
     # collector walking torch's heap for nothing.
     gc.set_threshold(100_000)
     never_wait_for_reader(worker.metrics.log_lines_dropped.inc)

@@ -101,7 +101,9 @@ class Plan:
         # Short tickets wait on the loop and long ones on the tokenizer, hence the margin.
         if max(tokenizing_s, host.ticket_cpu_s) * option.capacity.max_per_s > 0.7:
             kind = "tokenizer" if tokenizing_s >= host.ticket_cpu_s else "loop"
-            remedy = "more cores" if kind == "tokenizer" else "more processes on each device"
+            # WordPiece runs on one thread, and other tokenizers on every core.
+            spreads = kind == "tokenizer" and host.token_cpu_s > 1.2 * host.token_wall_s
+            remedy = "more cores" if spreads else "more processes on each device"
             yield (
                 f"{kind}_is_the_limit",
                 f"On {option.offer.source} the {kind} is the limit, at "
