@@ -99,7 +99,7 @@ def make_topics(brokers, partitions=1, **settings):
     )
 
 
-def produce(brokers, topic, records):
+def produce(brokers, topic, records, properties={}):  # noqa: B006
     """Each record is a value, a (key, value) pair, or a dict of arguments for `produce`."""
     failures = []
     producer = Producer(
@@ -110,6 +110,7 @@ def produce(brokers, topic, records):
             "message.max.bytes": 64 << 20,
             "queue.buffering.max.messages": 0,
             "on_delivery": lambda error, _: error and failures.append(error),
+            **properties,
         }
     )
     producer.list_topics(topic, TIMEOUT_S)  # else the first record waits a second for metadata

@@ -12,6 +12,9 @@ from confluent_kafka.admin import AdminClient
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker, make_topic, read_topic, recreate_topic
 from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
+from worker.errors import StopError
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools import reader
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +127,22 @@ def test_a_topic_made_again_after_its_leader_changed_is_read(broker, make_rig):
     for rig in rigs.values():
         wait_until(lambda rig=rig: rig.lag() == 0)
         rig.assert_labelled_once(tickets(25))
+
+
+def test_a_damaged_batch_is_not_labelled_or_passed_over(broker, make_rig):
+    """The damage leaves valid JSON, so only the checksum shows it."""
+    rig = make_rig(broker.bootstrap)
+    for number, text in enumerate(["first", "pay 100 dollars", "last"]):
+        rig.send([ticket(number, text)])
+    [segment] = broker._folder.glob(f"**/{rig.topic}-0/*.log")
+    with segment.open("r+b") as file:
+        file.seek(file.read().index(b"100 dollars"))
+        file.write(b"9")
+    assert f"Cannot read {rig.topic}:0 at offset 1" in str(rig.start().ended())
+    assert "1" not in rig.label_counts()
+    assert rig.lag() >= 2
+    with pytest.raises(StopError, match="CRC"):
+        list(reader.read_topic(rig.kafka, Cluster(rig.kafka), rig.topic))
 
 
 def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):

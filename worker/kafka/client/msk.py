@@ -6,8 +6,9 @@ from typing import Any
 
 from worker.errors import StopError, UsageError
 
-# MSK limits new IAM connections a second, and AWS asks for at least a second between tries.
-MSK_BACKOFF = {"reconnect.backoff.ms": 1000, "reconnect.backoff.max.ms": 8000}
+# MSK limits new IAM connections a second, so leave a second between tries. While it has no broker,
+# librdkafka bootstraps again after half of the first figure, and does not back off further.
+MSK_BACKOFF = {"reconnect.backoff.ms": 2000, "reconnect.backoff.max.ms": 8000}
 
 
 def msk_properties(region: str) -> dict[str, Any]:
