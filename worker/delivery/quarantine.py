@@ -1,6 +1,6 @@
 """Finds a ticket that kills or hangs the process, by leaving notes in the commit metadata.
 
-An owner commits a count of starts before it runs a partition's first ticket, and progress clears
+An owner commits a restart count before it runs a partition's first ticket, and progress clears
 the count. After CAREFUL_AFTER_RESTARTS such starts, tickets run one at a time with nothing beside
 them, each named in a commit first. One that was named BLAME_AFTER_TRIES times is to blame. Both
 are 2, so that it takes four kills from outside, the last two on one ticket, to blame a sound one.

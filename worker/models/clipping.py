@@ -1,6 +1,6 @@
 """Cut long text before tokenizing, without changing the tokens of the model's token limit.
 
-Most long text fills the window with its first few thousand characters. The rest has long
+Most long text reaches the limit with its first few thousand characters. The rest has long
 stretches that make few tokens: blanks, invisible characters, a word too long to be split. Those
 are squeezed first. The tokenizer itself is asked which characters are which.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-# A cut can change the tokens of the word that it falls in, so keep this many past the window.
+# A cut can change the tokens of the word that it falls in, so keep this many past the limit.
 _SPARE_TOKENS = 128
 _CHARACTERS_PER_TOKEN = 6  # English has four to five
 _STEP_CHARACTERS = 32_768
