@@ -126,7 +126,7 @@ def test_the_reference_engine_invents_no_missing_weights(copy):
         load(copy, engine="reference")
 
 
-def test_a_window_past_the_models_is_refused(tiny):
+def test_a_token_limit_past_the_models_is_refused(tiny):
     with pytest.raises(UsageError, match="token limit of 96"):
         load(tiny, max_ticket_tokens=97)
 

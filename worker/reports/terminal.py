@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from worker.reports.table import Table
 
 _CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
+_UNWRAPPED_NAME = 24  # characters
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -29,7 +30,10 @@ def print_table(output: Console, table: Table) -> None:
     grid = rich.table.Table(box=None, pad_edge=False)
     for column, name in enumerate(table.header):
         is_number = table.holds_numbers(column)
-        grid.add_column(name, justify="right" if is_number else "left", overflow="fold")
+        is_short_name = not column and all(len(row[0]) <= _UNWRAPPED_NAME for row in table.rows)
+        grid.add_column(
+            name, justify="right" if is_number else "left", overflow="fold", no_wrap=is_short_name
+        )
     for row in table.rows:
         grid.add_row(*map(one_line, row))
     if table.rows:
