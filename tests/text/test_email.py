@@ -404,7 +404,22 @@ def test_time_is_linear_in_hostile_text(unit):
         read(text)
         return time.thread_time() - start_s
 
-    assert cpu_s(40_000) < 30 * cpu_s(4_000) + 0.05  # quadratic time would make it 100 times
+    assert cpu_s(30_000) < 30 * cpu_s(3_000) + 0.05  # quadratic time would make it 100 times
+
+
+def test_a_very_long_mail_loses_only_its_marks():
+    log = "".join(f"09:14:02 INFO step {step} done\n" for step in range(5000))
+    assert read(f"Hi,\n{log}{ASK}\nThanks,\nAnn").split() == f"{log}{ASK}".split()
+    assert read(f"{ASK}\n{HEADERS}\n\n{log}") == ASK
+    assert read(f"{WROTE}\n" + f"> {OLD}\n" * 5000 + ASK) == ASK
+
+
+@pytest.mark.parametrize("unit", ["--\n", "a. ", "> a\nb\n", "<p>a", "On 1 wrote "], ids=repr)
+def test_a_megabyte_of_hostile_text_is_read_in_bounded_time(unit):
+    start_s = time.thread_time()
+    text = read(f"<b>{ASK}</b>\n" + unit * (700_000 // len(unit)))
+    assert text.startswith(ASK)
+    assert time.thread_time() - start_s < 30
 
 
 def test_real_requests_without_marks_are_untouched(shared):

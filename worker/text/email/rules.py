@@ -12,6 +12,10 @@ from worker.text.email.marks import SUBJECT_PREFIXES, may_have_marks
 from worker.text.email.notices import without_external_tag, without_notices
 
 _MAX_MESSAGES = 5  # of forwards within forwards
+_END_CHARS = 12_000  # what the rules read, of each end of a longer text
+# No rule drops it but with a quote. No text holds it, since U+FEFF is taken out first.
+_IN_PLACE_OF_MIDDLE = "I \ufeff" + " wrote" * 40 + "."
+_UNQUOTED_LINE = re.compile(r"^[^>\n]", re.MULTILINE)
 _INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u202a-\u202e\u034f\ufeff]")
 _FORWARDS = re.compile(
     rf"(?:\[[^\]]{{1,30}}\] ?)?(?:{any_of(phrases.FORWARD_PREFIXES)}|i) ?[:：]", re.IGNORECASE
@@ -31,12 +35,13 @@ class EmailRules:
         text = without_external_tag(without_machine_text(self.visible(text, subject, is_plain)))
         if "\n" not in text:
             text = _without_prefixes(text)
+        text, middle = _without_middle(text)
         if self._drop_quotes:
             is_forward = bool(_FORWARDS.match(with_words_decoded(subject[:300])))
             text = _newest_words(text, is_forward)
         else:
             text = _words(text)
-        return _BLANK_LINES.sub("\n\n", text)
+        return _BLANK_LINES.sub("\n\n", text).replace(_IN_PLACE_OF_MIDDLE, middle)
 
     def visible(self, text: str, subject: str = "", is_plain: bool = False) -> str:
         """All that a reader would see."""
@@ -46,6 +51,17 @@ class EmailRules:
         if not text.isascii():
             text = _INVISIBLE.sub("", text).replace("\xa0", " ").replace("\u202f", " ")
         return "\n".join(map(str.rstrip, text.splitlines())).strip("\n")
+
+
+def _without_middle(text: str) -> tuple[str, str]:
+    """With a stand-in for the middle of a long text, which could take the rules seconds."""
+    if len(text) < 3 * _END_CHARS:
+        return text, ""
+    start = text.find("\n", _END_CHARS, _END_CHARS + 1000) + 1 or _END_CHARS
+    end = text.find("\n", -_END_CHARS, 1000 - _END_CHARS) + 1 or -_END_CHARS
+    middle = text[start:end]
+    mark = "" if _UNQUOTED_LINE.search(middle) else "> "
+    return f"{text[:start]}\n{mark}{_IN_PLACE_OF_MIDDLE}\n{text[end:]}", middle
 
 
 def _newest_words(text: str, is_forward: bool) -> str:
