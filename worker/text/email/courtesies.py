@@ -164,7 +164,7 @@ def _is_above_name(lines: list[str], at: int) -> bool:
         and line.endswith(",")
         and line[0].isupper()
         and len(line.split()) <= 3
-        and name.istitle()
+        and name.partition(",")[0].istitle()
         and len(name.split()) <= 3
         and (not lines[at - 1] or lines[at - 1].endswith((".", "!", "?")))
         and not is_sentence(f"{line} {name}")
@@ -181,6 +181,8 @@ def _may_be_signed(lines: list[str], at: int) -> bool:
 
 def _without_contact_card(lines: list[str]) -> list[str]:
     """A signature with no sign-off: a last paragraph with a name, and a title or a contact."""
+    if all(line.strip(DECORATION) for line in "\n".join(lines).rstrip().split("\n")):
+        return lines
     start = card = len(lines)
     is_card = False
     while start > 1 and len(lines) - start < _MAX_SIGNATURE_LINES:

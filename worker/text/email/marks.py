@@ -76,8 +76,8 @@ def may_have_marks(text: str) -> bool:
     if size > 60 and (
         " " not in text[-50:]
         or " " not in text[size // 2 - 25 : size // 2 + 25]
-        or "onfidential" in text
-        or "egards," in text
+        or "onfidential" in text[-600:]
+        or "egards," in text[-200:]
     ):
         return True
     if "\n" in text or "\r" in text:

@@ -21,10 +21,12 @@ _LEAD_IN = re.compile(rf"\W*+(?:{any_of(phrases.HEADINGS)}\W++)?(?:please |bitte
 _OWN_MATTER = re.compile(
     r"\b(?:is to (?:report|inform|notify|request|ask)|your (?:e-?mails?|footer|app) (?:says?|has)"
     r"|we (?:need|want|would|were|got|received|can't)|our (?:account|order|invoice|users|staff))"
-    r"|[\"“„«].{20}"
+    r"|[\"“„«].{20}|^p\.? ?s\b"
 )
 _HEADINGS = frozenset(phrases.HEADINGS)
+_SIGN_OFFS = frozenset(phrases.SIGN_OFFS)
 _MAX_SENTENCE_CHARS = 800
+_NEVER = 1000
 
 
 class _Phrases:
@@ -56,8 +58,8 @@ def without_notices(text: str) -> str:
 
 def _sentences_to_keep(text: str) -> Iterator[str]:
     heading = ""  # held back until the next sentence shows what it heads
-    follows_words = False
-    terms, needed = _LEGAL_TERMS, 0  # after a notice: how many of which terms continue it
+    follows_words = is_signed = False
+    terms, needed = _LEGAL_TERMS, _NEVER  # how many of which terms make small print here
     for sentence in _SENTENCE.findall(text):
         plain = folded(sentence)
         if plain.strip(DECORATION + PUNCTUATION) in _HEADINGS:
@@ -68,19 +70,22 @@ def _sentences_to_keep(text: str) -> Iterator[str]:
             yield sentence
             continue
         is_notice = 8 <= len(plain) <= _MAX_SENTENCE_CHARS and (
-            _is_notice(plain, follows_words) or 0 < needed <= len(terms.within(plain))
+            _is_notice(plain, follows_words)
+            or (needed < _NEVER and needed <= len(terms.within(plain)))
         )
         if is_notice and not is_personal(sentence) and not _OWN_MATTER.search(plain):
             breaks = sentence[len(sentence.rstrip()) :].count("\n")
             yield "\n" * breaks
-            # The line below a banner is the request, however it is worded.
             if follows_words:
-                terms, needed = _LEGAL_TERMS, 2 if breaks > 1 else 1
+                # The further from a footer, the more it takes to be part of it.
+                terms, needed = _LEGAL_TERMS, min(breaks, 2) or int(not is_signed)
             else:
-                terms, needed = _BANNER_TERMS, 0 if breaks else 1
+                # The line below a banner is the request, however it is worded.
+                terms, needed = _BANNER_TERMS, _NEVER if breaks else 1
         else:
             yield heading + sentence
-            follows_words, needed = True, 0
+            is_signed = is_signed or (follows_words and plain.removesuffix(",") in _SIGN_OFFS)
+            follows_words, terms, needed = True, _LEGAL_TERMS, 2 if is_signed else _NEVER
         heading = ""
     yield heading
 

@@ -136,7 +136,7 @@ ADDRESSEES = _words("""
     everyone folks guys friends colleagues sir sirs madam or and at the to of from mr mrs ms dr
     damen und herren zusammen herr frau kundenservice kundendienst à tous l équipe client madame
     monsieur equipo de del soporte atención al cliente señor señora señores a todos servizio clienti
-    assistenza tutti equipe equipa suporte senhores heer mevrouw klantenservice
+    assistenza tutti equipe equipa suporte senhores heer mevrouw klantenservice allemaal
 """)
 SIGN_OFFS = _phrases("""
     regards|best regards|kind regards|kindest regards|warm regards|warmest regards|warmly|best|br
@@ -161,7 +161,8 @@ SIGN_OFFS = _phrases("""
     med vänliga hälsningar|med vänlig hälsning|vänliga hälsningar|hälsningar|mvh|med venlig hilsen
     venlig hilsen|med vennlig hilsen|hilsen|ystävällisin terveisin|terveisin|pozdrawiam|z poważaniem
     s pozdravem|с уважением|спасибо|此致|敬礼|此致敬礼|祝好|顺祝商祺|順頌商祺|顺颂商祺|谢谢|謝謝
-    多谢|非常感谢|敬具|草々|以上
+    多谢|非常感谢|敬具|草々|以上|thank you kindly|thanks kindly|thanks a million|thank you so much
+    thanks very much
 """)
 # A sentence of politeness starts in one of these ways, and has only the words after them.
 PLEASANTRIES = _phrases("""
@@ -169,7 +170,8 @@ PLEASANTRIES = _phrases("""
     let me know if|please let me know if|i look forward|we look forward|looking forward|look forward
     thanks in advance|thank you in advance|many thanks in advance|ich hoffe|vielen dank im voraus
     j'espère|je vous prie d'agréer|veuillez agréer|dans l'attente|espero que|quedo a la espera
-    quedo atent|spero che|resto in attesa|in attesa di|ik hoop|fico no aguardo
+    quedo atent|spero che|resto in attesa|in attesa di|ik hoop|fico no aguardo|i am writing
+    i would be grateful|i would appreciate|any help|your help
 """)
 PLEASANTRY_WORDS = _words("""
     i we hope hoping trust how are you this that it my e email mail message note letter finds find
@@ -184,7 +186,8 @@ PLEASANTRY_WORDS = _words("""
     monsieur l expression de mes salutations distinguées sincères sentiments meilleurs dans attente
     votre retour réponse espero se encuentre encuentren esté estén estés este mensaje correo le les
     quedo atento atenta la espera su respuesta spero che stiate stia bene resto attesa di un vostro
-    riscontro esteja estejam bem tudo fico no aguardo ik hoop dat het goed met u gaat alles
+    riscontro esteja estejam bem tudo fico no aguardo ik hoop dat het goed met u gaat alles am
+    writing regarding following matter would be grateful appreciate appreciated greatly much quick
 """)
 # Words of someone who speaks of their own matter, which signatures and footers lack.
 FIRST_PERSON = _words("""
@@ -227,7 +230,7 @@ DEVICE_WORDS = _words("""
     app mail email secure new iphone ipad ios android an samsung outlook please excuse pardon any
     typos brevity so sorry apologies mobiltelefon gesendet mit für der aus mon pour mi para meu il
     mio per dal móvil teléfono dispositivo celular mijn voor downloaden min för til mojego z
-    iphonesta
+    iphonesta de
 """)
 
 # Banners and footers
@@ -320,7 +323,8 @@ LEGAL_TERMS = CONFIDENTIAL + _phrases("""
     divulga|permitid|reproducc|distribuc|exclusiva|protección de datos|allegat|mittente|vietat
     esclusiva|anexo|remetente|proibid|privilegiad|bestemd|afzender|verboden|aansprakelijk|bijlage
     mottagare|modtager|adresat|含まれ|含む|送信者|禁止|禁じ|削除|破棄|開示|複製|附件|发件人|收件人
-    删除|披露|复制|仅限|仅供
+    删除|披露|复制|仅限|仅供|not intended|accept no|accepts no|cannot be used|penalties|cybercrime
+    third part|applicable law
 """)
 # How a footer or banner may start a line. Needed only where the ticket has no other mark.
 NOTICE_STARTS = _phrases("""

@@ -32,6 +32,7 @@ _OPENS_WITH_DATE = re.compile(
     rf"[\s*_-]*+(?:{any_of(phrases.BEFORE_DATE)} |[在于於]|\d|\w{{2,11}}\.?,? \d)", re.IGNORECASE
 )
 _SECOND_PERSON = re.compile(r"\b(?:you|your|we|our|he|she|they)\b")
+_ABOVE_THIS_LINE = re.compile(any_of(phrases.ABOVE_THIS_LINE))
 _HEADER_KINDS = {name: kind for kind, names in phrases.HEADERS.items() for name in names}
 _HEADER = re.compile(r"[\s*|]*+([^:：*]{1,16}+)\**+[:：]\**+(.*)")
 # What Zendesk and ServiceNow write above each comment.
@@ -222,7 +223,7 @@ def _separator(lines: list[str], at: int) -> _Mark | None:
             return headers._replace(forwards=forwards)
         return _Mark(at + 1, forwards) if is_set_off or forwards else None
     if (
-        any(place in name for place in phrases.ABOVE_THIS_LINE)
+        _ABOVE_THIS_LINE.search(name)
         and any(verb in name for verb in phrases.REPLY)
         and (is_set_off or (len(name.split()) <= 8 and not is_personal(line)))
     ):
