@@ -64,7 +64,7 @@ def main() -> None:
         "decode HTML": best_us(decode, as_html),
         "email-1, no marks": best_us(clean, unmarked),
         "email-1, all": best_us(clean, texts),
-        "email-1, in a mail": best_us(clean, [_MAIL.format(text) for text in texts], repeats=3),
+        "email-1, in a mail": best_us(clean, [_MAIL.format(text) for text in texts[:300]], 3),
     }
     for name, us in timings_us.items():
         print(f"{name:<20}{us:7.2f} us{us / timings_us['orjson.loads alone']:7.1f}x")

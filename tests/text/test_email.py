@@ -153,6 +153,12 @@ def test_a_short_request_is_not_a_note(ask):
     assert read(f"{ask}\n\n{HEADERS}\n\n{OLD}") == ask
 
 
+def test_a_request_below_the_signature_stays_beside_a_footer():
+    footer = "This email is confidential."
+    assert read(f"One thing.\nRegards,\nAnn\n\n{ASK}\n{footer}") == f"One thing.\n\n{ASK}"
+    assert "my order" in read(f"One thing.\nRegards,\nAnn\n\nCancel my order. {footer}")
+
+
 def test_thanks_are_a_message():
     assert read(f"Thank you!\n\n{WROTE}\n> {OLD}") == "Thank you!"
 
@@ -192,6 +198,7 @@ def test_greetings_and_banners_go(opening):
         "Thanks,\nann",
         "Thanks, Ann",
         "I would appreciate a quick reply.\nRegards,\nAnn\n\nWe accept no liability. Terms apply.",
+        "Viele Grüße\ni. A. Anna Roth\n\nPrices may change. This message is private.",
         "With gratitude,\nAnn Lee",
         "Ann Lee\nFinance Director\nLee Freight",
         "Best,\nAnn\nt. 020 7946 0000\nDelivering on time since 1982.\n\nFollow us on the web!",

@@ -65,7 +65,7 @@ def is_request(line: str) -> bool:
     """Whether it has a word that no name, title, address or slogan has."""
     if _POSTSCRIPT.match(line) or PROGRAM_OUTPUT.search(line) or _CJK_SENTENCE.search(line):
         return True
-    plain = _without_contacts(line).replace("no.", "")
+    plain = _without_contacts(line).replace("no.", "").removeprefix("i.")
     # Any other capital alone is an initial.
     found = (word.lower() for word in words(plain) if word == "I" or word != word[0].upper())
     return (

@@ -1,7 +1,6 @@
 """Legal footers and "external sender" banners, which are taken out a sentence at a time."""
 
 import re
-from collections.abc import Iterator
 
 from worker.text.email import phrases
 from worker.text.email.lines import DECORATION, PUNCTUATION, any_of, folded, is_personal
@@ -56,26 +55,32 @@ def without_notices(text: str) -> str:
     return "".join(_sentences_to_keep(text))
 
 
-def _sentences_to_keep(text: str) -> Iterator[str]:
+def _sentences_to_keep(text: str) -> list[str]:
+    kept: list[str] = []
+    settled = 0  # below a signature, a footer takes the impersonal start of its line with it
     heading = ""  # held back until the next sentence shows what it heads
     follows_words = is_signed = False
     terms, needed = _LEGAL_TERMS, _NEVER  # how many of which terms make small print here
     for sentence in _SENTENCE.findall(text):
         plain = folded(sentence)
         if plain.strip(DECORATION + PUNCTUATION) in _HEADINGS:
-            yield heading
-            heading = sentence
+            kept.append(heading)
+            heading, settled = sentence, len(kept)
             continue
         if not any(map(str.isalpha, plain)):
-            yield sentence
+            kept.append(sentence)
+            settled = len(kept)
             continue
         is_notice = 8 <= len(plain) <= _MAX_SENTENCE_CHARS and (
             _is_notice(plain, follows_words)
+            or (is_signed and bool(_THIS_MESSAGE.within(plain) or _CONFIDENTIAL.within(plain)))
             or (needed < _NEVER and needed <= len(terms.within(plain)))
         )
-        if is_notice and not is_personal(sentence) and not _OWN_MATTER.search(plain):
+        is_own = (is_notice or is_signed) and (is_personal(sentence) or _OWN_MATTER.search(plain))
+        if is_notice and not is_own:
             breaks = sentence[len(sentence.rstrip()) :].count("\n")
-            yield "\n" * breaks
+            kept[settled:] = ["\n" * breaks]
+            settled = len(kept)
             if follows_words:
                 # The further from a footer, the more it takes to be part of it.
                 terms, needed = _LEGAL_TERMS, min(breaks, 2) or int(not is_signed)
@@ -83,11 +88,13 @@ def _sentences_to_keep(text: str) -> Iterator[str]:
                 # The line below a banner is the request, however it is worded.
                 terms, needed = _BANNER_TERMS, _NEVER if breaks else 1
         else:
-            yield heading + sentence
+            kept.append(heading + sentence)
+            if is_own or not is_signed or "\n" in sentence:
+                settled = len(kept)
             is_signed = is_signed or (follows_words and plain.removesuffix(",") in _SIGN_OFFS)
             follows_words, terms, needed = True, _LEGAL_TERMS, 2 if is_signed else _NEVER
         heading = ""
-    yield heading
+    return [*kept, heading]
 
 
 def _is_notice(plain: str, follows_words: bool) -> bool:

@@ -244,21 +244,21 @@ NOTICE_OPENINGS = _phrases("""
     zjqcmqryfpfpt|if you are not the intended|if you are not an intended|if you are not the named
     if you are not the addressee|if you're not the intended|if the reader of this
     if received in error|any views or opinions|any opinions expressed|the views expressed
-    nothing in this e|consider the environment|think before printing|registered in england
-    registered in scotland|registered in ireland|registered office:|registered address:|virus-free
-    delivered by zendesk|powered by freshdesk|powered by intercom|powered by jira
-    you are receiving this|you received this message because|to unsubscribe from this
-    to unsubscribe, click|to unsubscribe click|click here to unsubscribe|klicken sie nicht auf
-    klicken sie auf keine|öffnen sie keine|sie erhalten nicht oft|sie erhalten nicht häufig
-    erfahren sie, warum dies|wenn sie nicht der richtige|wenn sie nicht der vorgesehene
-    wenn sie nicht der beabsichtigte|sollten sie nicht der|sitz der gesellschaft|registergericht
-    handelsregister:|geschäftsführer:|geschäftsführung:|denken sie an die umwelt|ne cliquez
-    n'ouvrez pas|n'ouvrez aucune|vous ne recevez pas souvent|découvrez pourquoi cela
-    si vous n'êtes pas le destinataire|si vous n'êtes pas destinataire|pensez à l'environnement
-    no haga clic|no abra|no suele recibir|por qué es esto importante|si usted no es el destinatario
-    si no es el destinatario|si no es usted el destinatario|antes de imprimir este|non cliccare
-    non fare clic|non aprire|se non siete i destinatari|não clique|não abra
-    se você não for o destinatário|se não for o destinatário|klik niet op
+    nothing in this e|consider the environment|think before printing|think green
+    registered in england|registered in scotland|registered in ireland|registered office:
+    registered address:|virus-free|delivered by zendesk|powered by freshdesk|powered by intercom
+    powered by jira|you are receiving this|you received this message because
+    to unsubscribe from this|to unsubscribe, click|to unsubscribe click|click here to unsubscribe
+    klicken sie nicht auf|klicken sie auf keine|öffnen sie keine|sie erhalten nicht oft
+    sie erhalten nicht häufig|erfahren sie, warum dies|wenn sie nicht der richtige
+    wenn sie nicht der vorgesehene|wenn sie nicht der beabsichtigte|sollten sie nicht der
+    sitz der gesellschaft|registergericht|handelsregister:|geschäftsführer:|geschäftsführung:
+    denken sie an die umwelt|ne cliquez|n'ouvrez pas|n'ouvrez aucune|vous ne recevez pas souvent
+    découvrez pourquoi cela|si vous n'êtes pas le destinataire|si vous n'êtes pas destinataire
+    pensez à l'environnement|no haga clic|no abra|no suele recibir|por qué es esto importante
+    si usted no es el destinatario|si no es el destinatario|si no es usted el destinatario
+    antes de imprimir este|non cliccare|non fare clic|non aprire|se non siete i destinatari
+    não clique|não abra|se você não for o destinatário|se não for o destinatário|klik niet op
     indien u niet de geadresseerde|als u niet de geadresseerde|誤って受信された|誤って本メール
     お心当たりのない|请勿点击|不要点击链接|如果您错收|如果您误收|如您误收
 """)
