@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import math
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
@@ -30,6 +31,8 @@ _log = logging.getLogger(__name__)
 # pause and go on polling, or the group would drop the worker.
 _PAUSE_AFTER_S = 1.0
 _WATCH_EVERY_S = 1.0
+# Between the end of a session and the poll that runs `on_lost`, a few such checks are normal.
+_CHECKS_AS_NON_MEMBER = 10
 _DEFAULTS = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 20_000,
@@ -85,6 +88,7 @@ class KafkaSource:
         if now >= self._watch_at_s:
             self._watch_at_s = now + _WATCH_EVERY_S
             self._watch_topic()
+            self._watch_membership()
         self._membership.open_one_waiting(self._consumer)
         for ledger, offset in self._truncations.take_finished():
             self._read_again([ledger], offset)
@@ -128,15 +132,23 @@ class KafkaSource:
 
     def _join(self) -> None:
         member = self._membership
-        self._consumer = Consumer(self._properties)
+        self._abandoned = abandoned = threading.Event()
+        self._non_member_checks = 0
+
+        def heeded(callback: Callable[..., None]) -> Callable[..., None]:
+            return lambda *arguments: None if abandoned.is_set() else callback(*arguments)
+
+        given = self._properties
+        callbacks = {name: heeded(given[name]) for name in given.keys() & {"error_cb", "on_commit"}}
+        self._consumer = Consumer(given | callbacks)
         self._committer.use_consumer(self.topic, self._consumer)
         self._reader = BoundedReader(self._consumer)
         self._paused: set[int] = set()
         self._consumer.subscribe(
             [self.topic],
-            on_assign=member.on_assign,
-            on_revoke=member.on_revoke,
-            on_lost=member.on_lost,
+            on_assign=heeded(member.on_assign),
+            on_revoke=heeded(member.on_revoke),
+            on_lost=heeded(member.on_lost),
         )
 
     def _replace_consumer(self) -> None:
@@ -145,6 +157,20 @@ class KafkaSource:
         self._membership.drop_all()
         self._consumer.close()
         self._join()
+
+    def _watch_membership(self) -> None:
+        """librdkafka 2.16 can end a session and then neither report the loss nor join again."""
+        outside = self._membership.ledgers and not self._consumer.memberid()
+        self._non_member_checks = self._non_member_checks + 1 if outside else 0
+        if self._non_member_checks >= _CHECKS_AS_NON_MEMBER:
+            _log.warning("The consumer did not rejoin; replacing it", extra={"topic": self.topic})
+            self._abandoned.set()
+            places = [TopicPartition(self.topic, number) for number in self._membership.ledgers]
+            self._membership.on_lost(self._consumer, places)
+            self._membership.drop_all()
+            # In that state `close` may never return.
+            threading.Thread(target=self._consumer.close, name="close", daemon=True).start()
+            self._join()
 
     def _config(self, settings: Settings, cluster: Cluster) -> Any:
         defaults = _DEFAULTS | fetch_properties(cluster)
