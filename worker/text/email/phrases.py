@@ -237,7 +237,9 @@ DEVICE_WORDS = _words("""
 
 # No request has a sentence that starts with one of these,
 NOTICE_OPENINGS = _phrases("""
-    do not click|don't click|do not open attachments|do not open any attachments|do not open links
+    do not click link|do not click on link|do not click any|do not click on any|do not click or
+    don't click link|don't click on link|don't click any|don't click on any
+    do not open attachments|do not open any attachments|do not open links
     do not reply, click|use caution|exercise caution|be careful with links|be cautious when
     think before you|verify sender before|verify the sender before|you don't often get email
     some people who received this|learn why this is important|you have not previously corresponded
