@@ -8,6 +8,7 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 from worker.batching.scheduler import Limits, Scheduler
+from worker.delivery.acknowledgements import Acknowledgements
 from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Prepared, one_by_one
@@ -165,9 +166,15 @@ class World:
         self.commits[partition] = commit_point.offset, metadata
         stored = self.commit_point(partition)
         self.seen["out of order"] += bool(stored.done)
+        to_be_redone = set()  # IDs
         for offset in self.logs[partition].offsets:
+            record = self.records[partition, offset]
             if offset < stored.offset or offset in stored.done:
                 assert self.written[partition, offset], f"accounted for: {partition}:{offset}"
+                stale = record.kind != "malformed" and record.id in to_be_redone
+                assert not stale, f"order: an older result would end up last: {partition}:{offset}"
+            elif record.kind != "malformed":
+                to_be_redone.add(record.id)
 
     def _check_order(self):
         newest = {}
@@ -189,7 +196,8 @@ class SimulatedWorker:
         self.preparing = deque()
         self.running = []
         self.producing = deque()  # handed to the producer
-        self.acknowledging = deque()  # written, and the worker does not know yet
+        self.acknowledging = []  # written, and the worker does not know yet
+        self.acknowledgements = Acknowledgements()
         self.commit = None
         self.leaving = []
         self.dropped = False  # by the group, and it does not know yet
@@ -315,6 +323,8 @@ class SimulatedWorker:
     def produce(self):
         jobs, room = self.partitions.take_results(), self.rng.randint(0, 8)
         self.producing += jobs[:room]
+        for job in jobs[:room]:
+            self.acknowledgements.produced(job)
         self.partitions.send_again(jobs[room:])
         if self.world.now < self.world.leaderless_until:
             return
@@ -323,8 +333,11 @@ class SimulatedWorker:
             self.acknowledging.append(self.producing.popleft())
 
     def acknowledge(self):
-        count = min(len(self.acknowledging), self.rng.randint(0, 8))
-        self.partitions.finish([self.acknowledging.popleft() for _ in range(count)])
+        """In any order, since each job's records go to brokers of their own."""
+        for _ in range(min(len(self.acknowledging), self.rng.randint(0, 8))):
+            job = self.acknowledging.pop(self.rng.randrange(len(self.acknowledging)))
+            self.acknowledgements.acknowledged(job)
+        self.partitions.finish(self.acknowledgements.take_finished())
 
     def advance_commit(self):
         """Begin, reach the broker, and hear back: each on a step of its own."""

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.delivery.simulation import World
+from worker.delivery.acknowledgements import Acknowledgements
 from worker.delivery.ledger import Ledger
 
 
@@ -55,3 +56,13 @@ def test_ignoring_the_order_of_an_id_is_caught(monkeypatch):
     monkeypatch.setattr(Ledger, "keep_order", lambda *_: None)
     with pytest.raises(AssertionError, match="order"):
         simulate(range(20))
+
+
+def test_finishing_jobs_in_the_order_of_their_acknowledgements_is_caught(monkeypatch):
+    def jump_the_queue(self, job):
+        self._acknowledged[job] = True
+        self._acknowledged.move_to_end(job, last=False)
+
+    monkeypatch.setattr(Acknowledgements, "acknowledged", jump_the_queue)
+    with pytest.raises(AssertionError, match="older result would end up last"):
+        simulate(range(0, 200, 2))

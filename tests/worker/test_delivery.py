@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import threading
 import time
+from functools import partial
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
@@ -215,3 +217,29 @@ def test_a_consumer_outside_its_group_may_not_send_offsets():
     consumer = Consumer({"group.id": "never joined", "log_level": 0})
     assert not is_member(consumer.consumer_group_metadata())
     consumer.close()
+
+
+def test_a_newer_result_is_not_committed_before_an_older_one_of_its_id(rig, monkeypatch):
+    """Or a crash would repeat the older one alone, and bring a deleted ticket back."""
+    held, released = [], threading.Event()
+
+    class SlowForB(Producer):
+        def produce(self, topic, value, key, partition, report):
+            hold = lambda *answer: held.append(partial(report, *answer))  # noqa: E731
+            super().produce(topic, value, key, partition, hold if key == b"B" else report)
+
+        def poll(self, timeout):
+            while held and released.is_set():
+                held.pop()()
+            return super().poll(timeout)
+
+    monkeypatch.setattr("worker.kafka.commit.at_least_once.Producer", SlowForB)
+    # An idle worker reads its first record alone. A and B then share a job.
+    rig.send([ticket("first"), ticket("A"), ticket("B"), ("A", None)])
+    rig.start()
+    wait_until(lambda: len(rig.output()) == 4)
+    time.sleep(0.5)  # several commit intervals
+    point = rig.commit_point()
+    assert point.offset > 1 or 3 not in point.done
+    released.set()
+    wait_until(lambda: rig.lag() == 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
+from worker.delivery.acknowledgements import Acknowledgements
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.partition_ledgers import Commit
@@ -63,7 +64,7 @@ class AtLeastOnce(Committer):
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
         self._reports: list[_Report] = []
-        self._wave: set[JobOutput] = set()  # of the last one, what is not yet acknowledged
+        self._unfinished = Acknowledgements()
         self._wave_s = 0.0
         self._broken = False
         # By topic: the asynchronous commit and its start, or None once a later one replaced it.
@@ -99,10 +100,10 @@ class AtLeastOnce(Committer):
         self._poll(self._producer)
         self._read_reports()
         now = time.monotonic()
-        if self._wave and now < self._wave_s + _WAVE_PATIENCE_S:
+        if self._unfinished and now < self._wave_s + _WAVE_PATIENCE_S:
             return
         if jobs := self._partitions.take_results():
-            self._wave, self._wave_s = set(), now
+            self._wave_s = now
             with self._metrics.stage.labels("produce").time():
                 self._partitions.send_again(self._produce(jobs))
 
@@ -115,36 +116,35 @@ class AtLeastOnce(Committer):
                 output.produce(self._producer, delivery.report)
             except BufferError:
                 if output.produced:
-                    self._wave.add(output)
                     jobs[place] = delivery.keep_first(output.produced)
+                    self._unfinished.produced(output.job)
                 return jobs[place:]
             except KafkaException as error:
+                self._unfinished.produced(output.job)
                 delivery.report(error.args[0])
                 return jobs[place + 1 :]
-            if output.records:
-                self._wave.add(output)
-            else:
-                self._reports.append((output, None))
+            self._unfinished.produced(output.job)
+            if not output.records:
+                self._unfinished.acknowledged(output.job)
         return []
 
     def _read_reports(self) -> None:
         reports, self._reports[:] = self._reports.copy(), []
-        delivered = []
         try:
             for output, error in reports:
-                self._wave.discard(output)
                 if error is None:
-                    delivered.append(output.job)
+                    self._unfinished.acknowledged(output.job)
                 else:
                     self._outputs.refused(output, error)  # which returns only for a dead letter
+                    self._unfinished.withdraw(output.job)
                     self._partitions.send_again([output.job])
         except Exception:
-            # Counting a later result of the same ID as done would let this one overwrite it.
-            self._broken = True
+            self._broken = True  # no later result may overtake the refused one
             raise
         finally:
-            self._observer.finished(delivered)
-            self._partitions.finish(delivered)
+            finished = self._unfinished.take_finished()
+            self._observer.finished(finished)
+            self._partitions.finish(finished)
 
     def _committing(self, topics: Collection[str]) -> bool:
         return any(self._unanswered.get(topic) for topic in topics)
