@@ -3,12 +3,18 @@
 import json
 import re
 import shutil
-import subprocess
 
 import pytest
 import yaml
 
-from tests.support.operations import ROOT, alert_rules, dashboard_panels, read_yaml, run_tool, tool
+from tests.support.operations import (
+    ROOT,
+    alert_rules,
+    compose_command,
+    dashboard_panels,
+    read_yaml,
+    run_tool,
+)
 from worker.cli import build_parser
 from worker.kafka.client.cluster import Cluster
 from worker.settings import Settings
@@ -22,16 +28,13 @@ INJECTED_BY_KUBERNETES = {
     "TICKET_WORKER_SERVICE_HOST": "10.0.0.1",
     "TICKET_WORKER_SERVICE_PORT_HTTP": "9464",
     "TICKET_WORKER_HTTP_PORT": "tcp://10.0.0.2:80",  # of a Service named ticket-worker-http
+    "TICKET_WORKER_HTTP_PORT_80_TCP": "tcp://10.0.0.2:80",
 }
 
 
 def compose(*files):
     arguments = [*[f"--file={name}" for name in files], "--profile=load", "config", "--format=json"]
-    if shutil.which("docker-compose"):
-        return json.loads(run_tool("docker-compose", *arguments))["services"]
-    if subprocess.run([tool("docker"), "compose", "version"], capture_output=True).returncode:
-        pytest.skip("needs Docker Compose")
-    return json.loads(run_tool("docker", "compose", *arguments))["services"]
+    return json.loads(run_tool(*compose_command(), *arguments))["services"]
 
 
 def kustomize(folder):

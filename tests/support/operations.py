@@ -45,6 +45,14 @@ def run_tool(name, *arguments):
     return done.stdout
 
 
+def compose_command():
+    if shutil.which("docker-compose"):
+        return ["docker-compose"]
+    if subprocess.run([tool("docker"), "compose", "version"], capture_output=True).returncode:
+        pytest.skip("needs Docker Compose")
+    return ["docker", "compose"]
+
+
 def read_yaml(path):
     return yaml.safe_load((ROOT / path).read_text())
 
