@@ -1,178 +1,307 @@
-"""Kill, freeze and replace workers and restart the broker, then audit every record.
+"""Kill, freeze and replace workers and brokers, add partitions and idle; then audit every record.
 
+Each guarantee has a group of three workers. The groups read one topic and meet the same faults.
 The workers are real but for the model, which has no weights: it lets the audit know each right
 answer, and makes a restart quick enough for the next fault to land on a busy group.
 """
 
 import argparse
 import contextlib
-import json
+import math
 import random
 import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks import live
-from ops.broker.broker import LocalBroker
-from tests.support.fake_model import label_of
-from tests.support.kafka import group_lag, produce, read_topic
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient, NewPartitions, PartitionMetadata
 
-FAULTS = ("kill", "freeze", "join", "broker")
-_SESSION_S = 4
-_BATCH_S = 0.06
-_CLIENT = (f"session.timeout.ms={_SESSION_S * 1000}", "heartbeat.interval.ms=300")
+from benchmarks import live
+from benchmarks.chaos_records import Traffic, audit, committed_records, ids_in_two_partitions
+from ops.broker.broker import LocalBroker, LocalCluster
+from tests.support.kafka import group_lag, make_topic, unique
+from worker.settings.kafka import KafkaSettings
+
+GUARANTEES = ("at-least-once", "exactly-once")
+_WORKER_FAULTS = ("kill_worker", "freeze_worker", "replace_worker")
+_BROKER_FAULTS = (
+    "kill_leader",
+    "kill_group_coordinator",
+    "kill_transaction_coordinator",
+    "restart_broker",
+)
+FAULTS = (*_WORKER_FAULTS, *_BROKER_FAULTS, "add_partition", "idle")
+_PARTITIONS = 12
+_WORKERS = 3
+_SESSION_S = 8
+_ID_EXPIRY_S = 5
+_BROKER_PROPERTIES = {
+    "transactional.id.expiration.ms": _ID_EXPIRY_S * 1000,
+    "transaction.remove.expired.transaction.cleanup.interval.ms": 500,
+    "metadata.max.idle.interval.ms": 0,  # saves the controllers' idle writes
+    # A broker that is back gets its partitions back, or one would end up leading them all.
+    "leader.imbalance.check.interval.seconds": 120,
+}
+_BATCH_S = 0.2
+_ROUNDS_PER_FAULT = 13  # of two batches on each worker, so that it is busy when the fault lands
+
+
+class Group:
+    """The workers of one guarantee."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, brokers: str, topic: str, guarantee: str, batch_size: int
+    ) -> None:
+        self.guarantee = guarantee
+        self.kafka = KafkaSettings(
+            brokers=brokers,
+            input_topic=(topic,),
+            output_topic=make_topic(brokers, "labels", 3),
+            dlq_topic=make_topic(brokers, "dlq"),
+            group=unique(guarantee),
+        )
+        self.least_in_flight = math.inf
+        self._stack = stack
+        self._flags = [
+            *("--guarantee", guarantee, "--max-batch-size", batch_size),
+            *("--max-batch-tokens", 64 * batch_size),
+            # After faults in quick succession, a worker runs this many tickets one at a time.
+            *("--max-in-flight", 2 * batch_size),
+            *("-X", f"session.timeout.ms={_SESSION_S * 1000}"),
+            # Fewer and larger requests, since the brokers share their cores with the workers.
+            *("--commit-interval-ms", 1000, "-X", "linger.ms=20", "-X", "fetch.wait.max.ms=500"),
+        ]
+        self.workers = [self._start() for _ in range(_WORKERS)]
+
+    def replace(self, number: int) -> live.WorkerProcess:
+        """Start another in its place, and return the old one."""
+        old, self.workers[number] = self.workers[number], self._start()
+        return old
+
+    def lag(self) -> float:
+        try:
+            return group_lag(self.kafka.brokers, self.kafka.group, self.kafka.input_topic[0])
+        except KafkaException:
+            return math.inf  # a leader is moving
+
+    def _start(self) -> live.WorkerProcess:
+        options = {"module": "tests.support.fake_model", "env": {"FAKE_BATCH_S": str(_BATCH_S)}}
+        return self._stack.enter_context(live.WorkerProcess(self.kafka, *self._flags, **options))
 
 
 class Chaos:
     def __init__(
-        self, stack: contextlib.ExitStack, broker: LocalBroker, guarantee: str, seed: int
+        self,
+        stack: contextlib.ExitStack,
+        cluster: LocalCluster,
+        tickets: int,
+        faults: int,
+        guarantees: Sequence[str] = GUARANTEES,
+        seed: int = 0,
     ) -> None:
-        self._stack, self._server, self._guarantee = stack, broker, guarantee
+        self._cluster, self._tickets = cluster, tickets
         self._rng = random.Random(seed)
-        self._kafka = live.create_topics(broker.bootstrap, partitions=12)
-        self._expected: list[tuple[str, str | None]] = []  # key and outcome, by sequence number
-        self._workers = [self._start() for _ in range(3)]
-        self._landed: Counter[str] = Counter()
-        self._least_in_flight = float("inf")
+        kinds = [f for f in FAULTS if "transaction" not in f or "exactly-once" in guarantees]
+        kinds += _WORKER_FAULTS * 2  # they cost little, and can land while a broker starts
+        self._plan = [kinds[number % len(kinds)] for number in range(faults)]
+        self._rng.shuffle(self._plan)
+        self._admin = AdminClient({"bootstrap.servers": cluster.bootstrap, "log_level": 0})
+        self._topic = make_topic(cluster.bootstrap, "tickets", _PARTITIONS)
+        self._traffic = Traffic(cluster.bootstrap, self._topic, _PARTITIONS, seed)
+        size = min(128, max(8, tickets // faults // (2 * _WORKERS * _ROUNDS_PER_FAULT)))
+        self._groups = [Group(stack, cluster.bootstrap, self._topic, g, size) for g in guarantees]
+        self._victim = 0  # its place in each group
+        self._started_s = time.monotonic()
 
-    def run(self, tickets: int, faults: int) -> dict[str, Any]:
-        plan = [FAULTS[number % len(FAULTS)] for number in range(faults)]
-        self._rng.shuffle(plan)
-        for number, fault in enumerate(plan):
-            victim = self._rng.choice(self._workers)
-            for worker in self._workers:
-                worker.wait_ready()
-            self._send(tickets * (number + 1) // faults - len(self._expected))
-            self._await_work(victim)
-            getattr(self, f"_{fault}")(victim)
-            self._landed[fault] += 1
-        kafka = self._kafka
-        self._workers[0].wait_until(
-            lambda: group_lag(kafka.brokers, kafka.group, kafka.input_topic[0]) == 0, 0.5
+    def run(self) -> dict[str, Any]:
+        for number, fault in enumerate(self._plan):
+            # Not the last one, whose replacement may still be starting.
+            self._victim = (self._victim + self._rng.randrange(1, _WORKERS)) % _WORKERS
+            if fault in (*_BROKER_FAULTS, "add_partition"):
+                self._await_replicas()
+            self._wait_until(lambda: all(v.metric("assigned_partitions") for v in self._victims()))
+            # Most of a fault's share of the records comes before it, and the rest during it.
+            self._send_up_to((number + 0.7) / len(self._plan))
+            self._await_work()
+            getattr(self, f"_{fault}")()
+            self._send_up_to((number + 1) / len(self._plan))
+            self._report(f"fault {number + 1} of {len(self._plan)}: {fault}")
+        self._await_replicas()
+        self._await_no_lag()
+        self._wait_until(lambda: all(w.metric("assigned_partitions") for w in self._workers()))
+        for worker in self._workers():
+            worker.popen.terminate()
+        for worker in self._workers():
+            if worker.popen.wait(live.TIMEOUT_S):
+                raise RuntimeError(f"A worker did not stop cleanly:\n{worker.log()[-4000:]}")
+        return {
+            "brokers": len(self._cluster.brokers),
+            "records": len(self._traffic.sent),
+            "faults": dict(Counter(self._plan)),
+            "ids_in_two_partitions": ids_in_two_partitions(self._traffic.sent),
+            "guarantees": {group.guarantee: self._audit(group) for group in self._groups},
+        }
+
+    def _kill_worker(self) -> None:
+        for victim in self._victims():
+            victim.popen.kill()
+        for group in self._groups:
+            group.replace(self._victim)
+
+    def _freeze_worker(self) -> None:
+        with contextlib.ExitStack() as frozen:
+            for victim in self._victims():
+                victim.popen.send_signal(signal.SIGSTOP)
+                frozen.callback(victim.popen.send_signal, signal.SIGCONT)
+            time.sleep(_SESSION_S + 2)
+
+    def _replace_worker(self) -> None:
+        for group in self._groups:
+            group.replace(self._victim).popen.terminate()
+
+    def _kill_leader(self) -> None:
+        self._crash(self._leader_of(self._topic))
+
+    def _kill_group_coordinator(self) -> None:
+        # This topic and the next have one partition here, so their leader coordinates everyone.
+        self._crash(self._leader_of("__consumer_offsets"))
+
+    def _kill_transaction_coordinator(self) -> None:
+        self._crash(self._leader_of("__transaction_state"))
+
+    def _restart_broker(self) -> None:
+        broker = self._leader_of(self._rng.choice(self._groups).kafka.output_topic)
+        broker.stop()
+        broker.launch()
+
+    def _add_partition(self) -> None:
+        wanted = NewPartitions(self._topic, self._traffic.partitions + 1)
+        self._admin.create_partitions([wanted])[self._topic].result()
+        self._wait_until(self._traffic.use_added_partition)
+
+    def _idle(self) -> None:
+        self._await_no_lag()
+        time.sleep(_ID_EXPIRY_S + 2)
+
+    def _crash(self, broker: LocalBroker) -> None:
+        """It cannot rejoin until its old session has ended, and by then others lead for it."""
+        broker.kill()
+        broker.launch()
+
+    def _leader_of(self, topic: str) -> LocalBroker:
+        leaders = [partition.leader for partition in self._partitions()[topic]]
+        return self._cluster.brokers[self._rng.choice(leaders)]
+
+    def _partitions(self) -> dict[str, list[PartitionMetadata]]:
+        topics = self._admin.list_topics(timeout=live.TIMEOUT_S).topics
+        return {name: list(topic.partitions.values()) for name, topic in topics.items()}
+
+    def _workers(self) -> list[live.WorkerProcess]:
+        return [worker for group in self._groups for worker in group.workers]
+
+    def _victims(self) -> list[live.WorkerProcess]:
+        return [group.workers[self._victim] for group in self._groups]
+
+    def _send_up_to(self, share: float) -> None:
+        self._traffic.send(round(self._tickets * share) - len(self._traffic.sent))
+
+    def _await_replicas(self) -> None:
+        """Until every partition has all of its copies in sync, so that a broker can be spared."""
+        self._cluster.start()
+        copies = min(3, len(self._cluster.brokers))
+        self._wait_until(
+            lambda: all(len(p.isrs) == copies for ps in self._partitions().values() for p in ps)
         )
-        for worker in self._workers:
-            worker.wait_ready()  # raises if one has died of its own accord
-        return self._audit()
 
-    def _start(self) -> live.WorkerProcess:
-        flags = ["--guarantee", self._guarantee, *(word for p in _CLIENT for word in ("-X", p))]
-        if self._guarantee == "exactly-once":
-            flags += ["-X", f"transaction.timeout.ms={_SESSION_S * 1000}"]
-        worker = live.WorkerProcess(
-            self._kafka,
-            *flags,
-            module="tests.support.fake_model",
-            env={"FAKE_BATCH_S": str(_BATCH_S)},
-        )
-        return self._stack.enter_context(worker)
+    def _await_no_lag(self) -> None:
+        self._traffic.flush()
+        self._wait_until(lambda: not any(group.lag() for group in self._groups), pause_s=2)
 
-    def _send(self, count: int) -> None:
-        records = []
-        for sequence in range(len(self._expected), len(self._expected) + count):
-            recurs = self._rng.random() < 0.2
-            key = str(self._rng.randint(max(0, sequence - 50), sequence) if recurs else sequence)
-            text = f"w{sequence} " * self._rng.choice([2, 8, 20, 20, 60, 150, 400])
-            value, outcome = self._rng.choices(
-                [(json.dumps({"text": text}), label_of(text)), ("{", "invalid_json"), (None, None)],
-                [97, 1, 2],
-            )[0]
-            self._expected.append((key, outcome))
-            # The one header that every kind of result carries over.
-            records.append({"key": key, "value": value, "headers": {"tracestate": str(sequence)}})
-        produce(self._kafka.brokers, self._kafka.input_topic[0], records)
-
-    def _await_work(self, victim: live.WorkerProcess) -> None:
-        """Until it is labelling and holds records. More are sent if it has run dry."""
-        labelled, sent_s = victim.metric("labels_total"), time.monotonic()
+    def _await_work(self) -> None:
+        """Until each victim has labelled more, and all hold records. Sends more if one is dry."""
+        victims, sent_s = self._victims(), time.monotonic()
+        labelled = [victim.metric("labels_total") for victim in victims]
 
         def busy() -> bool:
             nonlocal sent_s
-            if time.monotonic() - sent_s > 10:
-                self._send(500)
+            moved = all(
+                v.metric("labels_total") > n for v, n in zip(victims, labelled, strict=True)
+            )
+            held = [victim.metric("in_flight_records") for victim in victims]
+            if not all(held) and time.monotonic() - sent_s > 5:
+                self._traffic.send(self._tickets // len(self._plan) // 4 + 500)
                 sent_s = time.monotonic()
-            if victim.metric("labels_total") == labelled:
+            if not (moved and all(held)):
                 return False
-            in_flight = victim.metric("in_flight_records")
-            self._least_in_flight = min(self._least_in_flight, in_flight or self._least_in_flight)
-            return in_flight > 0
+            for group, count in zip(self._groups, held, strict=True):
+                group.least_in_flight = min(group.least_in_flight, count)
+            return True
 
-        victim.wait_until(busy, 0.05)
+        self._wait_until(busy)
 
-    def _kill(self, victim: live.WorkerProcess) -> None:
-        victim.popen.kill()
-        self._workers[self._workers.index(victim)] = self._start()
+    def _wait_until(self, condition: Callable[[], bool], pause_s: float = 0.5) -> None:
+        """Raises if a worker ends of its own accord, or the run stalls."""
+        deadline = time.monotonic() + live.TIMEOUT_S
+        while True:
+            if ended := [worker for worker in self._workers() if worker.popen.poll() is not None]:
+                raise RuntimeError(f"A worker ended by itself:\n{ended[0].log()[-4000:]}")
+            if condition():
+                return
+            if time.monotonic() > deadline:
+                logs = "\n".join(worker.log()[-2000:] for worker in self._workers())
+                raise RuntimeError(f"The run stalled. The workers' logs end:\n{logs}")
+            time.sleep(pause_s)
 
-    def _freeze(self, victim: live.WorkerProcess) -> None:
-        victim.popen.send_signal(signal.SIGSTOP)
-        try:
-            time.sleep(_SESSION_S + 2)
-        finally:
-            victim.popen.send_signal(signal.SIGCONT)
+    def _audit(self, group: Group) -> dict[str, float]:
+        self._report(f"auditing {group.guarantee}")
+        labels = committed_records(group.kafka.brokers, group.kafka.output_topic)
+        letters = committed_records(group.kafka.brokers, group.kafka.dlq_topic)
+        found = audit(self._traffic.sent, labels, letters)
+        return {**found, "least_in_flight_at_a_fault": group.least_in_flight}
 
-    def _join(self, victim: live.WorkerProcess) -> None:
-        self._workers[self._workers.index(victim)] = self._start()
-        victim.popen.terminate()
+    def _report(self, step: str) -> None:
+        seconds, sent = time.monotonic() - self._started_s, len(self._traffic.sent)
+        print(f"{seconds:6.0f} s {sent:9,} sent  {step}", file=sys.stderr, flush=True)
 
-    def _broker(self, _: live.WorkerProcess) -> None:
-        self._server.kill() if self._landed["broker"] % 2 == 0 else self._server.stop()
-        self._server.start()
 
-    def _audit(self) -> dict[str, Any]:
-        """With a `read_committed` consumer that shares no code with the worker."""
-        times: Counter[int] = Counter()
-        newest: dict[bytes, int] = {}
-        wrong = out_of_order = blamed = 0
-        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
-            for record in read_topic(self._kafka.brokers, topic):
-                headers = dict(record.headers())
-                times[sequence := int(headers["tracestate"])] += 1
-                if topic == self._kafka.dlq_topic:
-                    outcome = headers["dlq.reason"].decode()
-                    blamed += headers["dlq.stage"] == b"failed"
-                else:
-                    outcome = record.value() and json.loads(record.value())["label"]
-                    out_of_order += sequence < newest.get(record.key(), 0)
-                    newest[record.key()] = sequence
-                wrong += (record.key().decode(), outcome) != self._expected[sequence]
-        return {
-            "guarantee": self._guarantee,
-            "records": len(self._expected),
-            "faults": dict(self._landed),
-            "least_in_flight_at_a_fault": self._least_in_flight,
-            "lost": len(self._expected) - len(times),
-            "repeated": times.total() - len(times),
-            "out_of_order": out_of_order,
-            "wrong": wrong,
-            "sound_tickets_blamed": blamed,
-        }
+def new_cluster(size: int) -> LocalCluster:
+    cluster = LocalCluster(size, properties=_BROKER_PROPERTIES)
+    for broker in cluster.brokers.values():
+        broker.own_session = True  # as each worker has
+    return cluster
 
 
 def violations(result: dict[str, Any]) -> list[str]:
-    checked = ["lost", "wrong", "sound_tickets_blamed"]
-    checked += ["repeated", "out_of_order"] * (result["guarantee"] == "exactly-once")
-    return [name for name in checked if result[name]]
-
-
-def run_chaos(guarantee: str, tickets: int, faults: int, seed: int = 0) -> dict[str, Any]:
-    with LocalBroker() as broker, contextlib.ExitStack() as stack:
-        return Chaos(stack, broker, guarantee, seed).run(tickets, faults)
+    always = ("lost", "wrong", "sound_tickets_blamed")
+    checked = {"at-least-once": always, "exactly-once": (*always, "repeated", "out_of_order")}
+    return [
+        f"{guarantee}: {name}"
+        for guarantee, found in result["guarantees"].items()
+        for name in checked[guarantee]
+        if found[name]
+    ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--guarantee", action="append", choices=["at-least-once", "exactly-once"])
+    parser.add_argument("--guarantee", action="append", choices=GUARANTEES)
+    parser.add_argument("--brokers", type=int, default=1, choices=[1, 3])
     parser.add_argument("--tickets", type=int, default=100_000)
-    parser.add_argument("--faults", type=int, default=24)
+    parser.add_argument("--faults", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    failed = False
-    for guarantee in args.guarantee or ["at-least-once", "exactly-once"]:
-        result = run_chaos(guarantee, args.tickets, args.faults, args.seed)
-        live.show(result)
-        failed |= bool(violations(result))
-    return int(failed)
+    if min(args.tickets, args.faults) < 1:
+        parser.error("--tickets and --faults must be 1 or more")
+    guarantees = sorted(set(args.guarantee or GUARANTEES))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the brokers and workers too
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(new_cluster(args.brokers))
+        result = Chaos(stack, cluster, args.tickets, args.faults, guarantees, args.seed).run()
+    live.show(result)
+    return int(bool(violations(result)))
 
 
 if __name__ == "__main__":

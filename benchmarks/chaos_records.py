@@ -1,0 +1,141 @@
+"""The chaos run's input, with each record's right result, and the audit of the output against it.
+
+Neither shares code with the worker.
+"""
+
+import contextlib
+import json
+import random
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from benchmarks.live import TIMEOUT_S
+from tests.support.fake_model import label_of
+
+_WORDS = (2, 4, 8, 8, 12, 20, 20, 40, 150)
+# The one header that every kind of result carries over.
+_SEQUENCE = "tracestate"
+
+
+class Sent(NamedTuple):
+    key: bytes
+    partition: int
+    outcome: str | None  # a label, a dead letter's reason, or None for a tombstone
+
+
+class Traffic:
+    """A fifth of the IDs recur, and 3% of the records are tombstones or malformed."""
+
+    def __init__(self, brokers: str, topic: str, partitions: int, seed: int) -> None:
+        self.sent: list[Sent] = []  # by sequence number
+        self.partitions = partitions  # raising it moves keys, as it does for any producer
+        self._topic = topic
+        self._rng = random.Random(seed)
+        self._failures: list[KafkaError] = []
+        self._producer = Producer(
+            {
+                "bootstrap.servers": brokers,
+                "enable.idempotence": True,
+                "delivery.timeout.ms": 0,
+                "compression.type": "lz4",
+                "linger.ms": 50,
+                "queue.buffering.max.messages": 0,
+                "reconnect.backoff.max.ms": 1000,
+                "delivery.report.only.error": True,
+                "on_delivery": lambda error, _: self._failures.append(error),
+                "log_level": 0,
+            }
+        )
+
+    def send(self, count: int) -> None:
+        """Does not wait for the brokers, so that records are on their way when a fault lands."""
+        rng = self._rng
+        for sequence in range(len(self.sent), len(self.sent) + count):
+            recurs = rng.random() < 0.2
+            key = b"%d" % (rng.randint(max(0, sequence - 50), sequence) if recurs else sequence)
+            if (draw := rng.random()) < 0.03:
+                value, outcome = ("{", "invalid_json") if draw < 0.01 else (None, None)
+            else:
+                text = f"t{sequence} " + "word " * rng.choice(_WORDS)
+                value, outcome = f'{{"text": "{text}"}}', label_of(text)
+            partition = zlib.crc32(key) % self.partitions
+            headers = {_SEQUENCE: str(sequence)}
+            self._producer.produce(self._topic, value, key, partition, headers=headers)
+            self.sent.append(Sent(key, partition, outcome))
+
+    def flush(self) -> None:
+        if self._producer.flush(TIMEOUT_S) or self._failures:
+            raise RuntimeError(f"The brokers did not take the input: {self._failures[:1]}")
+
+    def use_added_partition(self) -> bool:
+        """Whether the producer knows of it yet."""
+        known = self._producer.list_topics(self._topic, TIMEOUT_S).topics[self._topic].partitions
+        if added := len(known) > self.partitions:
+            self.partitions += 1
+        return added
+
+
+def audit(
+    sent: list[Sent], labels: Iterator[Message], letters: Iterator[Message]
+) -> dict[str, int]:
+    """Order is judged for an ID within its input partition: Kafka has none across partitions."""
+    times = [0] * len(sent)
+    newest: dict[tuple[bytes, int], int] = {}
+    found: Counter[str] = Counter(out_of_order=0, wrong=0, sound_tickets_blamed=0)
+    for record in labels:
+        times[sequence := int(dict(record.headers())[_SEQUENCE])] += 1
+        key, partition, outcome = sent[sequence]
+        label = record.value() and json.loads(record.value())["label"]
+        found["wrong"] += (record.key(), label) != (key, outcome)
+        found["out_of_order"] += sequence < newest.get((key, partition), 0)
+        newest[key, partition] = max(sequence, newest.get((key, partition), 0))
+    for record in letters:
+        headers = dict(record.headers())
+        times[sequence := int(headers[_SEQUENCE])] += 1
+        key, _, outcome = sent[sequence]
+        found["wrong"] += (record.key(), headers["dlq.reason"].decode()) != (key, outcome)
+        found["sound_tickets_blamed"] += headers["dlq.stage"] == b"failed"
+    lost = times.count(0)
+    return {"lost": lost, "repeated": sum(times) - len(sent) + lost, **found}
+
+
+def ids_in_two_partitions(sent: list[Sent]) -> int:
+    """Those whose order the audit can judge only in parts, since a new partition moved them."""
+    first: dict[bytes, int] = {}
+    return len({key for key, partition, _ in sent if first.setdefault(key, partition) != partition})
+
+
+def committed_records(brokers: str, topic: str) -> Iterator[Message]:
+    """To the end of each log, which means waiting out any transaction that is still open."""
+    config = {"bootstrap.servers": brokers, "log_level": 0}
+    admin = AdminClient(config)
+    numbers = admin.list_topics(topic, TIMEOUT_S).topics[topic].partitions
+    asked = {TopicPartition(topic, number): OffsetSpec.latest() for number in numbers}
+    ends = {p.partition: end.result().offset for p, end in admin.list_offsets(asked).items()}
+    config |= {
+        "group.id": "audit",
+        "enable.auto.commit": False,
+        "enable.partition.eof": True,
+        "isolation.level": "read_committed",
+        "fetch.queue.backoff.ms": 10,
+    }
+    with contextlib.closing(Consumer(config)) as consumer:
+        consumer.assign([TopicPartition(topic, number, 0) for number in numbers])
+        deadline = time.monotonic() + TIMEOUT_S
+        while ends:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"A transaction hangs in {topic}, partitions {sorted(ends)}.")
+            for record in consumer.consume(10_000, 0.1):
+                deadline = time.monotonic() + TIMEOUT_S
+                if not (error := record.error()):
+                    yield record
+                elif error.code() != KafkaError._PARTITION_EOF:
+                    raise KafkaException(error)
+                elif record.offset() >= ends.get(record.partition(), 0):
+                    ends.pop(record.partition(), None)
