@@ -138,6 +138,11 @@ class Cluster:
                 _log.warning("Kafka is limiting new connections; backing off")
         raise self._unreachable()
 
+    @property
+    def is_embedded(self) -> bool:
+        """librdkafka's own cluster never answers a request for a topic's settings or ID."""
+        return (self.metadata.cluster_id or "").startswith("mockCluster")
+
     def require_topics(self, names: Iterable[str]) -> None:
         if missing := self._missing(names):
             raise StopError(
@@ -169,8 +174,8 @@ class Cluster:
 
     def topic_config(self, topic: str) -> dict[str, str]:
         """Empty where it cannot be read: DescribeConfigs is not among the least ACLs."""
-        if (self.metadata.cluster_id or "").startswith("mockCluster"):
-            return {}  # librdkafka's embedded cluster would never answer
+        if self.is_embedded:
+            return {}
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
         try:
             entries = self.admin.describe_configs([resource], request_timeout=5)[resource].result()

@@ -24,7 +24,7 @@ class TopicIdentity:
     ) -> None:
         """`on_replaced` runs on the thread that learns of it."""
         self.topic = topic
-        self.topic_id: str | None = None  # None until the first answer
+        self.topic_id = _NO_ID if cluster.is_embedded else None  # None until the first answer
         self.first_partitions = 0  # how many it had at the first answer
         self._cluster = cluster
         self._on_replaced = on_replaced
@@ -48,6 +48,8 @@ class TopicIdentity:
 
     def refresh_in_background(self) -> None:
         """Take the last answer if it has come, and ask again."""
+        if self._cluster.is_embedded:
+            return
         if self._background:
             if not self._background[0].done():
                 return
