@@ -13,6 +13,11 @@ from benchmarks.common import describe_hardware, read_corpus, spread
 
 NULL_ENGINE = ("--engine", "benchmarks.stand_ins:NullEngine")
 _SLEEPING_ENGINE = ("--engine", "benchmarks.stand_ins:SleepingH100")
+_WORKERS = {
+    "at-least-once": NULL_ENGINE,
+    "exactly-once": (*NULL_ENGINE, "--guarantee", "exactly-once"),
+    "flat batches": ("--engine", "benchmarks.stand_ins:FlatNullEngine"),
+}
 _STEADY_S = 10
 
 
@@ -23,10 +28,9 @@ def backlog(brokers: str, texts: Sequence[str], rounds: int) -> dict[str, Any]:
             "benchmarks._bare_loop", brokers, *kafka.input_topic, kafka.output_topic
         )
         rigs = {"bare loop": QuietRig(stack, kafka, loop)}
-        for guarantee in ("at-least-once", "exactly-once"):
+        for name, flags in _WORKERS.items():
             kafka = live.create_topics(brokers)
-            worker = live.WorkerProcess(kafka, *NULL_ENGINE, "--guarantee", guarantee)
-            rigs[guarantee] = QuietRig(stack, kafka, worker)
+            rigs[name] = QuietRig(stack, kafka, live.WorkerProcess(kafka, *flags))
         rates = live.interleaved_rates(rigs, texts, rounds)
     return {
         "tickets_per_s": {name: spread(values) for name, values in rates.items()},
@@ -34,6 +38,7 @@ def backlog(brokers: str, texts: Sequence[str], rounds: int) -> dict[str, Any]:
             name: 1e6 * statistics.median(rig.cpu_s_per_ticket[1:]) for name, rig in rigs.items()
         },
         "worker / bare loop": live.ratio(rates["at-least-once"], rates["bare loop"]),
+        "flat batches / bare loop": live.ratio(rates["flat batches"], rates["bare loop"]),
         "exactly-once / at-least-once": live.ratio(rates["exactly-once"], rates["at-least-once"]),
     }
 

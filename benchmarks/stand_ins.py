@@ -27,11 +27,16 @@ class NullEngine:
         return np.zeros((len(batch), self._classes), np.float32)
 
 
-class SleepingH100(NullEngine):
+class FlatNullEngine(NullEngine):
+    """It takes one flat array, as our own engines do."""
+
+    flat_batches = True
+
+
+class SleepingH100(FlatNullEngine):
     """It sleeps, without the GIL, for as long as an H100's roofline gives DistilBERT."""
 
     name = "sleeping-h100"
-    flat_batches = True
     _TOKEN_S = 0.0036 / 16_384
     _LEAST_S = 0.0005  # launching a graph and copying its result back
 
