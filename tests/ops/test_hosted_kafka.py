@@ -41,7 +41,11 @@ class SignIn(socketserver.BaseRequestHandler):
                     answer += bytes(12 if version else 4)
                 else:
                     send(kafka, request)
-                    answer = receive(kafka)
+                    # Or the client would go to the broker's own address, which has no SASL.
+                    theirs, ours = (
+                        n.to_bytes(4) for n in (int(port), self.server.server_address[1])
+                    )
+                    answer = receive(kafka).replace(host.encode() + theirs, host.encode() + ours)
                 send(self.request, answer)
 
 

@@ -32,7 +32,7 @@ def governing(model, profile, metrics=None, **settings):
 
 
 def run_batches(governor, model, slowdown):
-    batch = MicroBatch([SimpleNamespace(tokens=64, model=model)] * 4, "default", "64", "size")
+    batch = MicroBatch([SimpleNamespace(lengths=[64], model=model)] * 4, "default", "64", "size")
     for _ in range(500):
         governor.ran(batch, slowdown * CPU.uniform_s(4, 64), running=2)
 

@@ -79,7 +79,7 @@ class Running(threading.Thread):
         assert self.total(metric, **labels) >= at_least, self.error
 
     def ended(self):
-        self.join(90)
+        self.join(300)  # the corpus takes a slow CPU over a minute
         assert not self.is_alive()
         return self.error
 

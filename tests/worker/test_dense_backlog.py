@@ -1,7 +1,9 @@
 """Tickets that are small on the wire and large once decompressed."""
 
-import os
+import re
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -11,17 +13,21 @@ from worker.kafka.client.fetch_limits import BoundedReader
 VALUE = b'{"id": "1", "text": "%s"}' % (b"help " * 198_000)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_compressed_backlog_is_not_decompressed_at_once(brokers, make_rig):
     """It is 1.5 GB in all. zstd is the densest codec, so this bounds the others."""
     rig = make_rig(brokers, partitions=2)
     for _ in range(5):  # in parts, since the producer holds them uncompressed
         produce(brokers, rig.topic, [VALUE] * 300, {"compression.type": "zstd"})
     process = rig.spawn(until="end", max_value_bytes=900_000, dlq_payload="none")
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, process.log()
+    peak_kib = 0
+    while process.poll() is None:  # `ru_maxrss` would count this process, from which it forked
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak_kib = max(peak_kib, *map(int, re.findall(r"VmHWM:\s*(\d+)", status)), 0)
+        time.sleep(0.05)
+    assert process.returncode == 0, process.log()
     assert rig.lag() == 0
-    assert usage.ru_maxrss < 1 << 20  # KiB
+    assert 0 < peak_kib < 1 << 20
 
 
 class Prefetched:
