@@ -30,7 +30,8 @@ class QuietRig(live.Rig):
         shared = {"bootstrap.servers": kafka.brokers}
         reading = {"group.id": "audit", "enable.auto.commit": False, "fetch.queue.backoff.ms": 10}
         self._reader = stack.enter_context(contextlib.closing(Consumer(shared | reading)))
-        self._sending = shared | {"queue.buffering.max.messages": 0, "linger.ms": 2}
+        # With a shorter linger, the sender's requests alone fill a broker that shares two cores.
+        self._sending = shared | {"queue.buffering.max.messages": 0, "linger.ms": 10}
         topics = self._reader.list_topics(kafka.output_topic, live.TIMEOUT_S).topics
         self._partitions = list(topics[kafka.output_topic].partitions)
 
