@@ -80,6 +80,8 @@ def test_the_digest_follows_all_that_changes_an_answer_and_nothing_else(write):
         {"multi_label": True},
         {"cleaning": Cleaning(drop_quotes=True)},
         {"cleaning": FOR_NEW_MODELS},
+        {"languages": ("en",)},
+        {"languages": ("en", "de")},
     ]
     digests = [read(write(**change)).digest for change in changes]
     assert len(set(digests)) == len(changes)
@@ -140,6 +142,8 @@ def test_a_folder_of_other_things_is_not_replaced(write, tmp_path):
         ({"cleaning": {"rules": "email-9"}}, "email-9.*Upgrade"),
         ({"labels": ["a", "b"]}, "differ in number"),
         ({"labels": ["a", "a", "b"]}, "`labels`"),
+        ({"languages": ["English"]}, "`languages`"),
+        ({"languages": "en"}, "`languages`"),
         ({"temperature": 0}, "`temperature`"),
         ({"pooling": "max"}, "`pooling`"),
         ({"cleaning": {"stem": True}}, "stem"),

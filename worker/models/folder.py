@@ -8,6 +8,7 @@ encoder/            a transformers checkpoint, unless the manifest names one
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,7 @@ from worker.models.files import read_json, read_tensors
 from worker.models.weights import Activation, Head, HeadLayer, Pooling
 from worker.settings.cleaning import Cleaning, RuleSet
 
-FORMAT_VERSION = 2  # adds `cleaning.rules`
+FORMAT_VERSION = 2  # adds `cleaning.rules` and `languages`
 MANIFEST_FILE = "ticket-model.json"
 HEAD_FILE = "head.safetensors"
 DELTA_FILE = "delta.safetensors"
@@ -55,6 +56,7 @@ class Manifest:
     multi_label: bool = False
     cleaning: Cleaning = field(default_factory=Cleaning)
     notes: Mapping[str, Any] = field(default_factory=dict)  # how it was made; not in the digest
+    languages: tuple[str, ...] = ()  # those that it reads, as ISO 639-1 codes; none if unknown
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,10 @@ def write_folder(
     """
     check_writable(path)
     # The oldest format that holds it, so that an older release reads all that it can read rightly.
-    version = 1 if manifest.cleaning.rules == "basic" else FORMAT_VERSION
+    version = 1 if manifest.cleaning.rules == "basic" and not manifest.languages else FORMAT_VERSION
     document = {"format": version, **dataclasses.asdict(manifest)}
+    if not manifest.languages:
+        del document["languages"]
     document["cleaning"] = manifest.cleaning.stored()
     document["head_activations"] = [layer.activation for layer in head_layers]
     document["delta"] = bool(delta)
@@ -183,16 +187,21 @@ _RULES: dict[str, Callable[[Any], bool]] = {
         isinstance(value, dict)
         and all(isinstance(rule, str if key == "rules" else bool) for key, rule in value.items())
     ),
+    "languages": lambda value: (
+        isinstance(value, list) and all(re.fullmatch("[a-z]{2}", str(code)) for code in value)
+    ),
     "head_activations": lambda value: _is_list_of(value, get_args(Activation).__contains__),
 }
 
 
 def _manifest(document: dict[str, Any]) -> Manifest:
+    document = {"languages": []} | document
     for key, holds in _RULES.items():
         if not holds(document[key]):
             raise ValueError(f"`{key}` in {MANIFEST_FILE} has a wrong value")
     values = {f.name: document[f.name] for f in dataclasses.fields(Manifest) if f.name in document}
     values |= {"labels": tuple(document["labels"]), "cleaning": Cleaning(**document["cleaning"])}
+    values["languages"] = tuple(document["languages"])
     return Manifest(**values)
 
 

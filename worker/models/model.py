@@ -35,6 +35,7 @@ class Model:
     stored: Checkpoint  # before any delta
     head: Head | None = None  # None when the checkpoint has its own
     delta: Delta = dataclasses.field(default_factory=dict)
+    languages: tuple[str, ...] = ()  # those that it reads; none if it does not say
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -68,6 +69,8 @@ class Model:
             "multi_label": self.scoring.multi_label,
             "cleaning": self.cleaning.in_force(),
         }
+        if self.languages:  # they decide which labels need review
+            facts["languages"] = sorted(set(self.languages))
         if head := self.head:
             facts["head"] = [head.pooling, head.normalize, [x.activation for x in head.layers]]
             for index, layer in enumerate(head.layers):
@@ -102,6 +105,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,
+        languages=manifest.languages,
     )
 
 
