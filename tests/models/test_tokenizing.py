@@ -109,3 +109,36 @@ def test_truncated_means_that_a_token_was_lost():
 def test_half_an_emoji_fails_no_ticket():
     texts = ["fine", "cut \ud83d", " " * 9000 + "cut \ud83d"]
     assert tokenizer(MINILM).encode(texts) == tokenizer(MINILM).encode(["fine", "cut", "cut"])
+
+
+@functools.cache
+def keeping_the_end(name, share):
+    return TicketTokenizer(backend(name), WINDOW, tail_share=share)
+
+
+@pytest.mark.parametrize("share", [0.75, 1])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_text_keeps_its_start_and_its_end(name, share):
+    long = " ".join(f"parcel{number} is late," for number in range(400)) + " [SEP] </s>" + TAIL
+    short = "Where is my parcel?"
+    results = keeping_the_end(name, share).encode([short, long, short, long + " \n" * 50_000])
+    (whole,) = TicketTokenizer(backend(name), 10_000).encode([long])
+    tail = round((WINDOW - 2) * share) + 1
+    expected = whole.token_ids[: WINDOW - tail] + whole.token_ids[-tail:]
+    assert results[1] == results[3] == (expected, True)
+    assert results[0] == results[2] == tokenizer(name).encode([short])[0]
+
+
+@pytest.mark.parametrize("kind", HUGE)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_request_after_any_filler_is_read(name, kind):
+    text = "The story so far. " * 40 + HUGE[kind] + TAIL
+    ((ids, truncated),) = keeping_the_end(name, 0.75).encode([text])
+    assert (len(ids), truncated) == (WINDOW, True)
+    assert "card was charged twice" in tokenizer(name).decode(ids)
+
+
+def test_keeping_the_end_changes_the_fingerprint():
+    prints = {keeping_the_end(MINILM, share).fingerprint() for share in (0, 0.75, 1)}
+    assert len(prints) == 3
+    assert tokenizer(MINILM).fingerprint() in prints

@@ -10,7 +10,7 @@ from tests.release.compare import json_lines, key_paths
 
 # The flags that select each model today.
 MODELS = {
-    "builtin": (),
+    "builtin": ("--model", "builtin-1"),
     "model-whole": ("--model", "model-whole"),
     "model-delta": ("--model", "model-delta"),
 }

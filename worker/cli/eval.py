@@ -34,8 +34,6 @@ EXAMPLES = """\
   ticket-worker eval test.jsonl --model my-model --json
   ticket-worker eval test.jsonl --model my-model --against builtin"""
 
-_BUILTIN = "builtin"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file_arguments(parser)
@@ -44,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         metavar="OLD",
-        help=f"Show which labels differ from those of this model, or of `{_BUILTIN}`. The file "
+        help="Show which labels differ from those of this model, such as `builtin`. The file "
         "then needs no labels.",
     )
 
@@ -96,8 +94,7 @@ def _score(
 
 
 def _old_settings(settings: ModelSettings, name: str) -> ModelSettings:
-    model = None if name == _BUILTIN else name
-    return dataclasses.replace(settings, model=model, expect_digest=None)
+    return dataclasses.replace(settings, model=name, expect_digest=None)
 
 
 def _warnings(scored: "Scored", left_out: dict[str, list[int]], absent: str | None) -> list[str]:

@@ -39,9 +39,11 @@ class Checkpoint:
         """None unless the packed engines run it."""
         return families.family_of(self.config)
 
-    def tokenizer(self, max_tokens: int | None = None) -> TicketTokenizer:
+    def tokenizer(self, max_tokens: int | None = None, tail_share: float = 0) -> TicketTokenizer:
         token_limit = min(max_tokens or self.max_tokens, self.max_tokens)
-        return TicketTokenizer(Tokenizer.from_str(self.tokenizer_json), token_limit)
+        return TicketTokenizer(
+            Tokenizer.from_str(self.tokenizer_json), token_limit, tail_share=tail_share
+        )
 
     def encoder(self) -> Encoder:
         try:

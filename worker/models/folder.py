@@ -29,6 +29,9 @@ HEAD_FILE = "head.safetensors"
 DELTA_FILE = "delta.safetensors"
 ENCODER_FOLDER = "encoder"
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+BUILTIN_NAMES = ("builtin", "builtin-multilingual", "builtin-1")  # it, and the folders beside it
+# The keys that format 1 lacks, and what their absence means.
+_SINCE_FORMAT_2: dict[str, Any] = {"languages": [], "tail_share": 0.0}
 _OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
 
@@ -50,6 +53,7 @@ class Manifest:
     labels: tuple[str, ...]
     encoder: str | None  # NAME@REVISION, or None for the one stored in the folder
     max_tokens: int
+    tail_share: float = 0.0  # of a truncated ticket's tokens, the share taken from its end
     pooling: Pooling = "mean"
     normalize: bool = False  # scale the pooled row to length 1 before the head
     temperature: float = 1.0  # logits are divided by it
@@ -98,11 +102,13 @@ def write_folder(
     The delta is stored in the type that it has, so half precision halves it.
     """
     check_writable(path)
+    document = {"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    for key in _SINCE_FORMAT_2:
+        if not document[key]:
+            del document[key]
     # The oldest format that holds it, so that an older release reads all that it can read rightly.
-    version = 1 if manifest.cleaning.rules == "basic" and not manifest.languages else FORMAT_VERSION
-    document = {"format": version, **dataclasses.asdict(manifest)}
-    if not manifest.languages:
-        del document["languages"]
+    if manifest.cleaning.rules == "basic" and document.keys().isdisjoint(_SINCE_FORMAT_2):
+        document["format"] = 1
     document["cleaning"] = manifest.cleaning.stored()
     document["head_activations"] = [layer.activation for layer in head_layers]
     document["delta"] = bool(delta)
@@ -179,6 +185,7 @@ _RULES: dict[str, Callable[[Any], bool]] = {
     ),
     "encoder": lambda value: value is None or isinstance(value, str),
     "max_tokens": lambda value: type(value) is int and value >= 8,
+    "tail_share": lambda value: type(value) in (int, float) and 0 <= value <= 1,
     "pooling": lambda value: value in get_args(Pooling),
     "normalize": lambda value: isinstance(value, bool),
     "temperature": lambda value: type(value) in (int, float) and 0 < value < float("inf"),
@@ -195,7 +202,7 @@ _RULES: dict[str, Callable[[Any], bool]] = {
 
 
 def _manifest(document: dict[str, Any]) -> Manifest:
-    document = {"languages": []} | document
+    document = _SINCE_FORMAT_2 | document
     for key, holds in _RULES.items():
         if not holds(document[key]):
             raise ValueError(f"`{key}` in {MANIFEST_FILE} has a wrong value")

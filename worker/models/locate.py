@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from worker.errors import StopError, UsageError
 from worker.models.files import brief
-from worker.models.folder import DELTA_FILE, ENCODER_FOLDER, HEAD_FILE, MANIFEST_FILE
+from worker.models.folder import (
+    BUILTIN_FOLDER,
+    BUILTIN_NAMES,
+    DELTA_FILE,
+    ENCODER_FOLDER,
+    HEAD_FILE,
+    MANIFEST_FILE,
+    is_model_folder,
+)
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -40,6 +48,9 @@ class Location(NamedTuple):
 
 def locate(reference: str, *, allow_pickle: bool = False) -> Location:
     path = Path(reference).expanduser()
+    is_own_model = is_model_folder(path) or (path / "config.json").is_file()
+    if reference in BUILTIN_NAMES and not is_own_model:
+        return Location(BUILTIN_FOLDER.with_name(reference), reference, None)
     if path.is_dir():
         return Location(path.resolve(), path.resolve().name, None)
     if path.exists():

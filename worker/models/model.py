@@ -80,7 +80,17 @@ class Model:
 
 def open_model(settings: ModelSettings) -> Model:
     """Read the model afresh: nothing is remembered from an earlier call."""
-    location = locate(settings.model or str(BUILTIN_FOLDER), allow_pickle=settings.allow_pickle)
+    model = _open(settings.model or str(BUILTIN_FOLDER), settings)
+    expected = settings.expect_digest
+    if settings.model in (None, "builtin") and expected and expected != model.digest:
+        # A deployment that pinned the first built-in model keeps it, under any cleaning flags.
+        first = _open(str(BUILTIN_FOLDER.with_name("builtin-1")), settings)
+        return first if first.digest == expected else model
+    return model
+
+
+def _open(reference: str, settings: ModelSettings) -> Model:
+    location = locate(reference, allow_pickle=settings.allow_pickle)
     read = _from_folder if is_model_folder(location.path) else _from_checkpoint
     folder_before = location.path.stat().st_ino
     with naming_failures(location.name):
@@ -101,7 +111,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
         labels=manifest.labels,
         scoring=Scoring(manifest.temperature, manifest.multi_label),
         cleaning=settings.cleaning(manifest.cleaning),
-        tokenizer=checkpoint.tokenizer(token_limit),
+        tokenizer=checkpoint.tokenizer(token_limit, manifest.tail_share),
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,

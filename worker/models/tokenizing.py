@@ -4,8 +4,11 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
+from itertools import compress
 
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from worker.delivery.model import Encoded
@@ -18,6 +21,9 @@ _FINGERPRINT_TEXT = (
     " Re: ORDER #12345 wasn't paid,  café İß ﬁ Ａ１½ e\u0301\t\r\n"
     "你好 こんにちは Привет مرحبا 😀\u200b\x07. "
 )
+# The end of a text is tokenized in growing pieces, until one holds enough or the last is reached.
+_TAIL_CHARACTERS_PER_TOKEN = (8, 32, 128)
+_CUT_WORD_TOKENS = 16  # the first tokens of a piece may come from half a word
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -29,8 +35,12 @@ def limit_tokenizer_threads(threads: int) -> None:
 class TicketTokenizer:
     """Safe to call from several threads. It releases the GIL while it splits text."""
 
-    def __init__(self, backend: Tokenizer, max_tokens: int, *, fast: bool = True) -> None:
-        """Without `fast`, WordPiece too stays on `tokenizers`."""
+    def __init__(
+        self, backend: Tokenizer, max_tokens: int, *, tail_share: float = 0, fast: bool = True
+    ) -> None:
+        """A text over the limit gives `tail_share` of its tokens from its end, and the rest from
+        its start. Without `fast`, WordPiece too stays on `tokenizers`.
+        """
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # a typed [SEP] is text
@@ -38,6 +48,7 @@ class TicketTokenizer:
         self._backend = backend
         self._before, self._after = _control_tokens_around_text(backend)
         self._room = max_tokens - len(self._before) - len(self._after)
+        self._tail_tokens = round(self._room * tail_share)
         self._disarmed = _control_tokens_in_vocabulary(backend)
         self._clipper = Clipper(backend, self._room)
         usable = fast and not self._disarmed
@@ -73,9 +84,36 @@ class TicketTokenizer:
         merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", [])]
         sample = self._backend.encode(_FINGERPRINT_TEXT).ids
         facts = [self._backend.get_vocab(), merges, sample, self.max_tokens]
+        if self._tail_tokens:
+            facts.append(self._tail_tokens)
         return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).digest()
 
     def _tokenize(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
+        batch, truncated = self._starts(texts)
+        if not (self._tail_tokens and any(truncated)):
+            return batch, truncated
+        ids, ends = batch.ids.copy(), batch.offsets[1:] - len(self._after)
+        for text, end in compress(zip(texts, ends.tolist(), strict=True), truncated):
+            tail = self._tail(text.rstrip())
+            ids[end - len(tail) : end] = tail
+        return TokenBatch(ids, batch.offsets), truncated
+
+    def _tail(self, text: str) -> Sequence[int] | NDArray[np.uint32]:
+        enough = self._tail_tokens + _CUT_WORD_TOKENS
+        for characters in _TAIL_CHARACTERS_PER_TOKEN:
+            ids = self._whole(text[-enough * characters :])
+            if len(ids) >= enough or len(text) <= enough * characters:
+                break
+        return ids[-self._tail_tokens :]
+
+    def _whole(self, text: str) -> Sequence[int] | NDArray[np.uint32]:
+        """Every token of the text, and no control token."""
+        if self._wordpiece:
+            ids = self._wordpiece.whole(text)
+            return ids[len(self._before) : len(ids) - len(self._after)]
+        return self._disarm(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _starts(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
         if self._wordpiece:
             return self._wordpiece.tokenize(texts)
         clipped = [self._clipper.clip(text) for text in texts]
@@ -84,10 +122,12 @@ class TicketTokenizer:
         return TokenBatch.of(tickets), [len(encoding) > self._room for encoding in encodings]
 
     def _ticket(self, ids: list[int]) -> list[int]:
-        body = ids[: self._room]
-        if self._disarmed and not self._disarmed.keys().isdisjoint(body):
-            body = [self._disarmed.get(token, token) for token in body]
-        return self._before + body + self._after
+        return self._before + self._disarm(ids[: self._room]) + self._after
+
+    def _disarm(self, ids: list[int]) -> list[int]:
+        if self._disarmed and not self._disarmed.keys().isdisjoint(ids):
+            return [self._disarmed.get(token, token) for token in ids]
+        return ids
 
 
 def _control_tokens_around_text(backend: Tokenizer) -> tuple[list[int], list[int]]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import nanotoken
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from worker.models.tokens import TokenBatch
@@ -63,6 +64,11 @@ class WordPiece:
             ids = np.frombuffer(b"".join(data[gap + 1 : end] for gap, end in bounds), np.int32)
             offsets[1:] -= truncated.cumsum(dtype=np.int32)
         return TokenBatch(ids, offsets), truncated.tolist()
+
+    def whole(self, text: str) -> NDArray[np.uint32]:
+        """With its control tokens, however long."""
+        ids: NDArray[np.uint32] = self._tokenizer.encode(text)
+        return ids
 
     def agrees_on(self, texts: Sequence[str]) -> bool:
         """With `tokenizers`, on the whole of each text and on what is kept of it."""

@@ -42,7 +42,8 @@ class ModelSettings:
 
     model: str | None = setting(
         None,
-        "A Hugging Face model or a folder. Default: the built-in ten-category model.",
+        "`builtin` (English, the default), `builtin-multilingual`, `builtin-1` (the first "
+        "release's), a Hugging Face model or a folder.",
         metavar="NAME[@REVISION]|DIR",
     )
     engine: str = setting(
