@@ -19,7 +19,6 @@ from worker.engines.hardware import usable_cores
 from worker.engines.int8.encoder import linears_of
 from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.samples import SAMPLE_TEXTS
-from worker.engines.int8.ties import leads
 from worker.engines.padded import PaddedEngine
 from worker.models.model import Model, open_model
 from worker.models.tokens import TokenBatch
@@ -38,17 +37,18 @@ def compare_labels(
         reference = PaddedEngine(model, torch.device("cpu"), torch.float32, usable_cores())
         expected = run_all(reference, tickets)
     rough = engine.run_in(engine.narrow, tickets)
-    close = leads(rough, model.scoring.multi_label) < engine.near_tie
+    close = engine.near_ties.among(rough)
     logits = rough.copy()
     if close.any():
         logits[close] = engine.run(tickets.take(np.flatnonzero(close)))
+    best = model.scoring.best
     errors = np.abs(model.scoring(logits) - model.scoring(expected)).max(axis=1)
     return {
         "tickets": len(tickets),
-        "changed_in_8_bits": int((rough.argmax(axis=1) != expected.argmax(axis=1)).sum()),
-        "changed": int((logits.argmax(axis=1) != expected.argmax(axis=1)).sum()),
+        "changed_in_8_bits": int((best(rough) != best(expected)).any(axis=1).sum()),
+        "changed": int((best(logits) != best(expected)).any(axis=1).sum()),
         "rescored": int(close.sum()),
-        "near_tie": engine.near_tie,
+        "near_tie": engine.near_ties.leads,
         "score_error": {f"p{p}": float(np.percentile(errors, p)) for p in (50, 99, 100)},
     }
 
@@ -109,7 +109,7 @@ def main() -> None:
     if model.weights is None:
         parser.error("the int8 engine does not run this model")
     samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
-    engine = Int8Engine(model.weights, samples, 1, multi_label=model.scoring.multi_label)
+    engine = Int8Engine(model.weights, samples, 1, model.scoring)
     tickets, _ = model.tokenizer.tokenize(read_corpus(arguments.corpus)[arguments.skip :])
     if not tickets:
         parser.error("--skip leaves no tickets")

@@ -84,8 +84,8 @@ class TextClassifier:
         if isinstance(result.content, Rejection):
             return Refused(result.content.reason, result.content.detail)
         assert result.prediction
-        top, labels = result.prediction
-        doubtful = top[0][1] < self._settings.messages.min_confidence
+        top, labels = result.prediction[:2]
+        doubtful = top[0][1] < self._settings.messages.review_threshold(self.model.min_confidence)
         return Label(*top[0], top, doubtful, result.truncated, labels)
 
 

@@ -131,7 +131,9 @@ def _score(task: Task, entrant: Entrant, tickets: Batch, truth: Logits) -> dict[
         expected, same = truth[: len(tickets)], together[: len(alone)]
         return {
             "scored_tickets": len(tickets),
-            "labels_equal_to_fp32": int((together.argmax(1) == expected.argmax(1)).sum()),
+            "labels_equal_to_fp32": int(
+                (scoring.best(together) == scoring.best(expected)).all(1).sum()
+            ),
             "score_error": float(np.abs(scoring(together) - scoring(expected)).max()),
             "batch_mate_logit_change": float(np.abs(same - alone).max()),
             "batch_mate_score_change": float(np.abs(scoring(same) - scoring(alone)).max()),

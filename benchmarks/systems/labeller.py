@@ -24,6 +24,6 @@ def load_labeller(name: str) -> Callable[[str], str]:
     def label(text: str) -> str:
         token_ids = torch.tensor([model.tokenizer.encode([text])[0].token_ids])
         pooled = encoder(input_ids=token_ids).last_hidden_state.mean(1)
-        return model.labels[int(model.head(pooled).argmax())]
+        return model.labels[int(model.head(pooled)[..., : len(model.labels)].argmax())]
 
     return label

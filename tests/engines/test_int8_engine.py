@@ -11,6 +11,7 @@ from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.kernels import usable_kernels
 from worker.engines.int8.ties import leads
 from worker.engines.protocol import EngineUnavailableError
+from worker.models.scores import NamedHead, Scoring
 
 native = pytest.importorskip("worker.engines.int8._native")
 pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2")
@@ -35,15 +36,32 @@ def test_rescoring_mends_the_labels_that_8_bits_change(classes, multi_label):
 
     weights = made_up_weights(classes=classes)
     expected = logits_in_fp32(weights, TICKETS)
-    engine = Int8Engine(weights, SAMPLES, 1, multi_label=multi_label)
+    engine = Int8Engine(weights, SAMPLES, 1, Scoring(multi_label=multi_label))
     rough, logits = engine.run_in(engine.narrow, TICKETS), engine.run(TICKETS)
     wrong_in_8_bits = (labels(rough) != labels(expected)).any(axis=1)
     wrong = (labels(logits) != labels(expected)).any(axis=1)
     rescored = (logits != rough).any(axis=1)
     assert wrong.sum() < wrong_in_8_bits.sum() * 0.6
     assert np.abs(logits - expected)[rescored].max() < 0.02
-    assert np.array_equal(rescored, leads(rough, multi_label) < engine.near_tie)
+    assert np.array_equal(rescored, leads(rough, multi_label) < engine.near_ties.leads[0])
     assert rescored.mean() < 0.5
+
+
+def test_a_near_tie_in_any_head_is_rescored_by_that_heads_own_scale():
+    weights = made_up_weights(classes=10)
+    weights.head.layers[-1].weight[4:7] *= 20
+    further = NamedHead("steep", ("a", "b", "c")), NamedHead("tags", ("x", "y", "z"), 1, True)
+    scoring = Scoring(further=further)
+
+    def wrong_by_head(logits):
+        tags = ((logits > 0) != (expected > 0))[:, 7:].any(axis=1)
+        return np.append((scoring.best(logits) != scoring.best(expected)).sum(axis=0), tags.sum())
+
+    expected = logits_in_fp32(weights, TICKETS)
+    engine = Int8Engine(weights, SAMPLES, 1, scoring)
+    in_8_bits = wrong_by_head(engine.run_in(engine.narrow, TICKETS))
+    assert (wrong_by_head(engine.run(TICKETS)) < in_8_bits * 0.6).all()
+    assert engine.near_ties.leads[1] > 5 * engine.near_ties.leads[0]
 
 
 def test_a_ticket_gets_the_same_bits_alone_whether_rescored_or_not():

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -161,7 +160,7 @@ def test_labels_written_together_are_the_bytes_that_a_json_library_writes(rows, 
             "top": top,
             "needs_review": top[0]["score"] < 0.5,
             "truncated": truncated,
-            "model": dataclasses.asdict(model),
+            "model": {"name": model.name, "digest": model.digest, "engine": model.engine},
             "source": {
                 key: getattr(source, key)
                 for key in ("topic", "partition", "offset", "timestamp_ms")

@@ -93,10 +93,14 @@ class _FreeModel:
     def predict(self, batch: Sequence[Encoded]) -> Predictions:
         if self._pause_s:
             time.sleep(self._pause_s)
-        one, size = self._predicted, len(batch)
-        names = [[name] * size for (name,) in one.names]
-        scores = [[score] * size for (score,) in one.scores]
-        return Predictions(names, scores, one.labels and [*one.labels] * size)
+        return _repeated(self._predicted, len(batch))
 
     def probe(self) -> None:
         """It cannot break."""
+
+
+def _repeated(one: Predictions, size: int) -> Predictions:
+    names = [[name] * size for (name,) in one.names]
+    scores = [[score] * size for (score,) in one.scores]
+    heads = {name: _repeated(head, size) for name, head in one.heads.items()}
+    return Predictions(names, scores, one.labels and [*one.labels] * size, heads)

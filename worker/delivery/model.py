@@ -1,7 +1,7 @@
 """What the rest of the worker knows about a model. Importing this loads no torch."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, groupby
 from typing import Any, NamedTuple, Protocol, overload
 
@@ -14,6 +14,12 @@ class ModelIdentity:
     name: str
     digest: str  # 12 hex digits over weights, labels and preprocessing
     engine: str
+    heads: tuple[str, ...] = ()  # the names of those after the first
+    min_confidence: float = 0.0  # its own, for where the setting is not given
+
+    def described(self) -> dict[str, str]:
+        """As labels and reports name it."""
+        return {"name": self.name, "digest": self.digest, "engine": self.engine}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,7 @@ class Encoded(NamedTuple):
 class Prediction(NamedTuple):
     top: list[tuple[str, float]]  # best first, never empty
     labels: list[str] | None = None  # from multi-label models only
+    heads: "dict[str, Prediction] | None" = None  # those after the first, each with one in `top`
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +53,7 @@ class Predictions(Sequence[Prediction]):
     names: Sequence[Sequence[str]]
     scores: Sequence[Sequence[float]]
     labels: Sequence[list[str]] | None = None
+    heads: "Mapping[str, Predictions]" = field(default_factory=dict)
 
     @classmethod
     def runs_of(cls, predictions: Sequence[Prediction]) -> "list[Predictions]":
@@ -53,11 +61,14 @@ class Predictions(Sequence[Prediction]):
         if isinstance(predictions, Predictions):
             return [predictions]
         runs = []
-        for (width, is_single), alike in groupby(predictions, _shape):
-            tops, labels = zip(*alike, strict=True)
+        for (width, is_single, *_), alike in groupby(predictions, _shape):
+            tops, labels, further = zip(*alike, strict=True)
             names = [[top[rank][0] for top in tops] for rank in range(width)]
             scores = [[top[rank][1] for top in tops] for rank in range(width)]
-            runs.append(cls(names, scores, None if is_single else labels))
+            heads = {
+                name: cls.runs_of([one[name] for one in further])[0] for name in further[0] or ()
+            }
+            runs.append(cls(names, scores, None if is_single else labels, heads))
         return runs
 
     @classmethod
@@ -68,16 +79,20 @@ class Predictions(Sequence[Prediction]):
         names = map(_joined, zip(*[part.names for part in parts], strict=True))
         scores = map(_joined, zip(*[part.scores for part in parts], strict=True))
         labels = parts[0].labels and _joined([part.labels or () for part in parts])
-        return cls(list(names), list(scores), labels)
+        heads = {name: cls.join([part.heads[name] for part in parts]) for name in parts[0].heads}
+        return cls(list(names), list(scores), labels, heads)
 
     @property
-    def shape(self) -> tuple[int, bool]:
-        return len(self.names), self.labels is None
+    def shape(self) -> tuple[Any, ...]:
+        return len(self.names), self.labels is None, *self.heads
 
     def take(self, places: Places) -> "Predictions":
+        if len(places) == len(self):
+            return self
         pick = picker(places)
         labels = self.labels and pick(self.labels)
-        return Predictions(list(map(pick, self.names)), list(map(pick, self.scores)), labels)
+        heads = {name: head.take(places) for name, head in self.heads.items()}
+        return Predictions(list(map(pick, self.names)), list(map(pick, self.scores)), labels, heads)
 
     def __len__(self) -> int:
         return len(self.names[0])
@@ -91,7 +106,8 @@ class Predictions(Sequence[Prediction]):
             return [self[n] for n in range(len(self))[place]]
         ranks = zip(self.names, self.scores, strict=True)
         top = [(names[place], scores[place]) for names, scores in ranks]
-        return Prediction(top, None if self.labels is None else self.labels[place])
+        heads = {name: head[place] for name, head in self.heads.items()}
+        return Prediction(top, None if self.labels is None else self.labels[place], heads or None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -101,8 +117,8 @@ def _joined(columns: Iterable[Sequence[Any]]) -> list[Any]:
     return list(chain.from_iterable(columns))
 
 
-def _shape(prediction: Prediction) -> tuple[int, bool]:
-    return len(prediction.top), prediction.labels is None
+def _shape(prediction: Prediction) -> tuple[Any, ...]:
+    return len(prediction.top), prediction.labels is None, *(prediction.heads or ())
 
 
 class Classifier(Protocol):

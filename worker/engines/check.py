@@ -78,7 +78,7 @@ def check_engine(
         together = run_strictly(engine, full, classes)
     expected = np.resize(alone, together.shape)
     change = np.abs(scoring(together) - scoring(expected)).max()
-    logit_change = np.abs(together - expected).max() / scoring.temperature
+    logit_change = np.abs(scoring.scaled(together - expected)).max()
     if change > INDEPENDENCE_TOLERANCE or logit_change > _INDEPENDENCE_LOGIT_TOLERANCE:
         raise CheckError(
             f"batch-mates changed a ticket's score by {change:.4f} and its logits by "

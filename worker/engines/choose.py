@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from worker.engines.cuda_runtime import CudaRuntime
 from worker.engines.hardware import has_fast_bf16
 from worker.engines.packed import PRECISION_NAMES, PackedEngine
 from worker.engines.padded import PaddedEngine
-from worker.engines.plugin import EngineContext, PluggedEngine
+from worker.engines.plugin import EngineContext, PluggedEngine, scoring_of
 from worker.engines.protocol import Engine, EngineUnavailableError, Logits
 from worker.errors import StopError, UsageError
 from worker.models.cache import cached
@@ -85,7 +85,7 @@ def _int8(model: Model, weights: Weights, device: torch.device, threads: int) ->
     except ImportError as error:
         raise EngineUnavailableError(f"its extension does not load ({brief(error)})") from None
     samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
-    return Int8Engine(weights, samples, threads, multi_label=model.scoring.multi_label)
+    return Int8Engine(weights, samples, threads, model.scoring)
 
 
 def _devices(name: str) -> list[torch.device]:
@@ -144,8 +144,10 @@ class _Chooser:
         engine = self._build(candidate.name, candidate.device)
         is_reference = candidate.name in ("reference", "padded-fp32") and candidate.device == CPU
         compare = not is_reference and math.isfinite(engine.tolerance)
-        reference: Callable[[], Logits] | None = (lambda: self._reference) if compare else None
-        check_engine(engine, self._tickets, len(self._model.labels), self._model.scoring, reference)
+        scoring = scoring_of(engine, self._model.scoring)
+        width = len(self._model.labels) + scoring.further_width
+        reference = (lambda: self._reference[:, :width]) if compare else None
+        check_engine(engine, self._tickets, width, scoring, reference)
         return engine
 
     def _build(self, name: str, device: torch.device) -> Engine:
@@ -173,6 +175,7 @@ class _Chooser:
             device=str(device),
             threads=self._threads,
             builtin=lambda name: self.choose(name)[0],
+            heads=model.scoring.further,
         )
 
     @cached_property

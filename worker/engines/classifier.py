@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from worker.delivery.model import Encoded, ModelIdentity, Predictions
 from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strictly
-from worker.engines.protocol import Engine
+from worker.engines.plugin import scoring_of
+from worker.engines.protocol import Engine, Logits
 from worker.models.model import Model
 from worker.models.scores import Scores
 from worker.models.tokens import TokenBatch
@@ -25,7 +26,15 @@ class EngineClassifier:
     def __init__(
         self, model: Model, engine: Engine, top_k: int, rejected_engines: Sequence[str] = ()
     ) -> None:
-        self.identity = ModelIdentity(model.name, model.digest, engine.name)
+        self.scoring = scoring_of(engine, model.scoring)
+        further = self.scoring.further
+        self.identity = ModelIdentity(
+            model.name,
+            model.digest,
+            engine.name,
+            heads=tuple(head.name for head in further),
+            min_confidence=model.min_confidence,
+        )
         self.traits = engine.traits
         self.labels: Sequence[str] = model.labels
         self.cleaning = model.cleaning
@@ -33,9 +42,8 @@ class EngineClassifier:
         self.rejected_engines = rejected_engines
         self.engine = engine
         self._tokenizer = model.tokenizer
-        self.scoring = model.scoring
-        self._top_k = top_k
-        self._names = np.array(model.labels, object)
+        self._counts = [top_k] + [1] * len(further)
+        self._names = np.array([*model.labels, *(n for h in further for n in h.labels)], object)
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)
 
@@ -44,23 +52,35 @@ class EngineClassifier:
         return list(map(_encoded, zip(tokens.rows(), truncated, strict=True)))
 
     def scores(self, batch: Sequence[Encoded]) -> Scores:
-        """Every class's score: [tickets, classes]."""
-        tokens = TokenBatch.of(list(map(itemgetter(0), batch)))
-        return self.scoring(run_strictly(self.engine, tokens, len(self.labels)))
+        """Every class's score, head after head: [tickets, classes]."""
+        return self.scoring(self._logits(batch))
 
     def predict(self, batch: Sequence[Encoded]) -> Predictions:
-        scores = self.scores(batch)
-        ranks = np.argsort(-scores, axis=1, kind="stable")
-        best = ranks[:, : self._top_k]
-        names, best_scores = self._names[best], np.take_along_axis(scores, best, axis=1)
-        chosen = self._chosen(scores, ranks) if self.scoring.multi_label else None
-        return Predictions(names.T.tolist(), best_scores.T.tolist(), chosen)
+        logits = self._logits(batch)
+        first, *further = (
+            _best(head(logits[:, columns]), self._names[columns], count, head.multi_label)
+            for count, (columns, head) in zip(self._counts, self.scoring.spans, strict=True)
+        )
+        first.heads = dict(zip(self.identity.heads, further, strict=True))
+        return first
 
     def probe(self) -> None:
         change = np.abs(self.scores(self._probe) - self._probe_scores).max()
         if change > INDEPENDENCE_TOLERANCE:
             raise RuntimeError(f"a known-good ticket's score has moved by {change:.3f} since start")
 
-    def _chosen(self, scores: Scores, ranks: NDArray[np.intp]) -> list[list[str]]:
-        counts = (scores >= MULTI_LABEL_THRESHOLD).sum(axis=1).tolist()
-        return [self._names[row[:count]].tolist() for row, count in zip(ranks, counts, strict=True)]
+    def _logits(self, batch: Sequence[Encoded]) -> Logits:
+        tokens = TokenBatch.of(list(map(itemgetter(0), batch)))
+        return run_strictly(self.engine, tokens, len(self._names))
+
+
+def _best(scores: Scores, names: NDArray[np.object_], count: int, multi_label: bool) -> Predictions:
+    if count == 1 and not multi_label:
+        return Predictions([names[scores.argmax(axis=1)].tolist()], [scores.max(axis=1).tolist()])
+    ranks = np.argsort(-scores, axis=1, kind="stable")
+    best, chosen = ranks[:, :count], None
+    if multi_label:
+        sizes = (scores >= MULTI_LABEL_THRESHOLD).sum(axis=1).tolist()
+        chosen = [names[row[:size]].tolist() for row, size in zip(ranks, sizes, strict=True)]
+    best_scores = np.take_along_axis(scores, best, axis=1)
+    return Predictions(names[best].T.tolist(), best_scores.T.tolist(), chosen)

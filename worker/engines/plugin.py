@@ -2,30 +2,38 @@
 
 import dataclasses
 import importlib
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from worker.delivery.model import EngineTraits
+from worker.engines.first_head import FirstHeadEngine
 from worker.engines.protocol import Batch, Engine, Logits
 from worker.errors import UsageError
 from worker.models.files import brief
+from worker.models.scores import NamedHead, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
 
 _IN_FLIGHT = 16  # for an engine that batches by itself and does not say
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class EngineContext:
     model_path: Path  # the transformers checkpoint; for a trained model, that of its encoder
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # the first head's
     tokenizer: TicketTokenizer
     device: str
     threads: int
     builtin: Callable[[str], Engine]  # builds and checks one of ours by name, `auto` included
+    heads: tuple[NamedHead, ...] = ()  # those after the first, for an engine with `all_heads`
 
 
 class WrappedEngine:
@@ -47,7 +55,15 @@ class PluggedEngine:
     """A user's engine, with defaults for all that it does not state."""
 
     def __init__(self, reference: str, context: EngineContext) -> None:
-        self._engine = _import_class(reference)(context)
+        kind = _import_class(reference)
+        self._inner: FirstHeadEngine | None = None
+        one_head = bool(context.heads) and not getattr(kind, "all_heads", False)
+        self._engine = kind(self._narrowed(context) if one_head else context)
+        self._carrier = self._inner  # one that the engine builds later would change our width
+        self.drops_heads = one_head and not self._carrier
+        if self.drops_heads:
+            names = ", ".join(head.name for head in context.heads)
+            log.warning("--engine %s does not set all_heads, so labels lack %s.", reference, names)
         if not callable(getattr(self._engine, "run", None)):
             raise UsageError(f"--engine {reference} has no method run(batch).")
         self.name = str(getattr(self._engine, "name", reference))
@@ -57,12 +73,25 @@ class PluggedEngine:
         self._flat = bool(getattr(self._engine, "flat_batches", False))
 
     def run(self, batch: Batch) -> Logits:
-        if self._flat:
-            batch = TokenBatch.of(batch)
-        elif isinstance(batch, TokenBatch):
-            batch = batch.tolist()
-        logits: Logits = self._engine.run(batch)
+        flat = TokenBatch.of(batch)
+        logits: Logits = self._engine.run(flat if self._flat else flat.tolist())
+        if self._carrier:
+            logits = np.hstack([logits, self._carrier.further_logits(flat)])
         return logits
+
+    def _narrowed(self, context: EngineContext) -> EngineContext:
+        def builtin(name: str) -> Engine:
+            engine = FirstHeadEngine(context.builtin(name), len(context.labels))
+            self._inner = self._inner or engine
+            return engine
+
+        return dataclasses.replace(context, builtin=builtin, heads=())
+
+
+def scoring_of(engine: Engine, of_model: Scoring) -> Scoring:
+    """For the heads whose logits this engine gives."""
+    drops_heads = isinstance(engine, PluggedEngine) and engine.drops_heads
+    return dataclasses.replace(of_model, further=()) if drops_heads else of_model
 
 
 def _import_class(reference: str) -> Any:

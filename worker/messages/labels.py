@@ -1,6 +1,6 @@
 """Labels and tombstones, as the output topic holds them. See schemas/label.schema.json."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import repeat
 from operator import itemgetter
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from worker.delivery.columns import picker
 from worker.delivery.job import Job
@@ -32,7 +33,7 @@ class LabelWriter:
     """Writes many labels at once, a field at a time."""
 
     def __init__(self, settings: MessageSettings) -> None:
-        self._min_confidence = settings.min_confidence
+        self._threshold = settings.review_threshold
 
     def labels(self, jobs: Sequence[Job]) -> list[Payload]:
         """For every ticket of these jobs, which have one model and one shape of prediction."""
@@ -87,24 +88,42 @@ class LabelWriter:
         source: list[_Piece],
     ) -> Iterator[bytes]:
         """`fields` may be empty if no ticket has any."""
-        # Six decimals are all that fp32 holds.
-        rounded = np.floor(np.array(predictions.scores) * 1e6 + 0.5) / 1e6
+        rounded = _rounded(predictions.scores)
         names = [list(map(_quoted, of_rank)) for of_rank in predictions.names]
         scores = list(map(_each_as_json, rounded.tolist()))
         pieces: list[_Piece] = [b'{"schema":%d,"id":"' % LABEL_SCHEMA, _each_escaped(ids)]
         pieces += b'","label":', names[0], b',"confidence":', scores[0]
         for rank, (name, score) in enumerate(zip(names, scores, strict=True)):
             pieces += b'},{"label":' if rank else b',"top":[{"label":', name, b',"score":', score
-        needs_review = (rounded[0] < self._min_confidence).tolist()
+        needs_review = (rounded[0] < self._threshold(model.min_confidence)).tolist()
         pieces += b'}],"needs_review":', _each_as_json(needs_review)
         pieces += b',"truncated":', _each_as_json(truncated)
-        described = {"name": model.name, "digest": model.digest, "engine": model.engine}
-        pieces += b',"model":%b,"source":' % orjson.dumps(described), *source
+        pieces += b',"model":%b,"source":' % orjson.dumps(model.described()), *source
+        pieces += _heads(predictions.heads)
         if predictions.labels or fields:
             chosen = predictions.labels or repeat(None)
             pieces.append(map(_further_keys, chosen, fields or repeat(None)))
         columns = [repeat(piece) if isinstance(piece, bytes) else piece for piece in pieces]
         return map(b"".join, zip(*columns, repeat(b"}"), strict=False))
+
+
+def _rounded(scores: Sequence[Sequence[float]]) -> NDArray[np.float64]:
+    """Six decimals are all that fp32 holds."""
+    return np.floor(np.array(scores) * 1e6 + 0.5) / 1e6
+
+
+def _heads(heads: Mapping[str, Predictions]) -> Iterator[_Piece]:
+    before = b',"heads":{'
+    for name, head in heads.items():
+        yield b'%b%b:{"label":' % (before, _quoted(name))
+        yield map(_quoted, head.names[0])
+        yield b',"confidence":'
+        yield _each_as_json(_rounded(head.scores)[0].tolist())
+        if head.labels:
+            yield from (b',"labels":', map(orjson.dumps, head.labels))
+        before = b"},"
+    if heads:
+        yield b"}}"
 
 
 @lru_cache(maxsize=_CACHED)

@@ -1,7 +1,8 @@
 """The model folder, which `train` writes and the built-in model uses.
 
 ticket-model.json   the manifest
-head.safetensors    `0.weight`, `0.bias`, `1.weight`, ...: linear layers on the pooled row
+head.safetensors    `0.weight`, `0.bias`, `1.weight`, ...: linear layers on the pooled row.
+                    The last has a row for each of `labels`, then for those of each of `heads`.
 delta.safetensors   optional: `MODULE.up` [out, rank] and `MODULE.down` [rank, in]
 encoder/            a transformers checkpoint, unless the manifest names one
 """
@@ -20,10 +21,11 @@ from torch import Tensor
 from worker.errors import StopError, UsageError
 from worker.models.atomic import replacing_folder
 from worker.models.files import read_json, read_tensors
+from worker.models.scores import NamedHead
 from worker.models.weights import Activation, Head, HeadLayer, Pooling
 from worker.settings.cleaning import Cleaning, RuleSet
 
-FORMAT_VERSION = 2  # adds `cleaning.rules` and `languages`
+FORMAT_VERSION = 2  # adds `cleaning.rules` and the keys in _SINCE_FORMAT_2
 MANIFEST_FILE = "ticket-model.json"
 HEAD_FILE = "head.safetensors"
 DELTA_FILE = "delta.safetensors"
@@ -31,7 +33,12 @@ ENCODER_FOLDER = "encoder"
 BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 BUILTIN_NAMES = ("builtin", "builtin-multilingual", "builtin-1")  # it, and the folders beside it
 # The keys that format 1 lacks, and what their absence means.
-_SINCE_FORMAT_2: dict[str, Any] = {"languages": [], "tail_share": 0.0}
+_SINCE_FORMAT_2: dict[str, Any] = {
+    "languages": [],
+    "tail_share": 0.0,
+    "heads": [],
+    "min_confidence": 0.0,
+}
 _OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
 
@@ -61,6 +68,8 @@ class Manifest:
     cleaning: Cleaning = field(default_factory=Cleaning)
     notes: Mapping[str, Any] = field(default_factory=dict)  # how it was made; not in the digest
     languages: tuple[str, ...] = ()  # those that it reads, as ISO 639-1 codes; none if unknown
+    heads: tuple[NamedHead, ...] = ()  # those after the first
+    min_confidence: float = 0.0  # the first head's labels need review under it
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,8 @@ def read_folder(path: Path) -> ModelFolder:
     try:
         manifest = _manifest(document)
         layers = _head_layers(read_tensors(path / HEAD_FILE), document["head_activations"])
-        if layers[-1].weight.shape[0] != len(manifest.labels):
+        width = len(manifest.labels) + sum(len(head.labels) for head in manifest.heads)
+        if layers[-1].weight.shape[0] != width:
             raise ValueError("its head and its labels differ in number")
         if manifest.encoder is None and not (path / ENCODER_FOLDER).is_dir():
             raise ValueError(f"it names no encoder and has no {ENCODER_FOLDER} folder")
@@ -198,7 +208,16 @@ _RULES: dict[str, Callable[[Any], bool]] = {
         isinstance(value, list) and all(re.fullmatch("[a-z]{2}", str(code)) for code in value)
     ),
     "head_activations": lambda value: _is_list_of(value, get_args(Activation).__contains__),
+    "heads": lambda value: (
+        all(map(_is_named_head, value)) and len({head["name"] for head in value}) == len(value)
+    ),
+    "min_confidence": lambda value: type(value) in (int, float) and 0 <= value <= 1,
 }
+
+
+def _is_named_head(value: Any) -> bool:
+    keys = {f.name for f in dataclasses.fields(NamedHead)}
+    return isinstance(value, dict) and keys == set(value) and all(_RULES[k](value[k]) for k in keys)
 
 
 def _manifest(document: dict[str, Any]) -> Manifest:
@@ -209,6 +228,8 @@ def _manifest(document: dict[str, Any]) -> Manifest:
     values = {f.name: document[f.name] for f in dataclasses.fields(Manifest) if f.name in document}
     values |= {"labels": tuple(document["labels"]), "cleaning": Cleaning(**document["cleaning"])}
     values["languages"] = tuple(document["languages"])
+    heads = document["heads"]
+    values["heads"] = tuple(NamedHead(**h | {"labels": tuple(h["labels"])}) for h in heads)
     return Manifest(**values)
 
 

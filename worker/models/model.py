@@ -28,7 +28,7 @@ from worker.settings.model import ModelSettings
 @dataclass(frozen=True)
 class Model:
     name: str
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # the first head's; `scoring.further` has the others
     scoring: Scoring
     cleaning: Cleaning
     tokenizer: TicketTokenizer
@@ -36,6 +36,12 @@ class Model:
     head: Head | None = None  # None when the checkpoint has its own
     delta: Delta = dataclasses.field(default_factory=dict)
     languages: tuple[str, ...] = ()  # those that it reads; none if it does not say
+    min_confidence: float = 0.0
+
+    @property
+    def output_size(self) -> int:
+        """The logits of one ticket, over all heads."""
+        return len(self.labels) + self.scoring.further_width
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -49,10 +55,10 @@ class Model:
         weights = Weights(self.checkpoint.encoder(), self.head or self.checkpoint.head())
         if weights.head.layers[0].weight.shape[1] != weights.encoder.hidden_size:
             raise StopError(f"The head of {self.name} was fitted on another encoder.")
-        if weights.output_size != len(self.labels):
+        if weights.output_size != self.output_size:
             raise StopError(
                 f"The model {self.name} has {weights.output_size} outputs and names "
-                f"{len(self.labels)} labels. Fix id2label in its config.json."
+                f"{self.output_size} labels. Fix id2label in its config.json."
             )
         if self.tokenizer.vocabulary_size > len(weights.encoder.word_embeddings):
             raise StopError(f"The tokenizer of {self.name} has tokens that its weights lack.")
@@ -71,6 +77,13 @@ class Model:
         }
         if self.languages:  # they decide which labels need review
             facts["languages"] = sorted(set(self.languages))
+        if self.min_confidence:
+            facts["min_confidence"] = float(self.min_confidence)
+        if further := self.scoring.further:
+            facts["heads"] = [
+                [named.name, named.labels, float(named.temperature), named.multi_label]
+                for named in further
+            ]
         if head := self.head:
             facts["head"] = [head.pooling, head.normalize, [x.activation for x in head.layers]]
             for index, layer in enumerate(head.layers):
@@ -109,12 +122,13 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
     return Model(
         name=manifest.name,
         labels=manifest.labels,
-        scoring=Scoring(manifest.temperature, manifest.multi_label),
+        scoring=Scoring(manifest.temperature, manifest.multi_label, manifest.heads),
         cleaning=settings.cleaning(manifest.cleaning),
         tokenizer=checkpoint.tokenizer(token_limit, manifest.tail_share),
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,
+        min_confidence=manifest.min_confidence,
         languages=manifest.languages,
     )
 

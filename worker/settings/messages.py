@@ -8,6 +8,10 @@ from worker.settings.declare import setting
 TEXT_SETTINGS = ("preset", "text_field", "only", "max_value_bytes", "max_depth")
 
 
+class _NotGiven(float):
+    """Programs read an unset `min_confidence` as 0, yet a 0 that is given overrules the model."""
+
+
 def _condition(raw: object) -> tuple[str, str]:
     path, equals, value = str(raw).partition("=")
     if not path or not equals:
@@ -60,7 +64,11 @@ class MessageSettings:
         secret=True,
     )
     min_confidence: float = setting(
-        0.0, "Set `needs_review` on labels below this confidence.", minimum=0, maximum=1
+        _NotGiven(0),
+        "Set `needs_review` on labels below this confidence. If it is not given, a model that "
+        "was trained with --target-precision uses its own.",
+        minimum=0,
+        maximum=1,
     )
     dlq_payload: Literal["full", "none"] = setting(
         "full", "`none` keeps only the origin and the reason in a dead letter."
@@ -69,3 +77,7 @@ class MessageSettings:
     def __post_init__(self) -> None:
         if self.schema_registry_property and not self.schema_registry_url:
             raise UsageError("--schema-registry-property needs --schema-registry-url.")
+
+    def review_threshold(self, of_model: float) -> float:
+        """The confidence under which a label needs review, given the model's own."""
+        return of_model if isinstance(self.min_confidence, _NotGiven) else self.min_confidence

@@ -24,7 +24,7 @@ _log = logging.getLogger("worker")
 class Observer:
     def __init__(self, metrics: Metrics, settings: Settings) -> None:
         self.metrics = metrics
-        self._min_confidence = settings.messages.min_confidence
+        self._threshold = settings.messages.review_threshold
         self._budget_s = (settings.batching.latency_budget_ms or 0) / 1000
         self._end_to_end = {
             lane.name: metrics.end_to_end.labels(lane.name) for lane in settings.batching.lanes()
@@ -107,10 +107,11 @@ class Observer:
             names += job.predictions.names[0]
             scores += job.predictions.scores[0]
             truncated += sum(map(itemgetter(1), job.encoded))
+        assert jobs[0].model
         for label, count in Counter(names).items():
             self.metrics.labels.labels(label).inc(count)
-        if self._min_confidence:
-            self.metrics.needs_review.inc(bisect_left(sorted(scores), self._min_confidence))
+        if threshold := self._threshold(jobs[0].model.identity.min_confidence):
+            self.metrics.needs_review.inc(bisect_left(sorted(scores), threshold))
         self.metrics.truncated.inc(truncated)
 
     def _time(self, jobs: list[Job]) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ def figures(scored: Scored, min_confidence: float) -> dict[str, Any]:
 def overview(scored: Scored, left_out: dict[str, list[int]]) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
-        "model": asdict(scored.model),
+        "model": scored.model.described(),
         "multi_label": scored.multi_label,
         "tickets": len(scored.rows),
         "truncated": scored.truncated,
@@ -100,7 +100,7 @@ def comparison(new: Scored, old: Scored, *, has_truth: bool) -> dict[str, Any]:
     changed = [(i, j) for i, j in pairs if set(new.given(i)) != set(old.given(j))]
     moves = Counter((tuple(old.given(j)), tuple(new.given(i))) for i, j in changed)
     result = {
-        "model": asdict(old.model),
+        "model": old.model.described(),
         "compared": len(pairs),
         "changed": len(changed),
         "moves": [{"old": a, "new": b, "tickets": n} for (a, b), n in moves.most_common()],
@@ -129,7 +129,7 @@ def _scores(classifier: EngineClassifier, tickets: Batch, advance: Callable[[int
             f"The engine {classifier.identity.engine} gave a score that is not a number. Try "
             "--engine reference."
         )
-    return classifier.scoring(logits)
+    return classifier.scoring(logits)[:, : len(classifier.labels)]
 
 
 def _truth(

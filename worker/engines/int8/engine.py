@@ -1,4 +1,4 @@
-"""Every ticket in 8 bits, and again in 16 if its label is a near-tie."""
+"""Every ticket in 8 bits, and again in 16 if any head's label is a near-tie."""
 
 import dataclasses
 import logging
@@ -11,12 +11,14 @@ from worker.engines.hardware import use_torch_threads
 from worker.engines.int8.encoder import Floats, NativeEncoder, require_supported
 from worker.engines.int8.kernels import usable_kernels
 from worker.engines.int8.smoothing import smoothing_for
-from worker.engines.int8.ties import leads, near_tie_lead
+from worker.engines.int8.ties import NearTies
 from worker.engines.protocol import Batch, Logits
+from worker.models.scores import Scoring
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Head, Weights
 
 _BASELINE_KERNEL = "avx2"
+_ONE_HEAD = Scoring()
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ class Int8Engine:
     tolerance = 0.1
 
     def __init__(
-        self, weights: Weights, samples: Batch, threads: int, *, multi_label: bool = False
+        self, weights: Weights, samples: Batch, threads: int, scoring: Scoring = _ONE_HEAD
     ) -> None:
         """`samples` are this model's tokens for `SAMPLE_TEXTS`."""
         kernels = usable_kernels()
@@ -40,23 +42,23 @@ class Int8Engine:
             max_batch_tokens=512,
             max_wait_ms=5,
         )
-        self._head, self._multi_label = _in_double(weights.head), multi_label
+        self._head = _in_double(weights.head)
         # Calibration runs on the one kernel that every CPU has, which also checks the others.
         self.wide = NativeEncoder(weights)
         moments = self.wide.new_moments()
         precise = self.wide.pooled(samples, _BASELINE_KERNEL, moments)
         self.narrow = NativeEncoder(weights, smoothing_for(weights.encoder, moments))
         rough = self.narrow.pooled(samples, _BASELINE_KERNEL)
-        self.near_tie = near_tie_lead(self._logits(rough), self._logits(precise), multi_label)
+        self.near_ties = NearTies(self._logits(rough), self._logits(precise), scoring)
         self.kernel = next(
             kernel for kernel in reversed(kernels) if self._agrees(kernel, samples, rough, precise)
         )
-        log.debug("Using the %s kernel; a lead under %.3g is rescored.", self.kernel, self.near_tie)
+        log.debug("Using the %s kernel, and rescoring under %s.", self.kernel, self.near_ties.leads)
 
     def run(self, batch: Batch) -> Logits:
         batch = TokenBatch.of(batch)
         logits = self.run_in(self.narrow, batch)
-        close = np.flatnonzero(leads(logits, self._multi_label) < self.near_tie)
+        close = np.flatnonzero(self.near_ties.among(logits))
         if close.size:
             logits[close] = self.run_in(self.wide, batch.take(close))
         return logits

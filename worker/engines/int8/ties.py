@@ -1,14 +1,33 @@
 """Which tickets are too close for 8 bits to call. Each is judged on its own logits."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from worker.engines.int8.encoder import Floats
 from worker.engines.protocol import Logits
+from worker.models.scores import Scoring
 
 _TYPICAL_ERRORS = 2.5
 # A fine-tuned model is sure of most tickets, and its rare near-ties carry about three times its
 # typical error. Being rare, they cost little to rescore with room to spare.
 _SHARE_OF_TYPICAL_LEAD = 0.07
+
+
+class NearTies:
+    """Each head has its own limit, and a ticket is rescored if it is under any of them."""
+
+    def __init__(self, rough: Logits, precise: Logits, scoring: Scoring) -> None:
+        self._spans = scoring.spans
+        self.leads = [
+            near_tie_lead(rough[:, columns], precise[:, columns], head.multi_label)
+            for columns, head in self._spans
+        ]
+
+    def among(self, logits: Logits) -> NDArray[np.bool_]:
+        close = np.zeros(len(logits), np.bool_)
+        for (columns, head), limit in zip(self._spans, self.leads, strict=True):
+            close |= leads(logits[:, columns], head.multi_label) < limit
+        return close
 
 
 def leads(logits: Logits, multi_label: bool) -> Floats:

@@ -1,0 +1,156 @@
+"""Serving a model with several heads."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import load, read, write_tiny
+from tests.support.schemas import check_label
+from worker.delivery.model import Predictions
+from worker.delivery.records import Ticket
+from worker.engines.plugin import WrappedEngine
+from worker.errors import StopError
+from worker.messages.labels import LabelWriter
+from worker.models.folder import MANIFEST_FILE, Manifest, read_folder, write_folder
+from worker.models.scores import NamedHead
+from worker.models.weights import HeadLayer
+from worker.settings.load import load_settings
+
+MOOD = NamedHead('mo"od', ("sad", "glad"), 0.5)
+TAGS = NamedHead("tags", ("x", "y", "z"), 3.0, multi_label=True)
+MANIFEST = Manifest("mine", ("a", "b", "c"), None, 48, temperature=2.0, heads=(MOOD, TAGS))
+TEXTS = ["my card was charged twice", "hi", "where is it?", "0123456789", "zzz"]
+WEIGHT = torch.randn((8, 64), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def write(tmp_path_factory):
+    encoder = write_tiny(tmp_path_factory.mktemp("encoder"), head=False)
+
+    def write(rows=slice(None), **changes):
+        path, layer = tmp_path_factory.mktemp("model"), HeadLayer(WEIGHT[rows], WEIGHT[rows, 0])
+        write_folder(
+            path,
+            replace(MANIFEST, **changes),
+            [layer],
+            fill=lambda draft: shutil.copytree(encoder, draft / "encoder"),
+        )
+        return path
+
+    return write
+
+
+def predict(path, engine="packed-fp32"):
+    classifier = load(path, engine=engine)
+    return classifier.predict(classifier.encode(TEXTS))
+
+
+def label(classifier, prediction, **settings):
+    writer = LabelWriter(load_settings(settings).messages)
+    ticket = Ticket("1", "text", None)
+    return check_label(writer.value(ticket, prediction, False, classifier.identity, {"line": 1}))
+
+
+@pytest.mark.parametrize("engine", ["packed-fp32", "reference", "auto"])
+def test_each_head_answers_as_a_model_of_its_own_would(write, engine):
+    together = predict(write(), engine)
+    own = {MOOD: slice(3, 5), TAGS: slice(5, 8)}
+    pairs = [(together, predict(write(slice(3), heads=())))]
+    for head, rows in own.items():
+        pairs.append((together.heads[head.name], predict(write(rows, heads=(), **vars(head)))))
+    for found, alone in pairs:
+        assert (found.names[0], found.labels) == (alone.names[0], alone.labels)
+        np.testing.assert_allclose(found.scores[0], alone.scores[0], atol=0.03)
+
+
+def test_a_label_holds_the_further_heads_by_name(write):
+    classifier = load(write(), engine="packed-fp32")
+    predictions = classifier.predict(classifier.encode(TEXTS))
+    assert Predictions.join([predictions.take([0, 1]), predictions.take([2, 3, 4])]) == predictions
+    mood, tags = predictions[3].heads.values()
+    assert label(classifier, predictions[3])["heads"] == {
+        MOOD.name: {"label": mood.top[0][0], "confidence": round(mood.top[0][1], 6)},
+        "tags": {
+            "label": tags.top[0][0],
+            "confidence": round(tags.top[0][1], 6),
+            "labels": tags.labels,
+        },
+    }
+
+
+def test_the_models_threshold_holds_unless_one_is_given(write):
+    classifier = load(write(min_confidence=1), engine="packed-fp32")
+    (prediction,) = classifier.predict(classifier.encode(["hi"]))
+    assert label(classifier, prediction)["needs_review"]
+    assert not label(classifier, prediction, min_confidence=0)["needs_review"]
+
+
+def test_the_digest_and_the_format_cover_the_heads(write):
+    changes = [{"name": "m"}, {"labels": ("s", "g")}, {"temperature": 1}, {"multi_label": True}]
+    paths = [write(), write(min_confidence=0.5)]
+    paths += [write(heads=(replace(MOOD, **change), TAGS)) for change in changes]
+    assert len({read(path).digest for path in paths}) == len(paths)
+    assert read_folder(paths[0]).manifest == MANIFEST
+    assert json.loads((paths[0] / MANIFEST_FILE).read_text())["format"] == 2
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [(MOOD,), (MOOD, replace(TAGS, name=MOOD.name)), (replace(MOOD, temperature=0), TAGS)],
+)
+def test_heads_that_do_not_fit_are_refused(write, heads):
+    with pytest.raises(StopError, match="damaged"):
+        write(heads=heads)
+
+
+class Reversing(WrappedEngine):
+    """Knows of one head. It sends tickets on in another order, and answers short ones itself."""
+
+    wraps = "packed-fp32"
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.tolerance, self.classes = None, len(context.labels)
+
+    def run(self, batch):
+        logits = np.zeros((len(batch), self.classes), np.float32)
+        if places := [n for n in range(len(batch))[::-1] if len(batch[n]) > 4]:
+            logits[places] = super().run([batch[n] for n in places])
+        return logits
+
+
+class Own:
+    def __init__(self, context):
+        self.row = [*range(len(context.labels) + sum(len(h.labels) for h in context.heads))]
+
+    def run(self, batch):
+        return [self.row] * len(batch)
+
+
+class OwnForAllHeads(Own):
+    all_heads = True
+
+
+def test_further_heads_go_round_a_wrapping_engine_in_the_same_pass(write, monkeypatch):
+    path = write()
+    classifier = load(path, engine=f"{__name__}:Reversing")
+    whole, sizes = classifier.engine._inner._whole, []
+    run = whole.run
+    monkeypatch.setattr(whole, "run", lambda batch: sizes.append(len(batch)) or run(batch))
+    found, expected = classifier.predict(classifier.encode(TEXTS)), predict(path)
+    assert sum(sizes) == len(TEXTS)
+    for name, head in expected.heads.items():
+        np.testing.assert_allclose(found.heads[name].scores, head.scores, atol=1e-4)
+
+
+def test_an_engine_of_ones_own_gives_the_heads_that_it_knows_of(write, caplog):
+    path = write()
+    first = predict(path, f"{__name__}:Own")[0]
+    assert (first.top[0][0], first.heads) == ("c", None)
+    assert "does not set all_heads" in caplog.text
+    heads = predict(path, f"{__name__}:OwnForAllHeads")[0].heads
+    assert [head.top[0][0] for head in heads.values()] == ["glad", "z"]
