@@ -74,14 +74,14 @@ def test_send_publishes_the_samples_unchanged_and_can_create_the_topic(brokers, 
 
 def test_send_keys_by_id_as_java_does_and_keeps_to_its_rate(brokers, run, tmp_path):
     topic, path = make_topic(brokers, partitions=7), tmp_path / "export.csv"
-    path.write_text("Ref;Body\n" + "".join(f"{key};Hi\n" for key in JAVA_HASHES) + ";No ID\n")
+    path.write_text("Ref;Body\n" + "".join(f"{key};Hi\n" for key in JAVA_HASHES))
     run("send", path, "--to", topic, "--id-field", "ref", "--text-field", "body", "--rate", 10)
     sent = {found.key.decode(): found for found in records(brokers, topic)}
     for key, signed in JAVA_HASHES.items():
         assert sent[key].partition == (signed & 0x7FFFFFFF) % 7
     decoder = Decoder(MessageSettings(id_field="ref", text_field=("body",)))
-    assert decoder.decode(sent["5"].key, sent["5"].value) == Ticket("5", "No ID")
-    assert sent["5"].timestamp_ms - sent["21"].timestamp_ms >= 200
+    assert decoder.decode(sent["abc"].key, sent["abc"].value) == Ticket("abc", "Hi")
+    assert sent["abc"].timestamp_ms - sent["21"].timestamp_ms >= 100
 
 
 def test_send_names_the_lines_that_are_too_large_and_sends_the_rest(brokers, run, tmp_path):

@@ -45,8 +45,9 @@ def read(tmp_path):
     def read(content, name="tickets", **options):
         path, settings = tmp_path / name, MessageSettings(**options)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        decode = Decoder(settings).decode
-        return [decode(r.key, r.value, str(r.line)) for r in read_records(str(path), settings)]
+        tickets = read_records(str(path), settings)
+        decode = Decoder(tickets.settings).decode
+        return [decode(r.key, r.value, r.row_id) for r in tickets]
 
     return read
 
@@ -146,7 +147,7 @@ def test_numbers_in_a_workbook(read):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("id,body\n1,Hi\n", r"no column is named subject or text \(columns found: 'id', 'body'"),
+        ("id,memo\n1,Hi\n", r"no column is named subject or text.*found: 'id', 'memo'"),
         ("id,text\n1,Hi\n2,Hello, again\n", "row 3 has 3 cells"),
         ('id,text\n1,"Hi\n2,Hello\n3,"Bye"\n', "row 2 has a quote"),
         ("id,text,text\n1,a,b\n", "two columns are named text"),
@@ -188,9 +189,10 @@ def test_a_slow_pipe_gives_each_line_as_it_comes(monkeypatch, writes):
     os.set_blocking(reading, False)  # so that reading ahead fails this test, and does not hang it
     with os.fdopen(reading) as source, os.fdopen(writing, "wb", buffering=0) as sink:
         monkeypatch.setattr(sys, "stdin", source)
-        records = read_records("-", MessageSettings())
+        records = None
         for data in writes:
             sink.write(data)
+            records = records or iter(read_records("-", MessageSettings()))
             assert next(records).value == b'{"text":"a"}'
 
 
@@ -202,8 +204,8 @@ def test_an_exported_dead_letter_comes_back_byte_for_byte(key, value, header):
 
 
 def test_a_missing_text_column_lists_the_header_and_no_ticket(read):
-    export = ',Ticket ID,Description\n0,T-1,"My card 4111 was charged twice,\n{pasted: json}"\n'
-    with pytest.raises(StopError, match=r"found: 'Ticket ID', 'Description'\)"):
+    export = ',Ticket ID,Memo\n0,T-1,"My card 4111 was charged twice,\n{pasted: json}"\n'
+    with pytest.raises(StopError, match=r"found: 'Ticket ID', 'Memo'\)"):
         read(export, "export.csv")
     with pytest.raises(StopError, match="found: none"):
         read("41,My card 4111 was charged twice\n", "export.csv")
@@ -226,8 +228,7 @@ def test_a_process_can_exit_while_a_thread_waits_on_its_input():
         import threading, time
         from worker.files import read_records
         from worker.settings.messages import MessageSettings
-        records = read_records("-", MessageSettings())
-        threading.Thread(target=next, args=[records], daemon=True).start()
+        threading.Thread(target=read_records, args=["-", MessageSettings()], daemon=True).start()
         time.sleep(0.3)
     """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:

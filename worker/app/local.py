@@ -16,6 +16,7 @@ from worker.delivery.records import Decoded, Record, Records, Ticket
 from worker.limits.governor import Governor
 from worker.pipeline.loop import Pipeline
 from worker.pipeline.ports import Sink, Source
+from worker.pipeline.prepare import FallbackId
 from worker.pipeline.shutdown import Shutdown
 from worker.pipeline.threads import Mailbox
 from worker.settings import Settings
@@ -46,7 +47,7 @@ class LocalRun:
         self.ledger = self.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
 
     def until_exhausted(
-        self, source: Source, sink: Sink, fallback_id: Callable[[Record], str] | None = None
+        self, source: Source, sink: Sink, fallback_id: FallbackId | None = None
     ) -> None:
         pipeline = Pipeline(
             self._settings,
@@ -79,15 +80,15 @@ def label_records(
     model: Classifier,
     emit: Callable[[Record, Result], None],
     *,
-    offset_as_id: bool = False,
+    fallback_id: FallbackId | None = None,
     metrics: Metrics | None = None,
 ) -> None:
     """Call `emit` with each record and its result. An error from `records` is raised once
-    the records before it are done. With `offset_as_id`, that serves where an ID is missing."""
+    the records before it are done. `fallback_id` may give an ID to a record with none."""
     run = LocalRun(settings, model, metrics)
     ends = _Ends(records, run, emit)
     try:
-        run.until_exhausted(ends, ends, ends.original_offset if offset_as_id else None)
+        run.until_exhausted(ends, ends, fallback_id and (lambda r: fallback_id(ends.original(r))))
     finally:
         ends.close()
     if ends.failure:
@@ -136,8 +137,8 @@ class _Ends:
     def exhausted(self) -> bool:
         return self._ended
 
-    def original_offset(self, record: Record) -> str:
-        return str(self._originals[record.offset].offset)
+    def original(self, record: Record) -> Record:
+        return self._originals[record.offset]
 
     def tick(self) -> None:
         for job in self._run.partitions.take_results():

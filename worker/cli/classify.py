@@ -1,17 +1,22 @@
 import argparse
 import itertools
 import sys
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import orjson
 
 from worker.app.local import Result, label_records
 from worker.app.reload import load_model
-from worker.delivery.model import ModelIdentity
+from worker.cli.classify_output import Output, opened_output
+from worker.delivery.model import Classifier, ModelIdentity
 from worker.delivery.records import Record, Rejection, Skipped, Ticket, Tombstone
-from worker.files import read_records
+from worker.files import TicketFile, read_records
+from worker.files.tickets import Entry
+from worker.files.writer import format_of
+from worker.limits.stored import check_outputs
 from worker.messages.labels import LabelWriter
-from worker.reports.terminal import progress
 from worker.settings import Settings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
@@ -25,13 +30,20 @@ SETTINGS = (
     "max_attempts",
 )
 EXAMPLES = """\
+  ticket-worker classify export.xlsx --out labelled.xlsx
   ticket-worker classify tickets.jsonl > labels.jsonl
-  ticket-worker classify export.csv --id-field "Ticket ID" --text-field Description
+  ticket-worker classify export.csv --id-field Reference --text-field Remarks
   echo '{"text": "I was charged twice"}' | ticket-worker classify -"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input.")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="A .xlsx, .csv or .tsv file gets every row and column, and the answers beside them. "
+        "A .jsonl file gets the labels. Default: standard output.",
+    )
     parser.add_argument(
         "--show-text",
         action="store_true",
@@ -40,34 +52,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
-    rows = read_records(args.file, settings.messages)
+    out = None if args.out == "-" else args.out
+    if out:
+        check_outputs([out], [args.file, args.config])
+        format_of(out)
     # A file that cannot be read says so before the model loads.
-    first = list(itertools.islice(rows, 1))
-    if not first:
+    tickets = read_records(args.file, settings.messages)
+    settings = replace(settings, messages=tickets.settings)
+    entries, ahead = itertools.tee(tickets.entries())
+    has_records = any(record for _, record in ahead)
+    del ahead
+    if not has_records:
         print("ticket-worker: the input holds no records.", file=sys.stderr)
-        return 0
-    records = (Record("", 0, r.line, None, r.key, r.value) for r in itertools.chain(first, rows))
-    model = load_model(settings.model)
-    writer = LabelWriter(settings.messages)
+    model = load_model(settings.model) if has_records else None
     refused: Counter[str] = Counter()
-    with progress() as bar:
-        task = bar.add_task("Labelling", total=None, visible=not sys.stdout.isatty())
-
-        def emit(record: Record, result: Result) -> None:
-            line = _line(writer, model.identity, record.offset, result)
-            if args.show_text and isinstance(result.content, Ticket):
-                line = b'%b,"text":%b}' % (line[:-1], orjson.dumps(result.content.text))
-            sys.stdout.buffer.write(line + b"\n")
-            sys.stdout.buffer.flush()
-            if isinstance(result.content, Rejection):
-                refused[result.content.reason] += 1
-            bar.advance(task)
-
-        label_records(records, settings, model, emit, offset_as_id=True)
+    with opened_output(out, tickets) as output:
+        if model:
+            refused = _label(entries, tickets, settings, model, output, args.show_text)
     if refused:
         reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
         print(f"ticket-worker: refused {reasons}.", file=sys.stderr)
     return 1 if refused else 0
+
+
+def _label(
+    entries: Iterable[Entry],
+    tickets: TicketFile,
+    settings: Settings,
+    model: Classifier,
+    output: Output,
+    show_text: bool,
+) -> Counter[str]:
+    """Gives the number of refusals for each reason."""
+    writer = LabelWriter(settings.messages)
+    refused: Counter[str] = Counter()
+    waiting: deque[Entry] = deque()  # from the thread that reads
+    row_ids: dict[int, str | None] = {}
+
+    def records() -> Iterator[Record]:
+        for row, record in entries:
+            waiting.append((row, record))
+            if record:
+                row_ids[record.line] = record.row_id
+                yield Record("", 0, record.line, None, record.key, record.value)
+
+    def emit(record: Record, result: Result) -> None:
+        line = _line(writer, model.identity, record.offset, result)
+        if show_text and isinstance(result.content, Ticket):
+            line = b'%b,"text":%b}' % (line[:-1], orjson.dumps(result.content.text))
+        while (entry := waiting.popleft())[1] is None:
+            output(entry, None)
+        output(entry, line)
+        del row_ids[record.offset]
+        if isinstance(result.content, Rejection):
+            refused[result.content.reason] += 1
+
+    fallback_id = (lambda record: row_ids[record.offset]) if tickets.is_numbered else None
+    label_records(records(), settings, model, emit, fallback_id=fallback_id)
+    for entry in waiting:
+        output(entry, None)
+    return refused
 
 
 def _line(writer: LabelWriter, model: ModelIdentity, line: int, result: Result) -> bytes:

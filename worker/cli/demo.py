@@ -1,6 +1,7 @@
 import argparse
 import itertools
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 SETTINGS = (MessageSettings, ModelSettings, "max_batch_size", "max_batch_tokens", "max_wait_ms")
 EXAMPLES = """\
   ticket-worker demo
-  ticket-worker demo export.csv --text-field Description
+  ticket-worker demo export.csv
   ticket-worker demo --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"""
 
 _SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
@@ -38,7 +39,8 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     from worker.app.demo import run_demo
 
     out, path = console(), args.file or str(SAMPLE_TICKETS)
-    rows = read_records(path, settings.messages)
+    tickets = read_records(path, settings.messages)
+    rows, settings = iter(tickets), replace(settings, messages=tickets.settings)
     first = list(itertools.islice(rows, _PREVIEWED))
     if not first:
         raise StopError(f"{path} holds no records.")
@@ -51,7 +53,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         records = itertools.chain(first, rows)
         outcome = run_demo(records, settings, model, lambda n: bar.update(task, completed=n))
     decoder = Decoder(settings.messages)
-    decoded = (decoder.decode(row.key, row.value, str(row.line)) for row in first)
+    decoded = (decoder.decode(row.key, row.value, row.row_id) for row in first)
     _show_labels(out, outcome, {t.id: t.text for t in decoded if isinstance(t, Ticket)})
     _show_dead_letters(out, outcome)
     _show_batches(out, outcome)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable
 
 from worker.reports.terminal import one_line
-from worker.settings.messages import TEXT_SETTINGS
+from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
 from worker.settings.model import CLEANING_SETTINGS
 
-READING_SETTINGS = (*TEXT_SETTINGS, *CLEANING_SETTINGS)
+READING_SETTINGS = (*TEXT_SETTINGS, *FILE_SETTINGS, *CLEANING_SETTINGS)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

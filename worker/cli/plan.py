@@ -4,6 +4,7 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from worker.planning.replica_capacity import Goal
 from worker.planning.trace import load_trace
 from worker.reports.terminal import console, one_line, print_table, progress
 from worker.settings import Settings
-from worker.settings.messages import TEXT_SETTINGS
+from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
 
 SETTINGS = (
     "latency_budget_ms",
@@ -28,6 +29,7 @@ SETTINGS = (
     "commit_interval_ms",
     "id_field",
     *TEXT_SETTINGS,
+    *FILE_SETTINGS,
     *texts.TOKEN_SETTINGS,
 )
 EXAMPLES = """\
@@ -43,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", metavar="FILE", help="Tickets whose lengths go with the counts.")
     add("--time-field", metavar="NAME", help=f"The counts' times. Default: {counts.TIME_FIELD}.")
     add("--count-field", metavar="NAME", help=f"The counts. Default: {counts.COUNT_FIELD}.")
+    add(
+        "--decimal-mark",
+        choices=("point", "comma"),
+        help="The counts' decimal mark, where 12.345 leaves a doubt. Default: found from the file.",
+    )
     add(
         "--profile", action="append", required=True, metavar="FILE", help="From `tune`. Repeatable."
     )
@@ -142,9 +149,12 @@ def _recorded(args: argparse.Namespace) -> tuple[Day, str]:
 
 def _counted(args: argparse.Namespace, settings: Settings) -> tuple[Day, str]:
     fields = args.time_field or counts.TIME_FIELD, args.count_field or counts.COUNT_FIELD
-    starts_at_s, per_second = counts.read_counts(args.file, *fields)
+    starts_at_s, per_second = counts.read_counts(
+        args.file, *fields, args.decimal_mark, settings.messages
+    )
     tokenizing = texts.open_tokenizing(settings.model)
-    sample = texts.sample_texts(args.sample, settings.messages, tokenizing.cleaning)
+    messages = replace(settings.messages, sheet=None)  # that one is the counts'
+    sample = texts.sample_texts(args.sample, messages, tokenizing.cleaning)
     lengths = np.fromiter(tokenizing.lengths(sample), np.int64)
     return CountedDay(starts_at_s, per_second * args.scale, lengths), tokenizing.digest
 

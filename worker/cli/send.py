@@ -12,6 +12,7 @@ from worker.reports.terminal import progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS, KafkaSettings, topic_name
+from worker.settings.messages import FILE_SETTINGS
 
 SETTINGS = (
     *CONNECTION_SETTINGS,
@@ -23,10 +24,11 @@ SETTINGS = (
     "id_field",
     "text_field",
     "max_value_bytes",
+    *FILE_SETTINGS,
 )
 EXAMPLES = """\
   ticket-worker send --sample
-  ticket-worker send export.csv --id-field "Ticket ID" --text-field Description
+  ticket-worker send export.csv --to tickets.backlog
   cat tickets.jsonl | ticket-worker send - --rate 50"""
 
 
@@ -50,13 +52,15 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.rate is not None and not args.rate >= 0.001:
         raise UsageError(f"--rate: expected at least 0.001, got {args.rate:g}")
     topic = args.to or _input_topic(settings.kafka)
-    records = read_records(str(SAMPLE_TICKETS) if args.sample else args.file, settings.messages)
+    tickets = read_records(str(SAMPLE_TICKETS) if args.sample else args.file, settings.messages)
+    tickets.prepare_for_topic()
+    records = iter(tickets)
     first = list(islice(records, 1))  # a wrong file is reported without waiting for Kafka
     cluster = Cluster(settings.kafka)
     if settings.run.create_topics:
         cluster.create_topics([topic], settings.messages.max_value_bytes)
     cluster.require_topics([topic])
-    publisher, pace = Publisher(settings.kafka, settings.messages, topic), RateLimiter(args.rate)
+    publisher, pace = Publisher(settings.kafka, tickets.settings, topic), RateLimiter(args.rate)
     try:
         with progress() as bar:
             for record in bar.track(chain(first, records), description=f"Sending to {topic}"):

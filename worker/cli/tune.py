@@ -14,10 +14,10 @@ from worker.limits.profile import KNEE_WITHIN, Profile
 from worker.limits.texts import sample_texts
 from worker.reports.terminal import console, one_line, progress
 from worker.settings import Settings
-from worker.settings.messages import TEXT_SETTINGS
+from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
 from worker.settings.model import ModelSettings
 
-SETTINGS = (ModelSettings, "id_field", *TEXT_SETTINGS)
+SETTINGS = (ModelSettings, "id_field", *TEXT_SETTINGS, *FILE_SETTINGS)
 EXAMPLES = """\
   ticket-worker tune --out cpu.json
   ticket-worker tune --device cuda --sample tickets.jsonl --out gpu.json

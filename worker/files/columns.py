@@ -1,105 +1,91 @@
-"""A table's header and rows, whether they come from text or from a workbook."""
+"""A table's rows as JSON objects."""
 
-import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
-import orjson
+from worker.files import names
+from worker.files.record import FileError, Row, Table
 
-from worker.files.record import FileError, FileRecord
-from worker.messages import presets
-from worker.messages.paths import FieldPath
-from worker.settings.messages import MessageSettings
-
-MAX_ROWS_ABOVE_HEADER = 50
-_IGNORED_IN_NAMES = re.compile(r"[\s_\ufeff\u200b-]+")
-_ROUNDED_NUMBER = re.compile(r"\d[.,]\d+[Ee]\+\d\d")
-_NAME = re.compile(r"(?=.{1,40}$)[^\W\d][\w.#/()-]*( [\w#/()-]+){0,2}")
-
-_log = logging.getLogger(__name__)
+ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+# As a data frame saves a column with gaps. "1.000" is more likely a thousand.
+_WHOLE_NUMBER = re.compile(r"(\d+)[.,]0{1,2}|(\d{4,})[.,]0+")
+_FRACTION = re.compile(r"\d+[.,]\d*[1-9]\d*")
 
 
 class Columns:
-    """The columns that the settings look for."""
+    """A column goes by its header, or by each wanted name that differs only in form."""
 
-    def __init__(self, settings: MessageSettings, extra_fields: Sequence[str]) -> None:
-        self._texts = presets.text_paths(settings)
-        self._id = presets.id_path(settings)
-        self._id_is_named = settings.id_field is not None
-        others = [*settings.copy_field, *dict(settings.only)]
-        others += filter(None, [settings.deadline_field])
-        paths = [*map(FieldPath, [*others, *extra_fields]), self._id, *self._texts]
-        self._wanted = {_loose(choice): choice for path in paths for choice in path.choices}
-        self._named = [*map(FieldPath, [*settings.text_field, *others])]
-        self._text_names = {_loose(choice) for path in self._texts for choice in path.choices}
+    def __init__(self, table: Table, wanted: Sequence[str]) -> None:
+        self._width = len(table.header.cells)
+        self._is_text = table.delimiter is not None
+        self.places: dict[str, list[int]] = {}  # several where a name is repeated
+        for column, cell in enumerate(table.header.cells):
+            if name := " ".join(cell.split()):
+                self.places.setdefault(name, []).append(column)
+        self._keys = {name: [name] for name in self.places}
+        for key in dict.fromkeys(wanted):
+            if name := self.named(key):
+                self._keys[name] = [*(k for k in self._keys[name] if k in wanted and k != key), key]
+        self._joined: set[str] = set()
 
-    def fit(self, cells: Sequence[str]) -> int:
-        """How many wanted columns this row names, or 0 if it cannot be the header."""
-        names = {_loose(cell) for cell in cells if len(cell) < 200}
-        return len(names & self._wanted.keys()) if names & self._text_names else 0
+    def named(self, key: str) -> str | None:
+        if key in self.places:
+            return key
+        return next((name for name in self.places if names.loose(name) == names.loose(key)), None)
 
-    def no_header(self, rows: Iterable[Sequence[str]]) -> FileError:
-        found = _listed(max(map(_names_among, rows), key=len, default=[]))
-        return FileError(
-            f"no column is named {' or '.join(map(str, self._texts))} (columns found: {found}). "
-            "Name the right one with --text-field, or add a header row"
-        )
+    def key_of(self, name: str) -> str:
+        return self._keys[name][-1]
 
-    def records(
-        self, header: Sequence[str], rows: Iterable[tuple[int, Sequence[str]]]
-    ) -> Iterator[FileRecord]:
-        names = self._names(header)
-        loose_header = [_loose(cell) for cell in header]
-        for number, cells in rows:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise FileError(
-                    f"row {number} has {len(cells)} cells and the header has {len(names)}. "
-                    "Put quotes around cells that hold the delimiter"
-                )
-            is_header_again = len(cells) == len(header) > 1 and all(
-                len(cell) < 200 and _loose(cell) == name
-                for cell, name in zip(cells, loose_header, strict=True)
-            )
-            row = {n: text for n, cell in zip(names, cells, strict=False) if (text := cell.strip())}
-            if row and not is_header_again:
-                self._require_whole_id(row, number)
-                yield FileRecord(number, None, orjson.dumps(row))
+    def also_call(self, name: str, key: str) -> None:
+        for keys in self._keys.values():
+            keys[:] = [other for other in keys if other != key]
+        self._keys[name].insert(0, key)
 
-    def _names(self, header: Sequence[str]) -> list[str]:
-        written = [cell.strip() for cell in header]
-        names = []
-        for name in written:
-            wanted = self._wanted.get(_loose(name), name)
-            names.append(name if wanted in written else wanted)
-        for wanted in self._wanted.values():
-            if names.count(wanted) > 1:
-                raise FileError(f"two columns are named {wanted}. Rename one")
-        found = _listed([name for name in written if name])
-        if self._id_is_named and not set(self._id.choices) & set(names):
-            raise FileError(f"no column is named {self._id} (found: {found}). Check --id-field")
-        for path in self._named:
-            # No error, since the settings may be those of a topic whose records have more.
-            if not set(path.choices) & set(names):
-                _log.warning("No column is named %s (found: %s), so it is empty", path, found)
-        return names
+    def join(self, name: str) -> None:
+        """Make one text of a repeated column, which is otherwise an array."""
+        self._joined.add(name)
 
-    def _require_whole_id(self, row: dict[str, str], number: int) -> None:
-        ticket_id = self._id.find(row)
-        if ticket_id and _ROUNDED_NUMBER.fullmatch(ticket_id):
+    def require_one(self, name: str, rows: Sequence[Row], remedy: str) -> None:
+        """Repeats that say the same are no doubt."""
+        if any(len(set(self.values(name, row))) > 1 for row in rows):
+            raise FileError(f"two columns are named {name}. {remedy}")
+        filled = (n for n in self.places[name] for row in rows if "".join(row.cells[n : n + 1]))
+        self.places[name] = [next(filled, self.places[name][0])]
+
+    def values(self, name: str, row: Row) -> list[str]:
+        cells = row.cells
+        return [text for n in self.places[name] if n < len(cells) and (text := cells[n].strip())]
+
+    def sample(self, rows: Sequence[Row]) -> Mapping[str, list[str]]:
+        return {name: [v for row in rows for v in self.values(name, row)] for name in self.places}
+
+    def document(self, row: Row) -> dict[str, str | list[str]]:
+        # A note beside a workbook's table is not a row that has slipped, as it would be in CSV.
+        if self._is_text and any(map(str.strip, row.cells[self._width :])):
             raise FileError(
-                f"a spreadsheet has rounded the ID in row {number} to {ticket_id}. "
+                f"row {row.number} has {len(row.cells)} cells and the header has {self._width}. "
+                "Put quotes around cells that hold the delimiter"
+            )
+        document: dict[str, str | list[str]] = {}
+        for name, places in self.places.items():
+            if values := self.values(name, row):
+                is_array = len(places) > 1 and name not in self._joined
+                for key in self._keys[name]:
+                    document[key] = values if is_array else "\n".join(values)
+        return document
+
+
+class IdSpelling:
+    """Undoes what a spreadsheet or a data frame does to an ID, or says that it cannot."""
+
+    def __init__(self, first_ids: Sequence[str]) -> None:
+        self._has_fractions = any(map(_FRACTION.fullmatch, first_ids))  # as in 1.0, 1.1, 2.0
+
+    def restored(self, cell: str, row_number: int) -> str:
+        if ROUNDED_NUMBER.fullmatch(cell):
+            raise FileError(
+                f"a spreadsheet has rounded the ID in row {row_number} to {cell}. "
                 "Export again with that column formatted as text"
             )
-
-
-def _names_among(cells: Sequence[str]) -> list[str]:
-    """The row may be a ticket, so a cell that could be prose is left out."""
-    return [name for cell in cells if _NAME.fullmatch(name := cell.strip())]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(ascii(name[:30]) for name in names[:20]) or "none"
-
-
-def _loose(name: str) -> str:
-    return _IGNORED_IN_NAMES.sub("", name).casefold()
+        whole = not self._has_fractions and _WHOLE_NUMBER.fullmatch(cell)
+        return whole[1] or whole[2] if whole else cell

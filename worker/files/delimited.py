@@ -2,101 +2,139 @@
 
 import csv
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
-from worker.files.columns import MAX_ROWS_ABOVE_HEADER, Columns
-from worker.files.record import FileError, FileRecord
+from worker.files import names
+from worker.files.header import MAX_ROWS_ABOVE_HEADER, Wanted, width
+from worker.files.record import FileError, Row, Table
+from worker.messages.jsonvalue import without_surrogates
 
 DELIMITERS = ",;\t|"
+# What a spreadsheet would take for a formula. An apostrophe before it marks it as text.
+FORMULA = re.compile(r"'*\s*[=+\-@＝＋－＠]")
 _NO_DELIMITER = "\x1f"  # for a file of one column, whose commas belong to the text
-_MAX_HEADER_LINES = 5
+_MAX_HEADER_LINES = 200
+_MAX_HEADER_CHARS = 100_000
+_QUOTED_AS_FORMULA = re.compile(r'="([^"]*)"')  # how exports keep Excel from dropping zeros
+_NUMBERED_ID = re.compile(r"([^\d\s\"]*)(\d{1,30})")
 
 _log = logging.getLogger(__name__)
 
 
-class Header(NamedTuple):
+class _Reading(NamedTuple):
     cells: list[str]
     delimiter: str
+    lines: int
 
 
-def header_in(text: str, columns: Columns) -> Header | None:
-    best = max(_readings(text), key=lambda header: columns.fit(header.cells))
-    if not columns.fit(best.cells):
-        return None
-    return best if len(best.cells) > 1 else Header(best.cells, _NO_DELIMITER)
+def is_header(line: str, wanted: Wanted) -> bool:
+    return bool(wanted.fit(_best_reading([line], wanted).cells))
 
 
-def records(lines: Iterator[str], columns: Columns, max_chars: int) -> Iterator[FileRecord]:
+def table(lines: Iterator[str], wanted: Wanted, max_chars: int, *, is_slow: bool) -> Table | None:
+    """None if there is nothing in it."""
     # Each row is bounded below, with a better message than the module's.
     csv.field_size_limit(max(csv.field_size_limit(), min(2 * max_chars, (1 << 31) - 1)))
-    lines = _in_any_encoding(lines)
-    above: list[list[str]] = []
-    for line in lines:
-        for _ in range(_MAX_HEADER_LINES):
-            if line.count('"') % 2 == 0 or not any(f'{d}"' in d + line for d in DELIMITERS):
-                break
-            line += next(lines, "")
-        if header := header_in(line, columns):
-            rows = _Rows(lines, header, max_chars).read(first_number=len(above) + 2)
-            return columns.records(header.cells, rows)
-        above.append(max((reading.cells for reading in _readings(line)), key=len))
-        if len(above) > MAX_ROWS_ABOVE_HEADER:
+    lines = _tidied(lines)
+    seen: list[str] = []
+    rows: list[Row] = []
+    ends: list[tuple[int, str]] = []  # for each of those, the line after it, and its delimiter
+    start = 0
+    for number in range(1, MAX_ROWS_ABOVE_HEADER + 3):
+        seen += islice(lines, start + (1 if is_slow else _MAX_HEADER_LINES) - len(seen))
+        if start == len(seen):
             break
-    if any(cell.strip() for cells in above for cell in cells):
-        raise columns.no_header(above[:10])
-    return iter(())
+        reading = _best_reading(seen[start:], wanted)
+        start += reading.lines
+        if width(row := Row(number, _unmarked(reading.cells))):
+            rows.append(row)
+            ends.append((start, reading.delimiter))
+            if is_slow and wanted.fit(row.cells):
+                break
+    if not rows:
+        return None
+    if (place := wanted.header_among(rows)) is None:
+        raise wanted.not_found(rows[:10])
+    header, (start, delimiter) = rows[place], ends[place]
+    delimiter = delimiter if len(header.cells) > 1 else _NO_DELIMITER
+    below = _Rows(chain(seen[start:], lines), header, delimiter, max_chars).read()
+    return Table(rows[:place], header, below, delimiter)
 
 
-def _readings(text: str) -> Iterator[Header]:
+def _best_reading(lines: list[str], wanted: Wanted) -> _Reading:
+    """Of the row that these lines start with."""
+    readings = []
     for delimiter in DELIMITERS:
+        pieces = (line[:_MAX_HEADER_CHARS] for line in lines)
+        reader = csv.reader(pieces, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            cells = next(csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            readings.append(_Reading(next(reader), delimiter, reader.line_num))
         except csv.Error:
-            cells = []
-        yield Header(cells, delimiter)
+            first = lines[0][:_MAX_HEADER_CHARS].rstrip("\r\n")
+            cells = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True))
+            readings.append(_Reading(cells, delimiter, 1))
+    return max(readings, key=lambda one: (wanted.fit(one.cells), one.lines, len(one.cells)))
 
 
-def _in_any_encoding(lines: Iterator[str]) -> Iterator[str]:
-    """Lines that are not UTF-8 are Windows-1252, which Excel writes in the West."""
+def _tidied(lines: Iterator[str]) -> Iterator[str]:
     warned = False
-    for line in lines:
-        try:
-            line.encode()
-        except UnicodeEncodeError:
-            line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-            if not warned:
-                _log.warning("The file is not UTF-8, so it is read as Windows-1252")
-                warned = True
+    for number, line in enumerate(lines, 1):
+        if not line.isascii() and (mended := without_surrogates(line)) is not line:
+            if not warned and "\0" not in line:
+                _log.warning(
+                    "Line %d has bytes that don't fit the file's encoding. They are read as "
+                    "U+FFFD, there and below; --encoding names another encoding.",
+                    number,
+                )
+            line, warned = mended, True
         yield line.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def _unmarked(cells: list[str]) -> list[str]:
+    """Without the marks that only tell a spreadsheet that a cell is text."""
+    for column, cell in enumerate(cells):
+        if cell.startswith(("'", "=")):
+            if cell[0] == "'" and FORMULA.match(cell):
+                cells[column] = cell[1:]
+            elif quoted := _QUOTED_AS_FORMULA.fullmatch(cell):
+                cells[column] = quoted[1]
+    return cells
 
 
 class _Rows:
     """Strictly quoted rows: a lenient reader lets one stray quote swallow the rows after it."""
 
-    def __init__(self, lines: Iterator[str], header: Header, max_chars: int) -> None:
+    def __init__(self, lines: Iterator[str], header: Row, delimiter: str, max_chars: int) -> None:
         self._lines = lines
         self._header = header
+        self._delimiter = delimiter
         self._max_chars = max_chars
+        ids = names.IDS.among(header.cells) or names.POSSIBLE_IDS.among(header.cells)
+        self._id_column = header.cells.index(ids[0]) if ids else None
         self._row_lines: list[str] = []
         self._row_chars = 0
         self._put_back: deque[str] = deque()
 
-    def read(self, first_number: int) -> Iterator[tuple[int, list[str]]]:
-        delimiter = self._header.delimiter
-        reader = csv.reader(self, delimiter=delimiter, skipinitialspace=True, strict=True)
-        number = first_number
+    def read(self) -> Iterator[Row]:
+        reader = csv.reader(self, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        number = self._header.number
         while True:
+            number += 1
             self._row_lines, self._row_chars = [], 0
             try:
                 cells = next(reader, None)
+                if len(self._row_lines) > 1 and self._has_swallowed_rows():
+                    raise csv.Error
             except csv.Error:
                 cells = self._without_quoting(number)
             if cells is None:
                 return
-            yield number, cells
-            number += 1
+            if any(map(str.strip, cells)):
+                yield Row(number, _unmarked(cells), None, self._row_lines[-1].rstrip("\r\n"))
 
     def __iter__(self) -> "_Rows":
         return self
@@ -109,28 +147,49 @@ class _Rows:
             raise csv.Error
         return line
 
+    def _has_swallowed_rows(self) -> bool:
+        """A later stray quote can close an earlier one. Each line is then a whole row."""
+        rows = [line.split(self._delimiter) for line in self._row_lines if line.strip()]
+        if len(rows) < 2 or any(len(cells) != len(self._header.cells) for cells in rows):
+            return False
+        if rows[0][0].startswith('"') and self._delimiter != "\t":
+            return False  # its writer knew of quoting
+        if self._id_column is None:
+            return self._delimiter == "\t"
+        # Prose has commas too, so the IDs must carry on from this row's.
+        ids = [_NUMBERED_ID.fullmatch(cells[self._id_column].strip()) for cells in rows]
+        if not all(found and ids[0] and found[1] == ids[0][1] for found in ids):
+            return self._delimiter == "\t" and not any(" " in r[self._id_column] for r in rows)
+        digits = [found[2] for found in ids if found]
+        steps = {int(b) - int(a) for a, b in pairwise(digits)}
+        is_alike = len(set(map(len, digits))) == 1 and len(digits[0]) > 2
+        return self._delimiter == "\t" or min(steps) > 0 or steps == {-1} or is_alike
+
     def _without_quoting(self, number: int) -> list[str]:
         """Many programs write TSV with no quoting, so a cell may simply start with a quote."""
         first, *later = self._row_lines
         if len(first) >= self._max_chars:
             raise FileError(f"row {number} is too long. Cut it, or raise --max-value-bytes")
-        delimiter = self._header.delimiter
-        cells = first.rstrip("\r\n").split(delimiter)
-        if delimiter in ("\t", _NO_DELIMITER) and len(cells) == len(self._header.cells):
-            self._put_back.extendleft(reversed(later))
-            return cells
         if not later and (cells := self._with_padding(first)):
             return cells
+        cells = first.rstrip("\r\n").split(self._delimiter)
+        if len(cells) == len(self._header.cells):
+            opened = [cell for cell in cells if cell.startswith('"')]
+            # As in `7,"Great" service`, where no quote can hide a delimiter or a line break.
+            is_plain = len(opened) == 1 and opened[0].count('"') % 2 == 0 and '\\"' not in first
+            if self._delimiter in ("\t", _NO_DELIMITER) or (is_plain and not later):
+                self._put_back.extendleft(reversed(later))
+                self._row_lines = [first]
+                return cells
         raise FileError(
-            f"row {number} has a quote that is not closed, or text after a closing quote. "
-            'Write a quote within a cell as ""'
+            f"row {number} has a quote that is not closed in that row, or text after a closing "
+            'quote. Put quotes around each cell of the row, and write a quote within a cell as ""'
         )
 
     def _with_padding(self, line: str) -> list[str]:
         """The cells of a line whose only fault is spaces after closing quotes."""
-        delimiter = self._header.delimiter
         try:
-            next(csv.reader([line.replace(" ", "")], delimiter=delimiter, strict=True))
+            next(csv.reader([line.replace(" ", "")], delimiter=self._delimiter, strict=True))
         except csv.Error:
             return []
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        return next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))

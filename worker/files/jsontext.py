@@ -10,6 +10,7 @@ from worker.files.record import FileError, FileRecord
 _LINE_ENDS = ("\n", "\r")
 # Space, a byte-order mark where files were joined, and the end-of-file mark of DOS.
 _PADDING = " \t\r\n\ufeff\x1a"
+_REMARK = re.compile(r"```\w*$|//")  # a code fence or a comment, as JSON is copied from a page
 _STRUCTURE = re.compile(r'["\[\]{},]')
 _REST_OF_STRING = re.compile(r'["\\\r\n]')
 
@@ -44,7 +45,7 @@ def _through_next_text(lines: Iterator[str]) -> list[str]:
     seen = []
     for line in lines:
         seen.append(line)
-        if line.strip(_PADDING):
+        if (text := line.strip(_PADDING)) and not _REMARK.match(text):
             break
     return seen
 
@@ -54,8 +55,9 @@ def _whole_lines(lines: Iterator[str], max_chars: int) -> Iterator[tuple[int, st
         piece = line
         while len(piece) == max_chars and not piece.endswith(_LINE_ENDS):
             piece = next(lines, "")  # what was read is enough to be refused as too large
-        if text := line.strip(_PADDING):
-            yield number, text
+        if (text := line.strip(_PADDING)) and not _REMARK.match(text):
+            # With its comma, a line was cut out of an array.
+            yield number, text[:-1] if text.endswith("},") else text
 
 
 class _Splitter:
@@ -76,6 +78,8 @@ class _Splitter:
         held: list[str] = []
         held_chars = 0
         for piece in pieces:
+            if not self._depth and _REMARK.match(piece.strip(_PADDING)):
+                continue
             start = 0
             for end, resume in self._item_ends(piece):
                 if item := "".join([*held, piece[start:end]]).strip(_PADDING):

@@ -1,81 +1,106 @@
-"""xlsx."""
+"""The table in a workbook: which sheet has it, and where."""
 
+import contextlib
 import logging
 import shutil
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterator
-from datetime import date, time
-from itertools import islice
-from typing import IO, Any
+from itertools import chain, islice
+from typing import IO
 
-import openpyxl
-from openpyxl.utils.escape import unescape
+from worker.errors import UsageError
+from worker.files import names
+from worker.files.header import MAX_ROWS_ABOVE_HEADER, Wanted
+from worker.files.record import FileError, Row, Table
+from worker.files.source import Source
+from worker.files.xlsx import Sheet, Workbook
 
-from worker.files.columns import MAX_ROWS_ABOVE_HEADER, Columns
-from worker.files.record import FileError, FileRecord
-from worker.messages.jsonvalue import without_surrogates
-
-_MAX_UNPACKED_BYTES = 2 << 30
-_EXACT_DIGITS = 15  # of a number in a spreadsheet
+_MAX_UNPACKED_BYTES = 8 << 30
+_OTHER_ARCHIVES = {
+    "content.xml": "it is an OpenDocument file. Save it as xlsx or CSV",
+    "xl/workbook.bin": "it is a binary workbook. Save it as xlsx or CSV",
+    "word/document.xml": "it is a Word document. Export the tickets as CSV or xlsx",
+    "Index/Document.iwa": "it is a Numbers file. Export it as xlsx or CSV",
+}
 
 _log = logging.getLogger(__name__)
 
 
-def records(stream: IO[bytes], columns: Columns) -> Iterator[FileRecord]:
-    """The rows of the first visible sheet that has a text column."""
-    # openpyxl remarks on styles and extensions, which don't bear on the cells' values.
-    warnings.filterwarnings("ignore", module=r"openpyxl\.")
-    with tempfile.TemporaryFile() as copy:  # a zip file is read from its end
-        shutil.copyfileobj(stream, copy)
-        try:
-            yield from _records(copy, columns)
-        except FileError:
-            raise
-        except Exception as error:
-            raise FileError(
-                f"it is a zip file but not a whole xlsx workbook ({type(error).__name__}). "
-                "Save it again as xlsx or CSV"
-            ) from None
+def open_workbook(source: Source, cleanup: contextlib.ExitStack) -> Workbook:
+    file: IO[bytes] = source.stream()
+    if not source.can_reread:  # a zip file is read from its end
+        pipe, file = file, cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(pipe, file)
+    with _naming_damage():
+        archive = cleanup.enter_context(zipfile.ZipFile(file))
+        parts = archive.namelist()
+        for part, problem in _OTHER_ARCHIVES.items():
+            if part in parts:
+                raise FileError(problem)
+        if "_rels/.rels" not in parts:
+            raise FileError("it is a zip archive. Unzip it, and name the file that is inside")
+        if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
+            raise FileError("it unpacks to over 8 GiB. Save it as CSV")
+        return Workbook(archive, cleanup)
 
 
-def _records(file: IO[bytes], columns: Columns) -> Iterator[FileRecord]:
-    if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
-        raise FileError("it unpacks to over 2 GiB. Save it as CSV")
-    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    tables, other_rows = [], []
-    for sheet in book.worksheets:
-        rows = _rows(sheet) if sheet.sheet_state == "visible" else iter(())
-        for _, cells in islice(rows, MAX_ROWS_ABOVE_HEADER + 1):
-            if columns.fit(cells):
-                tables.append((cells, rows))
-                break
-            other_rows.append(cells)
-    if not tables:
-        raise columns.no_header(other_rows)
-    if len(tables) > 1:
-        _log.warning("%d sheets hold tickets, and only the first is read", len(tables))
-    header, rows = tables[0]
-    # A note beside the table is not a row that has slipped, as it would be in CSV.
-    yield from columns.records(header, ((number, row[: len(header)]) for number, row in rows))
+def table(book: Workbook, wanted: Wanted, sheet_name: str | None) -> Table | None:
+    """Of that sheet, or of the visible one whose header fits best. None if all are empty."""
+    sheets = [_named(book, sheet_name)] if sheet_name else [s for s in book.sheets if s.is_visible]
+    found: list[tuple[tuple[bool, float], Table]] = []
+    other_rows: list[Row] = []
+    for sheet in sheets:
+        rows = _rows(book, sheet)
+        first = list(islice(rows, MAX_ROWS_ABOVE_HEADER + 2))
+        if (place := wanted.header_among(first)) is None:
+            other_rows += first[:10]
+            continue
+        header, below = first[place], first[place + 1 :]
+        one = Table(first[:place], header, chain(below, rows), sheet=sheet.name)
+        found.append(((bool(below), wanted.fit(header.cells)), one))
+    if not found and (other_rows or len(sheets) < len(book.sheets)) and len(book.sheets) > 1:
+        raise FileError(f"{wanted.not_found(other_rows)}. {_choose_among(book)}")
+    if not found and other_rows:
+        raise wanted.not_found(other_rows)
+    if not found:
+        return None
+    best = max(found, key=lambda pair: pair[0])[1]
+    if unread := [str(one.sheet) for (has_rows, _), one in found if has_rows and one is not best]:
+        _log.warning(
+            "Reading the sheet %r only, though %s could be meant too. Choose with --sheet.",
+            best.sheet,
+            names.listed(unread),
+        )
+    return best
 
 
-def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
-    sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield number, [_text(value) for value in values]
+def _named(book: Workbook, name: str) -> Sheet:
+    by_name = {str(number): sheet for number, sheet in enumerate(book.sheets, 1)}
+    by_name |= {names.loose(sheet.name): sheet for sheet in book.sheets}
+    by_name |= {sheet.name: sheet for sheet in book.sheets}
+    if sheet := by_name.get(name) or by_name.get(names.loose(name)):
+        return sheet
+    raise UsageError(f"--sheet: there is no sheet {name!r}. {_choose_among(book)}.")
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return without_surrogates(unescape(value))
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value)) if abs(value) < 10**_EXACT_DIGITS else f"{value:.14E}"
-    if isinstance(value, int) and (rest := str(abs(value))[_EXACT_DIGITS:]) and not int(rest):
-        return f"{value:.14E}"  # a spreadsheet keeps a longer number with zeros for the rest
-    if isinstance(value, date | time):
-        return value.isoformat()
-    return "" if value is None else str(value)
+def _choose_among(book: Workbook) -> str:
+    return f"--sheet chooses one of {names.listed(sheet.name for sheet in book.sheets)}"
+
+
+def _rows(book: Workbook, sheet: Sheet) -> Iterator[Row]:
+    with _naming_damage():
+        yield from book.rows(sheet)
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (FileError, OSError):
+        raise
+    except Exception as error:  # zipfile, zlib and lxml each have their own
+        raise FileError(
+            f"it is a zip file but not a whole xlsx workbook ({type(error).__name__}). "
+            "Save it again as xlsx or CSV"
+        ) from None

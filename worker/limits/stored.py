@@ -1,6 +1,5 @@
 """The files that planning keeps: JSON objects that name their kind and version."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any, TypeVar
 
 import orjson
 
-from worker.errors import StopError, UsageError
+from worker.errors import UsageError
+from worker.files.whole import replacing_file
 
 VERSION = 1
 _MADE_BY = {"profile": "tune", "trace": "record"}
@@ -58,15 +58,5 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None] = 
 
 def save(path: str, content: bytes) -> None:
     """A worker that starts meanwhile reads the old file or the new one, never a part."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        if Path(path).exists() and not Path(path).is_file():
-            Path(path).write_bytes(content)  # a pipe or a device
-        else:
-            draft.write_bytes(content)
-            draft.replace(target)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise StopError(f"Cannot write {path}: {error.strerror}.") from None
+    with replacing_file(path) as file:
+        file.write(content)

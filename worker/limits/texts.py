@@ -45,8 +45,8 @@ def sample_texts(path: str | None, settings: MessageSettings, cleaning: Cleaning
     """From the start of a file of tickets, or of the built-in one."""
     if path is None:
         path, settings = str(SAMPLE_TICKETS), MessageSettings()
-    decoder = Decoder(settings, cleaning)
-    rows = itertools.islice(read_records(path, settings), MAX_SAMPLE)
+    tickets = read_records(path, settings)
+    decoder, rows = Decoder(tickets.settings, cleaning), itertools.islice(tickets, MAX_SAMPLE)
     decoded = [decoder.decode(row.key, row.value, str(row.line)) for row in rows]
     if texts := [content.text for content in decoded if isinstance(content, Ticket)]:
         return texts

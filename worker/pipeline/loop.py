@@ -2,19 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from worker.batching.scheduler import MicroBatch
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job, Prepared
 from worker.delivery.model import Classifier
-from worker.delivery.records import Record
 from worker.errors import StopError
 from worker.limits.governor import Governor
 from worker.pipeline.inference import Failure, Run, probe_device, run_batch
 from worker.pipeline.ports import Sink, Source
-from worker.pipeline.prepare import Preparer
+from worker.pipeline.prepare import FallbackId, Preparer
 from worker.pipeline.shutdown import Shutdown
 from worker.pipeline.threads import Mailbox, Threads
 from worker.pipeline.throttle import Throttle
@@ -45,7 +44,7 @@ class Pipeline:
         observer: Observer,
         health: Health,
         shutdown: Shutdown,
-        fallback_id: Callable[[Record], str] | None = None,
+        fallback_id: FallbackId | None = None,
     ) -> None:
         self._settings = settings
         self._coordinator = coordinator

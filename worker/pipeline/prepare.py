@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 5.0
 _NO_TOKENS = Encoded((), False)
 
+FallbackId = Callable[[Record], str | None]
+
 
 class Preparer:
     """For one model, whose cleaning rules and tokenizer it applies."""
@@ -32,7 +34,7 @@ class Preparer:
         metrics: Metrics,
         health: Health,
         closing: threading.Event,
-        fallback_id: Callable[[Record], str] | None = None,
+        fallback_id: FallbackId | None = None,
     ) -> None:
         lanes = settings.batching.lanes()
         self._decoder = Decoder(settings.messages, model.cleaning, lanes)

@@ -1,32 +1,39 @@
 """A table of tickets per minute, as a spreadsheet or a monitoring system exports it."""
 
-import contextlib
 import itertools
+import logging
 import re
-import warnings
-from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import orjson
-from dateutil import parser
 
 from worker.errors import StopError, UsageError
-from worker.files import read_records
+from worker.files.notes import is_small_print
+from worker.files.rows import RowFile
 from worker.messages.paths import FieldPath
+from worker.planning.count_times import CellError, When, minutes_of
 from worker.planning.day import MAX_DAYS, MAX_SPAN_S, Floats
 from worker.settings.messages import MessageSettings
 
-TIME_FIELD = "minute|time|timestamp|date"
+TIME_FIELD = "minute|time|timestamp|datetime|hour|date"
 COUNT_FIELD = "count|tickets"
 
+DecimalMark = Literal["point", "comma"]
+
+_DATE_FIELD = "date|day"
 _MAX_ROWS = MAX_SPAN_S // 60 + 10
 _SUMMARY = re.compile(r"(grand )?(sub)?total\b|sum\b|average\b", re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f])\d{2,3})*([,. '’\u00a0\u202f])\d{3}")
-_NUMBER = re.compile(r"\+?\d+(\.\d+)?(e\+?\d\d?)?", re.IGNORECASE)
-_SPREADSHEET_DAYS = range(20_000, 80_000)  # a date that has lost its format
-_ANY_DAY = datetime(2000, 1, 1)
+_GAPS = ("", "-", "–", "null", "none", "nan", "na", "n/a", "#n/a", "undefined", "no data")
+_MARKS: dict[DecimalMark, str] = {"point": ".", "comma": ","}
+_NUMBERS = {
+    name: re.compile(
+        rf"\+?(\d*|[1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}})({mark}\d+)?(?<=\d)(e[+-]?\d\d?)?"
+    )
+    for name, mark, gap in (("point", r"\.", r"[,\s'’]"), ("comma", ",", r"[.\s'’]"))
+}
+
+_log = logging.getLogger(__name__)
 
 
 class Counts(NamedTuple):
@@ -35,112 +42,91 @@ class Counts(NamedTuple):
 
 
 class _Row(NamedTuple):
-    number: int
-    time: str
+    when: When
     count_cell: str
 
 
-class _CellError(Exception):
-    def __init__(self, row: _Row, cell: str, remedy: str) -> None:
-        super().__init__(f"row {row.number} has {cell[:40]!a}. {remedy}")
-        self.number = row.number
-
-
-def read_counts(path: str, time_field: str = TIME_FIELD, count_field: str = COUNT_FIELD) -> Counts:
+def read_counts(
+    path: str,
+    time_field: str = TIME_FIELD,
+    count_field: str = COUNT_FIELD,
+    decimal_mark: DecimalMark | None = None,
+    settings: MessageSettings | None = None,
+) -> Counts:
     """Rows may come in any order, or at a longer step. A step with no row has no tickets."""
-    rows = list(itertools.islice(_rows(path, time_field, count_field), _MAX_ROWS))
-    if not rows:
-        raise UsageError(f"{path} has no rows of counts.")
     try:
-        counts = [_count(row) for row in rows]
-        minutes, starts_at_s = _minutes(rows)
-    except _CellError as error:
+        others = [time_field, _DATE_FIELD]
+        file = RowFile(path, settings or MessageSettings(), count_field, "--count-field", others)
+        rows = list(itertools.islice(_rows(file, time_field, count_field), _MAX_ROWS))
+    except StopError as error:
+        raise UsageError(str(error)) from None
+    if all(row.count_cell in _GAPS for row in rows):
+        raise UsageError(f"{path} has no rows of counts. Check it, and --count-field.")
+    try:
+        counts = _counts(rows, decimal_mark, file.delimiter)
+        minutes, starts_at_s = minutes_of([row.when for row in rows])
+    except CellError as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     step = int(np.gcd.reduce(minutes)) or 1
     if len(rows) == _MAX_ROWS or 60 * (minutes.max() + step) > MAX_SPAN_S:
         raise UsageError(f"{path} covers more than {MAX_DAYS} days. Keep the days to plan for.")
+    if gaps := [row.when.row for row in rows if row.count_cell in _GAPS]:
+        _log.warning("Rows with no count are read as 0: %d, from row %d.", len(gaps), gaps[0])
     per_step = np.bincount(minutes // step, counts)
     return Counts(starts_at_s, np.repeat(per_step / (60.0 * step), 60 * step))
 
 
-def _rows(path: str, time_field: str, count_field: str) -> Iterator[_Row]:
-    fields = FieldPath(time_field), FieldPath(count_field)
-    try:
-        for record in read_records(path, MessageSettings(text_field=(count_field,)), [time_field]):
-            row = None
-            with contextlib.suppress(ValueError):
-                row = orjson.loads(record.value or b"")
-            if not isinstance(row, dict):
-                raise UsageError(f"Cannot read {path}: line {record.line} is not a row of counts.")
-            time, count = ("" if (c := f.find(row)) is None else str(c).strip() for f in fields)
-            is_note = not count and not re.match(r"\W*\d", time)
-            if not is_note and not _SUMMARY.match(time):
-                yield _Row(record.line, time, count)
-    except StopError as error:
-        raise UsageError(str(error).replace("--text-field", "--count-field")) from None
+def _rows(file: RowFile, time_field: str, count_field: str) -> Iterator[_Row]:
+    times = [FieldPath(choice) for choice in FieldPath(time_field).choices]
+    dates, hours, counts = FieldPath(_DATE_FIELD), FieldPath("hour"), FieldPath(count_field)
+    for number, row in file:
+        name, time = next(((f.written, c) for f in times if (c := _cell(f, row))), ("", ""))
+        date = "" if name in dates.choices else _cell(dates, row)
+        if name == "minute" and time.isdigit() and (hour := _cell(hours, row)).isdigit():
+            time = f"{hour}:{time:0>2}"
+        count = _cell(counts, row).lower()
+        first = date or time or str(next(iter(row.values()), ""))
+        is_note = not count and not re.match(r"\W*\d", first)
+        if not (is_note or _SUMMARY.match(first) or is_small_print(first)):
+            yield _Row(When(number, date, time, name), count)
 
 
-def _count(row: _Row) -> float:
-    """Counts are whole, so three digits after a mark are thousands."""
-    cell = row.count_cell.removeprefix("'")
-    whole = re.sub(r"[.,]0{1,2}$", "", cell)
-    if _GROUPED.fullmatch(whole):
-        return float(re.sub(r"\D", "", whole))
-    if _NUMBER.fullmatch(plain := whole.replace(",", ".")) and float(plain).is_integer():
-        return float(plain)
-    raise _CellError(row, cell, "Write the count as a whole number of tickets, or 0")
+def _cell(field: FieldPath, row: dict[str, Any]) -> str:
+    return "" if (found := field.find(row)) is None else str(found).strip().removeprefix("'")
 
 
-def _minutes(rows: list[_Row]) -> tuple[np.ndarray, int]:
-    """Each row's minutes after the earliest, and that one's time of day.
-
-    Only these matter, so of the ways to read 01/02/03 the one that keeps the rows together serves.
-    """
+def _counts(rows: Sequence[_Row], mark: DecimalMark | None, delimiter: str | None) -> list[float]:
+    """One mark is the decimal one in the whole column, and most columns show which."""
     readings, errors = [], []
-    for day_first, year_first in ((False, False), (True, False), (False, True)):
+    for name in [mark] if mark else _MARKS:
         try:
-            times = [_time(row, day_first, year_first) for row in rows]
-        except _CellError as error:
+            readings.append([_count(row, name) for row in rows])
+        except CellError as error:
             errors.append(error)
-            continue
-        readings.append((max(times)[0] - min(times)[0], times))
     if not readings:
-        raise max(errors, key=lambda error: error.number)
-    times = min(readings, key=lambda reading: reading[0])[1]
-    first_s, starts_at_s = min(times)
-    minutes = [round((at_s - first_s) / 60) for at_s, _ in times]
-    seen = set()
-    for row, minute in zip(rows, minutes, strict=True):
-        if minute in seen:
-            raise _CellError(row, row.time, "That minute came before: give each one row, in UTC")
-        seen.add(minute)
-    return np.array(minutes), starts_at_s
+        raise max(errors, key=lambda error: error.row)
+    if readings[0] == readings[-1]:
+        return readings[0]
+    row, point, comma = next(t for t in zip(rows, *readings, strict=True) if t[1] != t[2])
+    if delimiter not in (",", None):
+        remedy = f"It is ambiguous: {point:g} with --decimal-mark point, {comma:g} with comma"
+        raise CellError(row.when.row, row.count_cell, remedy)
+    # Where commas part the cells, a decimal has a point. So it has in JSON, and within a workbook.
+    _log.warning(
+        "Row %d has %s, which is read as %g. If that is wrong, add --decimal-mark comma.",
+        row.when.row,
+        row.count_cell,
+        point,
+    )
+    return readings[0]
 
 
-def _time(row: _Row, day_first: bool, year_first: bool) -> tuple[float, int]:
-    """Seconds since some epoch, and since midnight."""
-    cell = row.time.removeprefix("'")
-    if re.fullmatch(r"\d{1,13}([.,]\d+)?", cell) and not re.fullmatch(r"(19|20)\d{10}", cell):
-        number = float(cell.replace(",", "."))
-        if number >= 1e8:
-            at_s = number / 1000 if number >= 1e11 else number
-        elif int(number) in _SPREADSHEET_DAYS or not number.is_integer():
-            at_s = number * 86400
-        else:
-            at_s = number * 60
-        return at_s, round(at_s / 60) * 60 % 86400
-    try:
-        moment = _moment(cell, day_first, year_first)
-    except (ValueError, OverflowError):
-        remedy = "Write the time as 2026-03-01 09:00, or name its column with --time-field"
-        raise _CellError(row, cell, remedy) from None
-    at_s = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return at_s, moment.hour * 3600 + moment.minute * 60
-
-
-def _moment(cell: str, day_first: bool, year_first: bool) -> datetime:
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(cell)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a zone's name that it does not know changes no gap
-        return parser.parse(cell[:80], default=_ANY_DAY, dayfirst=day_first, yearfirst=year_first)
+def _count(row: _Row, mark: DecimalMark) -> float:
+    cell = row.count_cell
+    if cell in _GAPS:
+        return 0
+    if not _NUMBERS[mark].fullmatch(cell):
+        remedy = "Write the count as a number such as 1234 or 12.5, in the same way in every row"
+        raise CellError(row.when.row, cell, remedy)
+    digits = re.sub(rf"[^\de+\-{_MARKS[mark]}]", "", cell)
+    return float(digits.replace(",", "."))

@@ -6,6 +6,7 @@ from worker.settings.declare import setting
 
 # The settings that decide which records are tickets, and where their text is.
 TEXT_SETTINGS = ("preset", "text_field", "only", "max_value_bytes", "max_depth")
+FILE_SETTINGS = ("encoding", "sheet")
 
 
 class _NotGiven(float):
@@ -17,6 +18,14 @@ def _condition(raw: object) -> tuple[str, str]:
     if not path or not equals:
         raise ValueError(f"expected FIELD=VALUE, got {raw!r}")
     return path, value
+
+
+def _encoding(raw: object) -> str:
+    try:
+        "".encode(str(raw))
+    except (LookupError, ValueError):
+        raise ValueError(f"expected a name such as utf-8, cp1252 or gbk, got {raw!r}") from None
+    return str(raw)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,12 @@ class MessageSettings:
         (),
         "Text to classify, joined in order. Default: subject then text, or the preset's.",
         metavar="PATH",
+    )
+    encoding: str | None = setting(
+        None, "A text file's encoding. Default: found from the file.", parse=_encoding
+    )
+    sheet: str | None = setting(
+        None, "A workbook's sheet, by name or number. Default: the one with the tickets.", parse=str
     )
     key_id_field: str | None = setting(None, "The ID within a JSON or Avro key.", metavar="PATH")
     copy_field: tuple[str, ...] = setting(

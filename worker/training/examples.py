@@ -42,8 +42,9 @@ class LabelledFile:
     def __init__(self, path: str, settings: MessageSettings, label_field: str) -> None:
         self.name = "standard input" if path == "-" else path
         self._label_field = label_field
+        tickets = read_records(path, settings, [label_field])
+        settings, self._records = tickets.settings, list(tickets)
         self._settings = dataclasses.replace(settings, id_field=_NO_ID, copy_field=(label_field,))
-        self._records = list(read_records(path, settings, [label_field]))
         if not self._records:
             raise UsageError(f"There are no tickets in {self.name}.")
 

@@ -28,8 +28,8 @@ _DEFAULTS = {
 class Publisher:
     """Publishes a file's records unchanged and in order, each under its ID as the key.
 
-    Malformed ones go too. A record with no ID is keyed by its row number, which the worker then
-    takes as its ID.
+    Malformed ones go too. In a file with no IDs the key is the row number, which the worker then
+    takes as the ID.
     """
 
     def __init__(
@@ -106,9 +106,8 @@ class Publisher:
     def _key(self, record: FileRecord) -> bytes | None:
         if record.key is not None:
             return record.key
-        row_id = None if record.is_exported else str(record.line)
         try:
-            decoded = self._decoder.decode(None, record.value, row_id)
+            decoded = self._decoder.decode(None, record.value, record.row_id)
         except RetryError as error:
             raise StopError(str(error)) from None
         ticket_id: str | None = getattr(decoded, "id", None)
