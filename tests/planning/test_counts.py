@@ -33,9 +33,55 @@ def test_times_as_people_write_them(tmp_path, times):
     assert read(tmp_path, text) == (86340, [5, 0, 0, 7])
 
 
-@pytest.mark.parametrize("cell", ["22716", "22,716", "22.716", "22 716", "22716.0", "22.716,00"])
+@pytest.mark.parametrize("cell", ["22716", "22 716", "22716.0", "22.716,00", "22,716.00"])
 def test_counts_as_people_write_them(tmp_path, cell):
     assert read(tmp_path, f"Load report\n\nTime;Count\n09:00;{cell}\nTotal;22716\n")[1] == [22716]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "counts", "is_warned"),
+    [
+        (",", ["12.3", "15.733"], [12.3, 15.733], False),
+        (";", ["12,3", "15,733"], [12.3, 15.733], False),
+        (";", ["0.267", "15.733"], [0.267, 15.733], False),
+        (";", ["1.234.567", "15.733"], [1234567, 15733], False),
+        (",", ["12.267", "15.733"], [12.267, 15.733], True),
+        (",", ['"12,267"', '"15,733"'], [12267, 15733], True),
+        (";", ["987", "1.234"], [987, 1234], True),
+        (";", ["2", "1.234"], [2, 1.234], True),
+    ],
+)
+def test_three_digits_after_a_mark_are_never_guessed_in_silence(
+    tmp_path, caplog, delimiter, cells, counts, is_warned
+):
+    text = "time{0}count\n09:00{0}{1}\n09:01{0}{2}\n".format(delimiter, *cells)
+    assert read(tmp_path, text)[1] == counts
+    assert ("--decimal-mark" in caplog.text) == is_warned
+
+
+def test_a_mark_that_nothing_explains_must_be_named(tmp_path):
+    text = "time;count\n09:00;22.716\n"
+    with pytest.raises(UsageError, match=r"row 2 has '22.716'.*ambiguous"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, "time", "count", "comma")[1] == [22716]
+    assert read(tmp_path, text, "time", "count", "point")[1] == [22.716]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Date,Time,Count\n2026-03-04,23:59,5\n2026-03-05,00:00,0\n2026-03-05,00:02,7",
+        "Date,Time,Count\n04.03.2026,23.59,5\n05.03.2026,00.00,0\n,00.02,7",
+        "Date,Time,Count\n20260304,2359,5\n20260305,0,0\n20260305,2,7",
+        "Date,Hour,Minute,Count\n3/4/2026,23,59,5\n3/5/2026,0,0,0\n3/5/2026,0,2,7",
+        "Time,Count\n202603042359,5\n202603050000,0\n202603050002,7",
+        "Time,Count\n20260304235900,5\n20260305000000,0\n20260305000200,7",
+        "Time,Count\n2359,5\n0000,0\n0002,7",
+        "Time,Count\n23:59,5\n00:00,\n00:01,N/A\n00:02,7",
+    ],
+)
+def test_times_in_two_columns_or_without_separators_and_gaps(tmp_path, text):
+    assert read(tmp_path, text) == (86340, [5, 0, 0, 7])
 
 
 def test_rows_may_be_newest_first_and_at_a_longer_step(tmp_path):
@@ -56,8 +102,8 @@ def test_a_workbook(tmp_path):
     [
         ("", "no rows"),
         ("00:00,1\n00:01,-3", "row 3 has '-3'"),
-        ("00:00,1.5", "whole number"),
-        ("00:00,", "row 2 has ''"),
+        ("00:00,1.5.5", "row 2 has '1.5.5'"),
+        ("00:00,", "no rows of counts"),
         ("00:00,1\nsoon,1", "row 3 has 'soon'"),
         ("00:00,1\n00:00,2", "came before"),
         ("2026-03-01 00:00,1\n2026-03-20 00:00,1", "more than 8 days"),

@@ -108,17 +108,27 @@ def _counts(rows: Sequence[_Row], mark: DecimalMark | None, delimiter: str | Non
     if readings[0] == readings[-1]:
         return readings[0]
     row, point, comma = next(t for t in zip(rows, *readings, strict=True) if t[1] != t[2])
-    if delimiter not in (",", None):
+    # Where commas part the cells, a decimal has a point. So it has in JSON, and within a workbook.
+    usual: DecimalMark | None = "point" if delimiter in (",", None) else None
+    if not (mark := _mark_by_size(*readings) or usual):
         remedy = f"It is ambiguous: {point:g} with --decimal-mark point, {comma:g} with comma"
         raise CellError(row.when.row, row.count_cell, remedy)
-    # Where commas part the cells, a decimal has a point. So it has in JSON, and within a workbook.
+    value, other = (point, "comma") if mark == "point" else (comma, "point")
     _log.warning(
-        "Row %d has %s, which is read as %g. If that is wrong, add --decimal-mark comma.",
-        row.when.row,
-        row.count_cell,
-        point,
+        "Row %d has %s, which is read as %g. If that is wrong, add --decimal-mark %s.",
+        *(row.when.row, row.count_cell, value, other),
     )
-    return readings[0]
+    return readings[mark == "comma"]
+
+
+def _mark_by_size(by_point: Sequence[float], by_comma: Sequence[float]) -> DecimalMark | None:
+    """Beside 987, 1.234 is over a thousand. Beside 2, it is not."""
+    pairs = list(zip(by_point, by_comma, strict=True))
+    if not (sure := [point for point, comma in pairs if point == comma > 0]):
+        return None
+    doubtful = np.median([pair for pair in pairs if pair[0] != pair[1]], axis=0)
+    point_fits, comma_fits = np.abs(np.log10(doubtful / np.median(sure))) < 1
+    return None if point_fits == comma_fits else "point" if point_fits else "comma"
 
 
 def _count(row: _Row, mark: DecimalMark) -> float:
