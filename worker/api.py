@@ -9,7 +9,7 @@ import orjson
 from worker.app.local import Result, label_records
 from worker.app.reload import load_model
 from worker.app.service import Worker
-from worker.delivery.model import ModelIdentity
+from worker.delivery.model import ModelIdentity, language_code
 from worker.delivery.records import Record, Rejection
 from worker.errors import StopError, UsageError
 from worker.settings.declare import settings_of
@@ -29,6 +29,7 @@ __all__ = [
 
 _TEXT_SETTINGS = {setting.name for setting in settings_of(ModelSettings)} | {
     "min_confidence",
+    "review_on",
     "max_value_bytes",
     "max_batch_size",
     "max_batch_tokens",
@@ -44,6 +45,8 @@ class Label:
     needs_review: bool
     truncated: bool
     labels: list[str] | None = None  # from multi-label models only
+    language: str | None = None
+    review_reasons: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class TextClassifier:
             return Refused(result.content.reason, result.content.detail)
         assert result.prediction
         top, labels = result.prediction[:2]
-        doubtful = top[0][1] < self._settings.messages.review_threshold(self.model.min_confidence)
-        return Label(*top[0], top, doubtful, result.truncated, labels)
+        language, reasons = language_code(result.language), result.review_reasons
+        return Label(*top[0], top, bool(reasons), result.truncated, labels, language, reasons)
 
 
 def classify(texts: Iterable[str], **settings: Any) -> list[Label | Refused]:

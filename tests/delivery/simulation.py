@@ -291,7 +291,8 @@ class SimulatedWorker:
             elif truth.lane != "default":
                 decoded.put(place, Ticket(truth.id, "text", lane=truth.lane))
         encoded = [Encoded(range(truth.tokens), False) for truth in truths]
-        self.coordinator.prepared(Prepared(jobs, decoded, encoded, model), self.world.now)
+        prepared = Prepared(jobs, decoded, encoded, ["en"] * len(encoded), model)
+        self.coordinator.prepared(prepared, self.world.now)
 
     def dispatch(self):
         if batch := self.coordinator.next_batch(self.world.now):

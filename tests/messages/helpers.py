@@ -28,6 +28,7 @@ def write_label(writer, original, ticket, prediction=PREDICTION, topic="labels")
     ledger = Ledger(original.topic, original.partition, CommitPoint(0), stored=False)
     job = ledger.enter(Records.of([original]), 0)
     job.ids, job.fields, job.encoded = [ticket.id], [ticket.fields], [Encoded([], False)]
+    job.languages = ["en"]
     job.model, (job.predictions,) = (
         SimpleNamespace(identity=MODEL),
         Predictions.runs_of([prediction]),

@@ -100,7 +100,7 @@ def test_tail(brokers, run):
     lines = run(*tail, "--limit", 2).out.splitlines()
     assert lines == [label.value.decode(), '{"id":"gone","deleted":true}']
     first, second = run(*tail, "--until", "end", "--no-json").out.splitlines()
-    assert first.split()[2:] == ["[2Ja", "billing", "97%", "needs", "review"]
+    assert " ".join(first.split()[2:]) == "[2Ja billing 97% en needs review (low confidence)"
     assert second.split()[2:] == ["gone", "(deleted)"]
     assert run(*tail, "--until", "end", "--start-from", "latest").out == ""
     produce(brokers, topic, [b'{"schema":2}'])

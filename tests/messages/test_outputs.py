@@ -48,6 +48,7 @@ def test_a_label():
         ],
         "needs_review": False,
         "truncated": False,
+        "language": "en",
         "model": {"name": "support-tickets", "digest": "0123456789ab", "engine": "reference"},
         "source": {"topic": "tickets", "partition": 3, "offset": 7, "timestamp_ms": 1700000000000},
     }
@@ -146,6 +147,7 @@ def test_labels_written_together_are_the_bytes_that_a_json_library_writes(rows, 
     records = [Record(name, 3, 7 + n, n or None, None, None) for n in range(len(rows))]
     job = Ledger(name, 3, CommitPoint(0), stored=False).enter(Records.of(records), 0)
     job.ids, job.encoded = [row[0] for row in rows], [Encoded([], row[3]) for row in rows]
+    job.languages = [None] * job.size
     job.model = SimpleNamespace(identity=model)
     (job.predictions,) = Predictions.runs_of([Prediction(list(row[1:3])) for row in rows])
     jobs = job.split(1) if job.size > 1 else [job]
@@ -159,7 +161,9 @@ def test_labels_written_together_are_the_bytes_that_a_json_library_writes(rows, 
             "confidence": top[0]["score"],
             "top": top,
             "needs_review": top[0]["score"] < 0.5,
+            **({"review_reasons": ["low_confidence"]} if top[0]["score"] < 0.5 else {}),
             "truncated": truncated,
+            "language": None,
             "model": {"name": model.name, "digest": model.digest, "engine": model.engine},
             "source": {
                 key: getattr(source, key)

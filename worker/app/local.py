@@ -13,6 +13,7 @@ from worker.delivery.job import Job
 from worker.delivery.ledger import Ledger
 from worker.delivery.model import Classifier, Prediction
 from worker.delivery.records import Decoded, Record, Records, Ticket
+from worker.delivery.review import Reasons, Review
 from worker.limits.governor import Governor
 from worker.pipeline.loop import Pipeline
 from worker.pipeline.ports import Sink, Source
@@ -31,6 +32,8 @@ class Result(NamedTuple):
     content: Decoded
     prediction: Prediction | None = None  # of a ticket
     truncated: bool = False
+    language: str | None = None  # as detected; `language_code` gives it as a label does
+    review_reasons: Reasons = ()
 
 
 class LocalRun:
@@ -86,7 +89,7 @@ def label_records(
     """Call `emit` with each record and its result. An error from `records` is raised once
     the records before it are done. `fallback_id` may give an ID to a record with none."""
     run = LocalRun(settings, model, metrics)
-    ends = _Ends(records, run, emit)
+    ends = _Ends(records, run, Review(settings.messages), emit)
     try:
         run.until_exhausted(ends, ends, fallback_id and (lambda r: fallback_id(ends.original(r))))
     finally:
@@ -104,10 +107,12 @@ class _Ends:
         self,
         records: Iterable[Record],
         run: LocalRun,
+        review: Review,
         emit: Callable[[Record, Result], None],
     ) -> None:
         self.failure: Exception | None = None
         self._run = run
+        self._review = review
         self._emit = emit
         self._ledger = run.ledger
         self._incoming: queue.Queue[Record | None] = queue.Queue(run.partitions.in_flight_limit)
@@ -142,7 +147,7 @@ class _Ends:
 
     def tick(self) -> None:
         for job in self._run.partitions.take_results():
-            self._results.update(zip(job.offsets, _results_of(job), strict=True))
+            self._results.update(zip(job.offsets, _results_of(job, self._review), strict=True))
             heapq.heappush(self._unfinished, (job.offsets[-1], job))
         while result := self._results.pop(self._emitted, None):
             self._emit(self._originals.pop(self._emitted), result)
@@ -168,10 +173,12 @@ class _Ends:
         self._incoming.put(None)
 
 
-def _results_of(job: Job) -> Iterator[Result]:
+def _results_of(job: Job, review: Review) -> Iterator[Result]:
     if job.unlabelled:
         yield Result(job.unlabelled)
         return
+    reasons = review.of(job) or [()] * job.size
     for place, prediction in enumerate(job.predictions or ()):
         ticket = Ticket(job.ids[place], job.texts[place], job.fields[place] if job.fields else None)
-        yield Result(ticket, prediction, job.encoded[place].truncated)
+        truncated = job.encoded[place].truncated
+        yield Result(ticket, prediction, truncated, job.languages[place], reasons[place])

@@ -117,7 +117,9 @@ def _label(
 def _line(writer: LabelWriter, model: ModelIdentity, line: int, result: Result) -> bytes:
     match result.content:
         case Ticket() as ticket if result.prediction:
-            return writer.value(ticket, result.prediction, result.truncated, model, {"line": line})
+            return writer.value(
+                ticket, result.prediction, result.truncated, model, {"line": line}, result.language
+            )
         case Rejection(reason, detail):
             return orjson.dumps({"line": line, "error": reason, "detail": detail})
         case Skipped(reason):

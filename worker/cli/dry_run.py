@@ -4,14 +4,14 @@ from collections import Counter
 
 from worker.app.local import Result, label_records
 from worker.app.reload import load_model
-from worker.delivery.model import Prediction
-from worker.delivery.records import Decoded, Record, Rejection, Skipped, Ticket
+from worker.delivery.model import language_code
+from worker.delivery.records import Record, Rejection, Skipped, Ticket
 from worker.kafka.tools.sample import sample_records
 from worker.messages.decode import Decoder
-from worker.reports.terminal import one_line, progress
+from worker.reports.terminal import one_line, progress, review_note
 from worker.settings import Settings
 
-Preview = tuple[Record, Decoded | None, Prediction | None]
+Preview = tuple[Record, Result]
 
 
 def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
@@ -22,8 +22,9 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
     if not sample.pending:
         print(f"Group {settings.kafka.group} has nothing left to read. These are recent records.")
     counts: Counter[str] = Counter()
-    for record, content, prediction in _previews(sample.records, settings):
-        kind, detail = _describe(content, prediction)
+    for record, result in _previews(sample.records, settings):
+        content = result.content
+        kind, detail = _describe(result)
         counts[kind] += 1
         print(one_line(f"{record.topic}:{record.partition}:{record.offset} {kind}: {detail}", 600))
         if show_text and isinstance(content, Ticket):
@@ -40,21 +41,21 @@ def _previews(records: list[Record], settings: Settings) -> list[Preview]:
     decoded = [decoder.decode(record.key, record.value) for record in records]
     if not any(isinstance(content, Ticket) for content in decoded):
         # With a wrong --text-field, the answer need not wait for a model.
-        return [(record, content, None) for record, content in zip(records, decoded, strict=True)]
+        return list(zip(records, map(Result, decoded), strict=True))
     previews: list[Preview] = []
     with progress() as bar:
         task = bar.add_task("Labelling", total=len(records))
 
         def keep(record: Record, result: Result) -> None:
-            previews.append((record, result.content, result.prediction))
+            previews.append((record, result))
             bar.advance(task)
 
         label_records(records, settings, load_model(settings.model), keep)
     return previews
 
 
-def _describe(content: Decoded | None, prediction: Prediction | None) -> tuple[str, str]:
-    assert content is not None
+def _describe(result: Result) -> tuple[str, str]:
+    content, prediction = result.content, result.prediction
     if isinstance(content, Rejection):
         return f"dead letter {content.reason}", content.detail
     if isinstance(content, Skipped):
@@ -62,4 +63,9 @@ def _describe(content: Decoded | None, prediction: Prediction | None) -> tuple[s
     if prediction is None:
         return "tombstone", f"ID {content.id}"
     label, confidence = prediction.top[0]
-    return f"label {label}", f"ID {content.id}, confidence {confidence:.2f}"
+    details = [f"ID {content.id}", f"confidence {confidence:.2f}"]
+    if language := language_code(result.language):
+        details.append(f"language {language}")
+    if result.review_reasons:
+        details.append(review_note(result.review_reasons))
+    return f"label {label}", ", ".join(details)

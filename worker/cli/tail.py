@@ -16,7 +16,7 @@ from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import read_topic
 from worker.messages.labels import LABEL_SCHEMA
-from worker.reports.terminal import one_line
+from worker.reports.terminal import one_line, review_note
 from worker.settings import Settings
 from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import SETTINGS as DECLARED
@@ -92,6 +92,10 @@ def _readable_line(record: Record, label: dict[str, Any]) -> str:
     if record.value is None:
         return f"{start}  (deleted)"
     names = ", ".join(label.get("labels") or [label["label"]])
-    notes = [note.replace("_", " ") for note in ("needs_review", "truncated") if label.get(note)]
+    notes = [one_line(str(label["language"]), 8)] if label.get("language") else []
+    if label.get("needs_review"):
+        notes.append(review_note(label.get("review_reasons") or ()))
+    if label.get("truncated"):
+        notes.append("truncated")
     result = f"{one_line(names, 60):<14} {label['confidence']:4.0%}"
     return "  ".join([start, result, *notes])

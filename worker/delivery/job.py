@@ -30,6 +30,7 @@ class Job:
     ids: Sequence[Any] = ()  # whose earlier results go first; None for a record without one
     texts: Sequence[Any] = ()
     fields: Sequence[dict[str, Any] | None] = ()  # empty unless some are copied
+    languages: Sequence[str | None] = ()
     encoded: Sequence[Encoded] = ()
     lengths: Sequence[int] = ()
     model: Classifier | None = None  # whose tokens these are
@@ -70,6 +71,7 @@ class Job:
             self.ids and pick(self.ids),
             self.texts and pick(self.texts),
             self.fields and pick(self.fields),
+            self.languages and pick(self.languages),
             self.encoded and pick(self.encoded),
             self.lengths and pick(self.lengths),
             self.model,
@@ -98,6 +100,7 @@ class Prepared:
     jobs: list[Job]
     decoded: DecodedChunk
     encoded: Sequence[Encoded]  # with no tokens for a record that is not a ticket
+    languages: Sequence[str | None]
     model: Classifier
     lane: str | None = None  # the topic's, which beats a ticket's own
     epoch_at_zero_s: float = 0  # deadlines are in epoch time, and `now` is not

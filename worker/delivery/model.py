@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol, overload
 from worker.delivery.columns import Places, picker
 from worker.settings.cleaning import Cleaning
 
+UNKNOWN_LANGUAGE = "und"  # of words in a script that the detector does not know
+
 
 @dataclass(frozen=True, slots=True)
 class ModelIdentity:
@@ -16,6 +18,7 @@ class ModelIdentity:
     engine: str
     heads: tuple[str, ...] = ()  # the names of those after the first
     min_confidence: float = 0.0  # its own, for where the setting is not given
+    languages: tuple[str, ...] = ()  # those that it reads; none if it does not say
 
     def described(self) -> dict[str, str]:
         """As labels and reports name it."""
@@ -33,6 +36,11 @@ class EngineTraits:
     max_batch_tokens: int
     max_wait_ms: float
     batches_itself: bool = False  # wants each ticket as it comes
+
+
+def language_code(language: str | None) -> str | None:
+    """As a label gives it."""
+    return None if language == UNKNOWN_LANGUAGE else language
 
 
 class Encoded(NamedTuple):

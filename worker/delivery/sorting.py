@@ -19,6 +19,7 @@ def sort_records(prepared: Prepared) -> Iterator[tuple[Job, list[Job]]]:
         own = slice(start, start := start + job.size)
         job.ids = job.ids or decoded.ids[own]  # a ticket that is prepared again keeps its turn
         job.texts, job.encoded = decoded.texts[own], prepared.encoded[own]
+        job.languages = prepared.languages[own]
         job.lengths = list(map(len, map(itemgetter(0), job.encoded)))
         job.model, job.lane = prepared.model, prepared.lane or DEFAULT_LANE
         kinds: list[Hashable] = list(map(bisect_left, repeat(BUCKET_BOUNDS), job.lengths))

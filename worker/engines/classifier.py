@@ -32,6 +32,7 @@ class EngineClassifier:
             model.name,
             model.digest,
             engine.name,
+            languages=model.languages,
             heads=tuple(head.name for head in further),
             min_confidence=model.min_confidence,
         )

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from worker.delivery.columns import picker
 from worker.delivery.job import Job
-from worker.delivery.model import ModelIdentity, Prediction, Predictions
+from worker.delivery.model import ModelIdentity, Prediction, Predictions, language_code
 from worker.delivery.records import Headers, Payload, Record, Ticket, Tombstone
+from worker.delivery.review import Reasons, Review
 from worker.messages import jsonvalue
 from worker.settings.messages import MessageSettings
 
@@ -33,11 +34,12 @@ class LabelWriter:
     """Writes many labels at once, a field at a time."""
 
     def __init__(self, settings: MessageSettings) -> None:
-        self._threshold = settings.review_threshold
+        self._review = Review(settings)
 
     def labels(self, jobs: Sequence[Job]) -> list[Payload]:
         """For every ticket of these jobs, which have one model and one shape of prediction."""
         ids: list[str] = []
+        languages: list[str | None] = []
         truncated: list[bool] = []
         origins: list[bytes] = []
         offsets: list[int] = []
@@ -46,6 +48,7 @@ class LabelWriter:
         for job in jobs:
             records, pick = job.range.records, picker(job.rows)
             ids += job.ids
+            languages += job.languages
             truncated += map(itemgetter(1), job.encoded)
             origins += [_origin(records.topic, records.partition)] * len(job.rows)
             offsets += pick(records.offsets)
@@ -58,7 +61,8 @@ class LabelWriter:
             fields = [copied for job in jobs for copied in job.fields or [None] * job.size]
         predictions = Predictions.join([job.predictions for job in jobs if job.predictions])
         assert jobs[0].model
-        values = self._values(ids, predictions, truncated, fields, jobs[0].model.identity, source)
+        model = jobs[0].model.identity
+        values = self._values(ids, predictions, languages, truncated, fields, model, source)
         carried = map(_trace_headers, headers) if any(headers) else repeat(None)
         return list(zip(map(str.encode, ids), values, carried, strict=False))
 
@@ -69,11 +73,11 @@ class LabelWriter:
         truncated: bool,
         model: ModelIdentity,
         source: dict[str, Any],
+        language: str | None = None,
     ) -> bytes:
         (one,), fields = Predictions.runs_of([prediction]), [ticket.fields]
-        return next(
-            self._values([ticket.id], one, [truncated], fields, model, [orjson.dumps(source)])
-        )
+        origin: list[_Piece] = [orjson.dumps(source)]
+        return next(self._values([ticket.id], one, [language], [truncated], fields, model, origin))
 
     def tombstone(self, record: Record, tombstone: Tombstone) -> Payload:
         return tombstone.id.encode(), None, _trace_headers(record.headers)
@@ -82,6 +86,7 @@ class LabelWriter:
         self,
         ids: Sequence[str],
         predictions: Predictions,
+        languages: Sequence[str | None],
         truncated: Sequence[bool],
         fields: Sequence[dict[str, Any] | None],
         model: ModelIdentity,
@@ -95,9 +100,8 @@ class LabelWriter:
         pieces += b'","label":', names[0], b',"confidence":', scores[0]
         for rank, (name, score) in enumerate(zip(names, scores, strict=True)):
             pieces += b'},{"label":' if rank else b',"top":[{"label":', name, b',"score":', score
-        needs_review = (rounded[0] < self._threshold(model.min_confidence)).tolist()
-        pieces += b'}],"needs_review":', _each_as_json(needs_review)
-        pieces += b',"truncated":', _each_as_json(truncated)
+        reasons = self._review.reasons(model, predictions, languages, truncated)
+        pieces.append(map(_after_top, reasons or repeat(()), truncated, languages))
         pieces += b',"model":%b,"source":' % orjson.dumps(model.described()), *source
         pieces += _heads(predictions.heads)
         if predictions.labels or fields:
@@ -105,6 +109,14 @@ class LabelWriter:
             pieces.append(map(_further_keys, chosen, fields or repeat(None)))
         columns = [repeat(piece) if isinstance(piece, bytes) else piece for piece in pieces]
         return map(b"".join, zip(*columns, repeat(b"}"), strict=False))
+
+
+@lru_cache(maxsize=_CACHED)
+def _after_top(reasons: Reasons, truncated: bool, language: str | None) -> bytes:
+    keys: dict[str, Any] = {"needs_review": bool(reasons)}
+    keys |= {"review_reasons": reasons} if reasons else {}
+    keys |= {"truncated": truncated, "language": language_code(language)}
+    return b"}]," + orjson.dumps(keys)[1:-1]
 
 
 def _rounded(scores: Sequence[Sequence[float]]) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Decode, validate and tokenize records. Runs off the consumer's thread."""
+"""Decode, validate and tokenize records, and find their languages, off the loop's thread."""
 
 import contextlib
 import logging
@@ -16,6 +16,7 @@ from worker.settings import Settings
 from worker.telemetry.health import Health
 from worker.telemetry.logs import describe_without_text
 from worker.telemetry.metrics import Metrics
+from worker.text.language.detect import languages_of
 
 _log = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 5.0
@@ -53,11 +54,15 @@ class Preparer:
         if decoded is None:
             return None
         encoded = [_NO_TOKENS] * len(decoded.texts)
+        languages: list[str | None] = [None] * len(decoded.texts)
         if any(decoded.texts):
+            with self._health.working(), self._metrics.stage.labels("language").time():
+                languages = languages_of([text or "" for text in decoded.texts])
             with self._health.working(), self._metrics.stage.labels("tokenize").time():
                 encoded = self._tokenize(decoded, range(len(decoded.texts)))
         lane = self._lane_of_topic.get(jobs[0].ledger.topic)
-        return Prepared(jobs, decoded, encoded, self._model, lane, time.time() - time.monotonic())
+        epoch_at_zero_s = time.time() - time.monotonic()
+        return Prepared(jobs, decoded, encoded, languages, self._model, lane, epoch_at_zero_s)
 
     def _decode_all(self, jobs: list[Job]) -> DecodedChunk | None:
         keys: list[bytes | None] = []

@@ -1,6 +1,7 @@
 """Output for people: progress on standard error, and users' text made safe to print."""
 
 import re
+from collections.abc import Sequence
 
 import rich.table
 from rich.console import Console
@@ -53,3 +54,9 @@ def progress() -> Progress:
         redirect_stdout=False,
         disable=not errors.is_terminal,
     )
+
+
+def review_note(reasons: Sequence[str]) -> str:
+    """A label from release 0.1.0 gives no reasons."""
+    words = one_line(", ".join(reasons).replace("_", " "), 60)
+    return f"needs review ({words})" if words else "needs review"

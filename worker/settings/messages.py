@@ -85,11 +85,18 @@ class MessageSettings:
         minimum=0,
         maximum=1,
     )
+    review_on: tuple[Literal["language", "truncated", "none"], ...] = setting(
+        ("language",),
+        "Also set `needs_review` on a ticket in a language that the model does not read, or on "
+        "one that was truncated.",
+    )
     dlq_payload: Literal["full", "none"] = setting(
         "full", "`none` keeps only the origin and the reason in a dead letter."
     )
 
     def __post_init__(self) -> None:
+        if "none" in self.review_on and set(self.review_on) != {"none"}:
+            raise UsageError("--review-on none cannot be given with another reason.")
         if self.schema_registry_property and not self.schema_registry_url:
             raise UsageError("--schema-registry-property needs --schema-registry-url.")
 

@@ -30,7 +30,12 @@ class Metrics:
 
         self.consumed = counter("records_consumed_total", "Records read.", "topic")
         self.labels = counter("labels_total", "Labels that the broker has, by class.", "label")
-        self.needs_review = counter("needs_review_total", "Labels under --min-confidence.")
+        self.needs_review = counter("needs_review_total", "Labels that need review.")
+        self.review_reasons = counter(
+            "review_reasons_total",
+            "The same, by each of their reasons: low_confidence, language or truncated.",
+            "reason",
+        )
         self.truncated = counter(
             "truncated_total", "Labels of tickets cut to the model's token limit."
         )
@@ -61,7 +66,7 @@ class Metrics:
 
         self.stage = histogram(
             "stage_seconds",
-            "Time per call of a stage: decode, tokenize, inference, produce or commit.",
+            "Time per call of a stage: decode, language, tokenize, inference, produce or commit.",
             _SECONDS,
             "stage",
         )

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from itertools import chain
 from operator import itemgetter
 
 from worker.batching.buckets import bucket_of
@@ -14,6 +14,7 @@ from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Job
 from worker.delivery.model import Classifier
 from worker.delivery.records import Rejection, Skipped
+from worker.delivery.review import REASONS, Reasons, Review
 from worker.settings import Settings
 from worker.telemetry.logs import REPEAT_AFTER_S
 from worker.telemetry.metrics import Metrics
@@ -24,13 +25,15 @@ _log = logging.getLogger("worker")
 class Observer:
     def __init__(self, metrics: Metrics, settings: Settings) -> None:
         self.metrics = metrics
-        self._threshold = settings.messages.review_threshold
+        self._review = Review(settings.messages)
         self._budget_s = (settings.batching.latency_budget_ms or 0) / 1000
         self._end_to_end = {
             lane.name: metrics.end_to_end.labels(lane.name) for lane in settings.batching.lanes()
         }
         self._warned_s: dict[str, float] = {}
         metrics.latency_budget.set(self._budget_s)
+        for reason in REASONS:
+            metrics.review_reasons.labels(reason)
 
     def warn(self, kind: str, message: str, **fields: object) -> None:
         """At most one line of a kind every few seconds; the metrics have the counts."""
@@ -100,18 +103,19 @@ class Observer:
 
     def _count_labels(self, jobs: list[Job]) -> None:
         names: list[str] = []
-        scores: list[float] = []
+        reasons: list[Reasons] = []
         truncated = 0
         for job in jobs:
             assert job.predictions is not None
             names += job.predictions.names[0]
-            scores += job.predictions.scores[0]
+            reasons += filter(None, self._review.of(job))
             truncated += sum(map(itemgetter(1), job.encoded))
-        assert jobs[0].model
         for label, count in Counter(names).items():
             self.metrics.labels.labels(label).inc(count)
-        if threshold := self._threshold(jobs[0].model.identity.min_confidence):
-            self.metrics.needs_review.inc(bisect_left(sorted(scores), threshold))
+        if reasons:
+            self.metrics.needs_review.inc(len(reasons))
+            for reason, count in Counter(chain.from_iterable(reasons)).items():
+                self.metrics.review_reasons.labels(reason).inc(count)
         self.metrics.truncated.inc(truncated)
 
     def _time(self, jobs: list[Job]) -> None:

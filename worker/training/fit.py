@@ -24,6 +24,7 @@ from worker.models.scores import Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
+from worker.text.language.detect import common_languages
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress
@@ -86,6 +87,7 @@ def save(
         normalize=True,
         temperature=trained.head.temperature,
         cleaning=cleaning,
+        languages=common_languages(data.texts[: data.ticket_count]),
         notes=trained.notes,
     )
     fill = None if reference else partial(_store_encoder, trained.checkpoint)

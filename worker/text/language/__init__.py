@@ -1,0 +1,1 @@
+"""Which language a ticket is written in."""
