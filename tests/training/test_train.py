@@ -37,6 +37,7 @@ def test_from_an_export_to_labels_on_real_weights(cli, write_rows, short_tickets
     assert "Fitted 3 classes to 60 tickets" in out
     assert (manifest.name, manifest.encoder) == ("desk", DEFAULT_ENCODER)
     assert manifest.notes["validation"]["tickets"] == 60
+    assert manifest.languages == ("en",)
     stored = b"".join(contents(model).values())
     assert not [row for row in short_tickets if row["text"].encode() in stored]
 

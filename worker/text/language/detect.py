@@ -30,6 +30,7 @@ _CHUNK = 4096
 
 # Links, addresses, handles, paths, codes and masks.
 _NOT_WORDS = re.compile(r"(?<![!-~])[!-~]*?(?:[@#_\\=<>{}0-9]|/[!-~]*/|[a-z]\.[a-z]|XX)[!-~]*")
+_MASK = re.compile(r"XX+")
 _QUOTED = re.compile(r'"[^"\n]*"|[“„][^“”\n]*[“”]|«[^«»\n]*»|「[^「」\n]*」')
 _SENTENCE = re.compile(r"[^\0\n.!?:;|()。！？：]{2,}")
 _WORD = re.compile(r"[^\W\d_][^\s\d_,.!?:;]*")
@@ -79,8 +80,9 @@ def _is_english_throughout(text: str) -> bool:
     """Most texts that are not plainly English only have rare words."""
     if not text.isascii() or not FOREIGN.isdisjoint(text.lower().split()):
         return False
-    sentences = [sentence for sentence in _SENTENCE.findall(text) if " " in sentence.strip()]
-    return {*map(_detector.detect, sentences)} == {"en"}
+    sentences = _SENTENCE.findall(_MASK.sub("", text))
+    whole = [sentence for sentence in sentences if len(sentence.split()) >= _SENTENCE_WORDS]
+    return {*map(_detector.detect, whole or [text])} == {"en"}
 
 
 def _language_of(text: str) -> str | None:
