@@ -11,7 +11,7 @@ from worker.training.examples import Example, LabelledFile
 
 
 def rows(*pairs):
-    return [Example(line, text, (label,)) for line, (text, label) in enumerate(pairs, start=1)]
+    return [Example(line, text, ((label,),)) for line, (text, label) in enumerate(pairs, start=1)]
 
 
 def distinct(count, label):
@@ -20,7 +20,7 @@ def distinct(count, label):
 
 def read(path, label_field="label", **settings):
     settings = MessageSettings(**settings)
-    return LabelledFile(str(path), settings, label_field).examples(Cleaning())
+    return LabelledFile(str(path), settings, [label_field]).examples(Cleaning())
 
 
 def test_a_spreadsheet_export_gives_the_text_that_the_worker_sees(tmp_path):
@@ -33,13 +33,13 @@ def test_a_spreadsheet_export_gives_the_text_that_the_worker_sees(tmp_path):
     ]
     path.write_bytes("\r\n".join(lines).encode("cp1252"))
     [row] = read(path, "ticket_group").rows
-    assert (row.text.split(), row.labels) == (["Café", "one", "two"], ("billing",))
+    assert (row.text.split(), row.answers[0]) == (["Café", "one", "two"], ("billing",))
 
 
 def test_a_preset_and_a_nested_label(write_rows):
     event = {"ticket": {"id": 1, "subject": "Late", "description": "Still", "tags": ["post", "x"]}}
     [row] = read(write_rows([event]), "ticket.tags.0", preset="zendesk").rows
-    assert (row.text, row.labels) == ("Late\nStill", ("post",))
+    assert (row.text, row.answers[0]) == ("Late\nStill", ("post",))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_preset_and_a_nested_label(write_rows):
 )
 def test_labels_that_are_not_plain_strings(write_rows, value, label):
     [row] = read(write_rows([{"text": "hello", "label": value}])).rows
-    assert row.labels[0].rstrip("?\ufffd") == label
+    assert row.answers[0][0].rstrip("?\ufffd") == label
 
 
 def test_unusable_records_are_counted_by_reason_and_a_bad_id_is_not_one(write_rows):
@@ -73,7 +73,9 @@ def test_a_wrong_field_lists_the_fields_found(write_rows):
 
 def test_each_model_gets_the_text_under_its_own_rules(write_rows):
     text = "Still broken\n\nOn 3 May 2026, Sam wrote:\n> Try again"
-    file = LabelledFile(str(write_rows([{"text": text, "label": "a"}])), MessageSettings(), "label")
+    file = LabelledFile(
+        str(write_rows([{"text": text, "label": "a"}])), MessageSettings(), ["label"]
+    )
     assert file.examples(Cleaning()).rows[0].text == text
     assert file.examples(Cleaning(drop_quotes=True)).rows[0].text.strip() == "Still broken"
 
@@ -81,8 +83,8 @@ def test_each_model_gets_the_text_under_its_own_rules(write_rows):
 def test_conflicts_are_reported_by_line_and_settled_by_majority():
     pairs = [("Secret one", "a"), ("secret  ONE", "b"), ("secret one", "b")]
     data = prepare(rows(*pairs, ("secret two", "a"), ("secret two", "b"), ("other", "a")), 0)
-    kept = zip(data.texts[: data.ticket_count], data.classes, strict=False)
-    assert [(text, data.labels[index]) for text, index in kept] == [
+    kept = zip(data.texts[: data.ticket_count], data.tasks[0].classes, strict=False)
+    assert [(text, data.tasks[0].labels[index]) for text, (index,) in kept] == [
         ("Secret one", "b"),
         ("other", "a"),
     ]
@@ -113,12 +115,12 @@ def test_folds_are_seeded_and_even_and_spare_a_lone_example():
 
 def test_labels_that_differ_in_unicode_form_are_one_class():
     data = prepare(rows(("w", "café"), ("x", "cafe\u0301"), ("y", "ｃａｆé"), ("z", "b")), 0)
-    assert data.labels == ("b", "café")
+    assert data.tasks[0].labels == ("b", "café")
 
 
 def test_labels_that_differ_in_case_are_one_class():
     data = prepare(rows(("w", "Billing"), ("x", "billing"), ("y", "Billing"), ("z", "b")), 0)
-    assert data.labels == ("Billing", "b")
+    assert data.tasks[0].labels == ("Billing", "b")
     assert "Read the label 'billing' as 'Billing'." in data.warnings
 
 
@@ -128,7 +130,6 @@ def test_labels_that_differ_in_case_are_one_class():
         (rows(("x", "a"), ("y", "a")), "at least two classes"),
         (rows(*((f"text {i}", f"T-{i}") for i in range(50))), "a label of its own"),
         (rows(*((f"text {i}", str(i // 2)) for i in range(2002))), "limit is 1,000"),
-        ([Example(7, "x", ("a", "b"))], r"several \(line 7\)"),
     ],
 )
 def test_what_cannot_be_learned_is_refused(examples, message):

@@ -71,5 +71,5 @@ def test_weighting_lets_a_rare_class_be_given(monkeypatch):
         return (unseen @ layer.weight.T + layer.bias).argmax(1).float().mean()
 
     weighted = recall()
-    monkeypatch.setattr("worker.training.head.class_weights", lambda _, count: torch.ones(count))
+    monkeypatch.setattr("worker.training.head.ticket_weights", lambda c: torch.ones(len(c)))
     assert weighted > 0.5 > 0.1 > recall()

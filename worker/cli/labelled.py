@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from worker.reports.terminal import one_line
 from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
@@ -17,10 +18,24 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--label-field",
+        action=_LabelField,
         default="label",
         metavar="PATH",
-        help="The column or dotted path that holds a ticket's class. Default: label.",
+        help="The column or dotted path that holds a ticket's class. Repeat it for several heads. "
+        "Default: label.",
     )
+
+
+def label_fields(args: argparse.Namespace) -> tuple[str, ...]:
+    return (args.label_field,) if isinstance(args.label_field, str) else args.label_field
+
+
+class _LabelField(argparse.Action):
+    """As `append`, but the first use replaces the default."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = () if isinstance(namespace.label_field, str) else namespace.label_field
+        namespace.label_field = (*earlier, values)
 
 
 def warn(lines: Iterable[str]) -> None:

@@ -1,30 +1,27 @@
 """`train`: fit a model to labelled tickets."""
 
 import argparse
-import os
+import dataclasses
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from worker.cli.labelled import READING_SETTINGS, add_file_arguments, warn
+from worker.cli.labelled import READING_SETTINGS, add_file_arguments, label_fields, warn
 from worker.cli.stages import StageProgress
-from worker.errors import UsageError
-from worker.reports.terminal import progress
+from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
-from worker.settings.cleaning import FOR_NEW_MODELS
-from worker.training.dataset import prepare
-from worker.training.examples import LabelledFile, describe_left_out
-from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
+from worker.training.dataset import Dataset
+from worker.training.examples import LabelledFile
+from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, NO_FIELD, Recipe
+from worker.training.run import train_to_folder
 
 SETTINGS = (*READING_SETTINGS, "device", "threads", "max_ticket_tokens", "allow_pickle")
 EXAMPLES = """\
   ticket-worker train tickets.jsonl --out my-model
   ticket-worker train export.csv --text-field Description --label-field Group --out my-model
-  ticket-worker train tickets.jsonl --mode full --out my-model"""
-
-# The options of full mode, with their lowest and highest values.
-_TUNING_LIMITS = {"epochs": (1, 100), "learning_rate": (1e-7, 1e-2), "rank": (1, 256)}
-_MAX_SEED = 2**32 - 1
+  ticket-worker train export.csv --label-field Group --label-field Priority --out my-model
+  ticket-worker train tickets.jsonl --mode full --target-precision 0.95 --out my-model"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="Where to write. Replaces an earlier model.")
     add("--name", help="The model's name in each label. Default: the folder's.")
+    add(
+        "--multi-label",
+        action="append",
+        metavar="PATH",
+        help="A --label-field that may hold several labels, in an array or between `,`, `;` or "
+        f"`|`. Repeatable. Default: those that clearly do. `{NO_FIELD}` for none.",
+    )
+    add(
+        "--target-precision",
+        type=float,
+        metavar="SHARE",
+        help="Store the --min-confidence at which this share of the labels that need no review "
+        "is right, such as 0.95. It applies to the first head.",
+    )
     add(
         "--encoder",
         default=DEFAULT_ENCODER,
@@ -69,59 +80,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     recipe, out = _recipe(args), Path(args.out).expanduser()
-    cleaning = settings.model.cleaning(FOR_NEW_MODELS)
-    examples = LabelledFile(args.file, settings.messages, args.label_field).examples(cleaning)
-    warn(describe_left_out(examples.left_out))
-    data = prepare(examples.rows, recipe.seed)
-    warn(data.warnings)
-
-    from worker.training import fit
-
-    _check_out(out, args.file)
+    file = LabelledFile(args.file, settings.messages, recipe.label_fields)
     with progress() as bar:
-        trained = fit.train(data, recipe, settings.model, StageProgress(bar))
-    name = args.name or out.resolve().name
-    fit.save(out, name, data, cleaning, trained, store_encoder=args.store_encoder)
-    print(f"Fitted {len(data.labels):,} classes to {data.ticket_count:,} tickets.")
-    print(_validation(trained.notes["validation"]))
+        stages = StageProgress(bar)
+        data, notes = train_to_folder(file, out, args.name, recipe, settings.model, stages, warn)
+    for line in _summary(data, notes):
+        print(one_line(line, 1000))
     print(f"Wrote {out}. Use it with --model {shlex.quote(str(out))}")
     return 0
 
 
 def _recipe(args: argparse.Namespace) -> Recipe:
-    tuning = {name: value for name in _TUNING_LIMITS if (value := getattr(args, name)) is not None}
-    for name, value in tuning.items():
-        flag, (low, high) = "--" + name.replace("_", "-"), _TUNING_LIMITS[name]
-        if args.mode != "full":
-            raise UsageError(f"{flag} needs --mode full.")
-        if not low <= value <= high:
-            raise UsageError(f"{flag}: expected {low:g} to {high:g}, got {value:g}")
-    unpublished = Path(args.encoder).expanduser().is_dir() or (
-        args.mode == "full" and not args.rank
-    )
-    if args.store_encoder is False and unpublished:
-        raise UsageError(
-            "--no-store-encoder needs an encoder from Hugging Face, and with --mode full a --rank."
+    given = vars(args) | {
+        "label_fields": label_fields(args),
+        "multi_label": tuple(args.multi_label or ()),
+    }
+    return Recipe(**{field.name: given[field.name] for field in dataclasses.fields(Recipe)})
+
+
+def _summary(data: Dataset, notes: dict[str, Any]) -> Iterator[str]:
+    for task, of_head in zip(data.tasks, [notes, *notes.get("heads", {}).values()], strict=True):
+        name = f"{task.name}: " if len(data.tasks) > 1 else ""
+        yield f"{name}Fitted {len(task.labels):,} classes to {task.ticket_count:,} tickets."
+        yield name + _validation(of_head["validation"])
+    if (threshold := notes.get("threshold")) and threshold["supported"]:
+        yield (
+            f"For a precision of {threshold['target_precision']:g}, labels under a confidence of "
+            f"{threshold['min_confidence']:g} need review. {threshold['coverage']:.1%} of held-out "
+            f"tickets pass, and {threshold['precision']:.1%} of those are right."
         )
-    if not 0 <= args.seed <= _MAX_SEED:
-        raise UsageError(f"--seed: expected 0 to {_MAX_SEED}, got {args.seed}")
-    return Recipe(args.encoder, args.mode, args.seed, **tuning)
-
-
-def _check_out(out: Path, file: str) -> None:
-    """Before the long work, so that none of it is lost."""
-    from worker.models.folder import check_writable
-
-    check_writable(out)
-    place = out.resolve()
-    if Path.cwd().is_relative_to(place) or Path(file).resolve().is_relative_to(place):
-        raise UsageError(
-            f"--out {out} is replaced whole, and holds the input or the current folder. Name a "
-            "folder of its own."
-        )
-    parent = next(folder for folder in place.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UsageError(f"Cannot write {out}: {parent} is not a folder that you may write to.")
 
 
 def _validation(figures: dict[str, Any] | None) -> str:

@@ -7,111 +7,155 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from worker.errors import UsageError
-from worker.training.examples import Example, list_lines, loose, usual_spellings
+from worker.training.answers import LISTED, Field, read_field
+from worker.training.examples import Answer, Example, head_name, list_lines, loose
 
 FOLDS = 10
 NEVER_HELD_OUT = -1
 MAX_CLASSES = 1000
 FEW_EXAMPLES = 5
-_LISTED = 10
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
 _WORD_BREAKS = re.compile(r"[_/:>-]+|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Task:
+    """What one head learns."""
+
+    name: str
     labels: tuple[str, ...]
+    multi_label: bool
+    classes: list[tuple[int, ...] | None]  # of each text; None where it says nothing of this head
+    ticket_count: int
+
+
+@dataclass(frozen=True)
+class Dataset:
+    tasks: list[Task]
     texts: list[str]  # the tickets, then the name of each class
-    classes: list[int]
     folds: list[int]
     warnings: list[str]  # they name lines and labels, and quote no ticket
 
     @property
     def ticket_count(self) -> int:
-        return len(self.texts) - len(self.labels)
+        return len(self.texts) - sum(len(task.labels) for task in self.tasks)
 
 
-def prepare(rows: Sequence[Example], seed: int) -> Dataset:
-    rows, spelling_warnings = _with_one_label(rows)
-    rows, duplicate_warnings = _without_duplicates(rows)
-    counts = Counter(row.labels[0] for row in rows)
-    _check_classes(counts)
-    labels = tuple(sorted(counts))
-    index = {label: number for number, label in enumerate(labels)}
+def prepare(
+    rows: Sequence[Example],
+    seed: int,
+    label_fields: Sequence[str] = ("label",),
+    multi_label: Sequence[str] = (),
+) -> Dataset:
+    fields = [read_field(rows, n, path, multi_label) for n, path in enumerate(label_fields)]
+    warnings = [line for field in fields for line in field.warnings]
+    by_row = zip(rows, zip(*(field.answers for field in fields), strict=True), strict=True)
+    rows = [row._replace(answers=answers) for row, answers in by_row]
+    if empty := [row.line for row in rows if not _has_answer(row)]:
+        warnings.append(f"Left out {len(empty):,} for missing_label ({list_lines(empty)}).")
+    rows = _without_duplicates(list(filter(_has_answer, rows)), fields, warnings)
+    sizes = [
+        Counter(label for row in rows for label in row.answers[number] or ())
+        for number in range(len(fields))
+    ]
     # A class's name is one more example of it, which counts when there are few.
-    names = [_WORD_BREAKS.sub(" ", label) for label in labels]
+    names = [(number, label) for number, counts in enumerate(sizes) for label in sorted(counts)]
+    tasks = []
+    for number, (field, counts) in enumerate(zip(fields, sizes, strict=True)):
+        _check_classes(counts, field)
+        warnings += _tiny_class_warnings(counts, field)
+        named = [(label,) if head == number else None for head, label in names]
+        tasks.append(_task(field, [row.answers[number] for row in rows], named))
     return Dataset(
-        labels,
-        texts=[row.text for row in rows] + names,
-        classes=[index[row.labels[0]] for row in rows] + list(index.values()),
-        folds=_folds(rows, seed) + [NEVER_HELD_OUT] * len(labels),
-        warnings=spelling_warnings + duplicate_warnings + _tiny_class_warnings(counts),
+        tasks,
+        texts=[row.text for row in rows] + [_WORD_BREAKS.sub(" ", label) for _, label in names],
+        folds=_folds(rows, sizes, seed) + [NEVER_HELD_OUT] * len(names),
+        warnings=warnings,
     )
 
 
-def _with_one_label(rows: Sequence[Example]) -> tuple[list[Example], list[str]]:
-    if several := [row.line for row in rows if len(row.labels) > 1]:
-        raise UsageError(
-            f"`train` fits one label a ticket, and some have several ({list_lines(several)}). "
-            "Pick one, such as the first with --label-field tags.0."
-        )
-    usual = usual_spellings(label for row in rows for label in row.labels)
-    warnings = [f"Read the label {a!r} as {b!r}." for a, b in usual.items() if a != b][:_LISTED]
-    if empty := [row.line for row in rows if not row.labels]:
-        warnings.append(f"Left out {len(empty):,} for missing_label ({list_lines(empty)}).")
-    return [row._replace(labels=(usual[row.labels[0]],)) for row in rows if row.labels], warnings
+def _has_answer(row: Example) -> bool:
+    return any(answer is not None for answer in row.answers)
 
 
-def _without_duplicates(rows: Sequence[Example]) -> tuple[list[Example], list[str]]:
-    """A repeated text keeps its commonest label, and is left out on a tie."""
+def _task(field: Field, of_tickets: list[Answer], of_names: Sequence[Answer]) -> Task:
+    labels = tuple(answer[0] for answer in of_names if answer)
+    index = {label: number for number, label in enumerate(labels)}
+    classes = [
+        None if answer is None else tuple(index[label] for label in answer)
+        for answer in (*of_tickets, *of_names)
+    ]
+    ticket_count = len(of_tickets) - of_tickets.count(None)
+    return Task(head_name(field.path), labels, field.multi_label, classes, ticket_count)
+
+
+def _without_duplicates(
+    rows: Sequence[Example], fields: Sequence[Field], warnings: list[str]
+) -> list[Example]:
+    """A repeated text keeps its commonest answer in each field, and on a tie none."""
     copies: dict[str, list[Example]] = defaultdict(list)
     for row in rows:
         copies[loose(row.text)].append(row)
-    kept, conflicts = [], []
+    kept: list[Example] = []
+    conflicts: list[str] = []
     for group in copies.values():
-        votes = Counter(row.labels[0] for row in group).most_common()
-        is_tie = len(votes) > 1 and votes[0][1] == votes[1][1]
-        if not is_tie:
-            kept.append(group[0]._replace(labels=(votes[0][0],)))
-        if len(votes) > 1:
-            names = ", ".join(repr(label) for label, _ in votes[:_LISTED])
-            outcome = "left out" if is_tie else f"kept as {votes[0][0]!r}"
-            lines = list_lines([row.line for row in group])
-            conflicts.append(f"Conflict: {lines} have one text and labels {names}; {outcome}.")
-    warnings = conflicts[:_LISTED]
-    if len(conflicts) > _LISTED:
-        warnings.append(f"{len(conflicts) - _LISTED:,} more texts have conflicting labels.")
+        answers = tuple(_vote(group, n, field, conflicts) for n, field in enumerate(fields))
+        kept.append(group[0]._replace(answers=answers))
+    warnings += conflicts[:LISTED]
+    if len(conflicts) > LISTED:
+        warnings.append(f"{len(conflicts) - LISTED:,} more texts have conflicting labels.")
     if repeats := len(rows) - len(copies):
         warnings.append(f"Left out {repeats:,} for repeating an earlier text.")
-    return kept, warnings
+    return list(filter(_has_answer, kept))
 
 
-def _check_classes(counts: Counter[str]) -> None:
+def _vote(copies: Sequence[Example], number: int, field: Field, conflicts: list[str]) -> Answer:
+    given = {
+        n: answer for n, row in enumerate(copies) if (answer := row.answers[number]) is not None
+    }
+    votes = Counter(given.values()).most_common()
+    if len(votes) < 2:
+        return votes[0][0] if votes else None
+    is_tie = votes[0][1] == votes[1][1]
+    names = [repr(", ".join(answer)) for answer, _ in votes[:LISTED]]
+    outcome = "left out" if is_tie else f"kept as {names[0]}"
+    lines = list_lines([copies[n].line for n in given])
+    conflicts.append(
+        f"Conflict{field.where}: {lines} have one text and labels {', '.join(names)}; {outcome}."
+    )
+    return None if is_tie else votes[0][0]
+
+
+def _check_classes(counts: Counter[str], field: Field) -> None:
     if len(counts) < 2:
         raise UsageError(
-            f"Training needs tickets of at least two classes, and found {len(counts)}. Check "
-            "--label-field, and that no text has two labels."
+            f"Training needs tickets of at least two classes{field.where}, and found "
+            f"{len(counts)}. Check --label-field, and that no text has two labels."
         )
     if len(counts) > MAX_CLASSES:
         raise UsageError(
-            f"There are {len(counts):,} different labels, and the limit is {MAX_CLASSES:,}. Check "
-            "that --label-field names a category."
+            f"There are {len(counts):,} different labels{field.where}, and the limit is "
+            f"{MAX_CLASSES:,}. Check that --label-field names a category."
         )
     if len(counts) > 20 and counts.total() < 1.1 * len(counts):
         raise UsageError(
-            "Nearly every ticket has a label of its own. Check that --label-field names a category."
+            f"Nearly every ticket has a label of its own{field.where}. Check that --label-field "
+            "names a category."
         )
 
 
-def _tiny_class_warnings(counts: Counter[str]) -> list[str]:
+def _tiny_class_warnings(counts: Counter[str], field: Field) -> list[str]:
     tiny = [f"{label!r} ({n})" for label, n in sorted(counts.items()) if n < FEW_EXAMPLES]
     if not tiny:
         return []
-    listed = ", ".join(tiny[:_LISTED]) + (" and more" if len(tiny) > _LISTED else "")
-    return [f"These classes have under {FEW_EXAMPLES} examples, and will be weak: {listed}."]
+    listed = ", ".join(tiny[:LISTED]) + (" and more" if len(tiny) > LISTED else "")
+    return [
+        f"These classes{field.where} have under {FEW_EXAMPLES} examples, and will be weak: "
+        f"{listed}."
+    ]
 
 
-def _folds(rows: Sequence[Example], seed: int) -> list[int]:
+def _folds(rows: Sequence[Example], sizes: Sequence[Counter[str]], seed: int) -> list[int]:
     """Deal each class evenly over the folds.
 
     Texts that differ only in digits or punctuation, as those from a template do, are never held
@@ -119,14 +163,19 @@ def _folds(rows: Sequence[Example], seed: int) -> list[int]:
     """
     shapes = [_NOT_LETTERS.sub("", row.text.casefold()) for row in rows]
     shape_counts = Counter(shapes)
-    class_sizes = Counter(row.labels for row in rows)
     free = [
         index
         for index, row in enumerate(rows)
-        if shape_counts[shapes[index]] == 1 and class_sizes[row.labels] > 1
+        if shape_counts[shapes[index]] == 1 and not _is_lone_example(row, sizes)
     ]
     random.Random(seed).shuffle(free)
     folds = [NEVER_HELD_OUT] * len(rows)
-    for turn, index in enumerate(sorted(free, key=lambda index: rows[index].labels)):
+    free.sort(key=lambda index: [(a is None, a or ()) for a in rows[index].answers])
+    for turn, index in enumerate(free):
         folds[index] = turn % FOLDS
     return folds
+
+
+def _is_lone_example(row: Example, sizes: Sequence[Counter[str]]) -> bool:
+    pairs = zip(row.answers, sizes, strict=True)
+    return any(counts[label] == 1 for answer, counts in pairs for label in answer or ())

@@ -1,8 +1,7 @@
 """Score a file with a model, through the engine that the worker would use."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +12,23 @@ from worker.engines.bulk import run_all
 from worker.engines.classifier import MULTI_LABEL_THRESHOLD, EngineClassifier
 from worker.engines.protocol import Batch
 from worker.errors import StopError, UsageError
-from worker.models.scores import Scores
+from worker.models.scores import NamedHead, Scores
 from worker.training import metrics
 from worker.training.dataset import MAX_CLASSES
-from worker.training.examples import Example, loose
+from worker.training.examples import Example, loose, split_cells
 
 SCHEMA = 1
 THRESHOLDS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _WORST_CONFUSIONS = 10
-_SEPARATORS = re.compile(r"[,;|]")
 
 
 @dataclass(frozen=True)
 class Scored:
+    """One head, on the tickets that have an answer for it."""
+
     model: ModelIdentity
+    head: str | None  # None for the first
+    field: str | None  # that holds the answers, if the file has any
     multi_label: bool
     labels: list[str]  # the model's, then those that only the file has
     unknown_labels: list[str]
@@ -43,34 +45,48 @@ class Scored:
 
 def score(
     classifier: EngineClassifier,
+    heads: Sequence[NamedHead],
     rows: Sequence[Example],
+    fields: Sequence[str],
+    matched: Mapping[int, int | None],
     advance: Callable[[int], None],
-    *,
-    need_known_label: bool = True,
-) -> Scored:
-    multi_label = classifier.scoring.multi_label
-    labels, truth = _truth(rows, classifier.labels, multi_label)
-    unknown = labels[len(classifier.labels) :]
-    if need_known_label and unknown and not truth[:, : len(classifier.labels)].any():
-        raise UsageError(
-            f"The file's labels ({_some(unknown)}) are not those of {classifier.identity.name} "
-            f"({_some(classifier.labels)}). Check --model and --label-field."
-        )
+) -> list[Scored]:
+    """`matched` is from the number of each head to score, to that of its field if it has one."""
     encoded = classifier.encode([row.text for row in rows])
     scores = _scores(classifier, [ticket.token_ids for ticket in encoded], advance)
-    outcome = metrics.outcome_of(scores, truth, MULTI_LABEL_THRESHOLD if multi_label else None)
-    truncated = sum(ticket.truncated for ticket in encoded)
-    return Scored(classifier.identity, multi_label, labels, unknown, rows, outcome, truncated)
+    results = []
+    for number, field in sorted(matched.items()):
+        head, (columns, _) = heads[number], classifier.scoring.spans[number]
+        answers = [() if field is None else row.answers[field] for row in rows]
+        places = [place for place, answer in enumerate(answers) if answer is not None]
+        labels, truth = _truth([(rows[n].line, answers[n] or ()) for n in places], head)
+        threshold = MULTI_LABEL_THRESHOLD if head.multi_label else None
+        results.append(
+            Scored(
+                classifier.identity,
+                head.name or None,
+                None if field is None else fields[field],
+                head.multi_label,
+                labels,
+                unknown_labels=labels[len(head.labels) :],
+                rows=[rows[place] for place in places],
+                outcome=metrics.outcome_of(scores[places, columns], truth, threshold),
+                truncated=sum(encoded[place].truncated for place in places),
+            )
+        )
+    return results
 
 
-def figures(scored: Scored, min_confidence: float) -> dict[str, Any]:
-    """What `eval --json` prints. It quotes no ticket."""
+def figures(scored: Scored, min_confidence: float | None) -> dict[str, Any]:
+    """`min_confidence` is the threshold in force, which only the first head has."""
     outcome, labels = scored.outcome, scored.labels
     headline = metrics.headline(outcome)
-    thresholds = sorted({*THRESHOLDS, min_confidence})
+    thresholds = sorted({*THRESHOLDS, min_confidence or 0.0})
+    in_force = metrics.coverage(outcome, [min_confidence])[0]._asdict() if min_confidence else None
     return {
         **headline,
         "accuracy_interval": metrics.margin_of_error(headline["accuracy"], len(scored.rows)),
+        "threshold": in_force,
         "unknown_labels": scored.unknown_labels,
         "classes": [
             {"label": labels[number], "tickets": n, "precision": p, "recall": r, "f1": f1}
@@ -82,15 +98,25 @@ def figures(scored: Scored, min_confidence: float) -> dict[str, Any]:
     }
 
 
-def overview(scored: Scored, left_out: dict[str, list[int]]) -> dict[str, Any]:
+def overview(scored: Scored) -> dict[str, Any]:
     return {
-        "schema": SCHEMA,
-        "model": scored.model.described(),
+        "head": scored.head,
+        "label_field": scored.field,
         "multi_label": scored.multi_label,
         "tickets": len(scored.rows),
         "truncated": scored.truncated,
-        "left_out": {reason: len(lines) for reason, lines in left_out.items()},
     }
+
+
+def all_right(heads: Sequence[Scored]) -> dict[str, Any]:
+    """The share with every head right, of the tickets that have an answer for each."""
+    rights = [
+        dict(zip((row.record for row in scored.rows), scored.outcome.right.tolist(), strict=True))
+        for scored in heads
+    ]
+    records = set(rights[0]).intersection(*rights)
+    hits = sum(all(right[record] for right in rights) for record in records)
+    return {"tickets": len(records), "accuracy": hits / len(records) if records else None}
 
 
 def comparison(new: Scored, old: Scored, *, has_truth: bool) -> dict[str, Any]:
@@ -129,18 +155,20 @@ def _scores(classifier: EngineClassifier, tickets: Batch, advance: Callable[[int
             f"The engine {classifier.identity.engine} gave a score that is not a number. Try "
             "--engine reference."
         )
-    return classifier.scoring(logits)[:, : len(classifier.labels)]
+    return classifier.scoring(logits)
 
 
 def _truth(
-    rows: Sequence[Example], known: Sequence[str], multi_label: bool
+    answers: Sequence[tuple[int, tuple[str, ...]]], head: NamedHead
 ) -> tuple[list[str], metrics.Marks]:
+    """`answers` holds each ticket's line and labels."""
+    known = head.labels
     labels = list(known)
     exact = {label: index for index, label in enumerate(known)}
     alike = {loose(label): index for index, label in enumerate(known)}
     marked = []
-    for place, row in enumerate(rows):
-        for label in _split(row.labels, alike) if multi_label else _only_label(row):
+    for place, (line, cells) in enumerate(answers):
+        for label in split_cells(cells, alike) if head.multi_label else _only_label(line, cells):
             if label not in exact and loose(label) not in alike:
                 alike[loose(label)] = len(labels)
                 labels.append(label)
@@ -150,25 +178,19 @@ def _truth(
             f"The file has over {MAX_CLASSES:,} labels that the model lacks. Check that "
             "--label-field names a category."
         )
-    truth = np.zeros((len(rows), len(labels)), dtype=bool)
+    truth = np.zeros((len(answers), len(labels)), dtype=bool)
     for position in marked:
         truth[position] = True
     return labels, truth
 
 
-def _only_label(row: Example) -> tuple[str, ...]:
-    if len(row.labels) > 1:
+def _only_label(line: int, labels: tuple[str, ...]) -> tuple[str, ...]:
+    if len(labels) > 1:
         raise UsageError(
-            f"Line {row.line} has several labels, and the model gives one. Pick one, such as the "
+            f"Line {line} has several labels, and the model gives one. Pick one, such as the "
             "first with --label-field tags.0."
         )
-    return row.labels
-
-
-def _split(cells: Sequence[str], known: dict[str, int]) -> list[str]:
-    """A spreadsheet holds several labels in one cell."""
-    parts = ([cell] if loose(cell) in known else _SEPARATORS.split(cell) for cell in cells)
-    return [label.strip() for part in parts for label in part if label.strip()]
+    return labels
 
 
 def _worst_confusions(scored: Scored) -> list[dict[str, Any]]:
@@ -179,7 +201,3 @@ def _worst_confusions(scored: Scored) -> list[dict[str, Any]]:
         {"label": scored.labels[a], "given": scored.labels[b], "tickets": int(matrix[a, b])}
         for a, b in pairs[:_WORST_CONFUSIONS]
     ]
-
-
-def _some(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:40]) for label in labels[:5]) + (", ..." if labels[5:] else "")

@@ -1,12 +1,13 @@
 """Labelled tickets from a file, decoded and cleaned exactly as the worker would."""
 
 import dataclasses
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.errors import UsageError
@@ -21,12 +22,16 @@ MAX_LABEL_CHARS = 200
 _LINES_LISTED = 5
 # No record has this field, so a strange ID never costs an example.
 _NO_ID = "\0"
+_SEPARATORS = re.compile(r"[,;|]")
+
+# A ticket's labels in one field. None when it lacks them; empty when no class applies.
+Answer: TypeAlias = tuple[str, ...] | None
 
 
 class Example(NamedTuple):
     line: int
     text: str
-    labels: tuple[str, ...]
+    answers: tuple[Answer, ...]  # one for each label field
     record: int = 0  # its place in the file, since a JSON array may have them all on one line
 
 
@@ -39,31 +44,38 @@ class Examples:
 class LabelledFile:
     """Read once, since it may be a pipe, and decoded for each model by that model's rules."""
 
-    def __init__(self, path: str, settings: MessageSettings, label_field: str) -> None:
+    def __init__(self, path: str, settings: MessageSettings, label_fields: Sequence[str]) -> None:
         self.name = "standard input" if path == "-" else path
-        self._label_field = label_field
-        tickets = read_records(path, settings, [label_field])
+        self.label_fields = tuple(label_fields)
+        tickets = read_records(path, settings, label_fields)
         settings, self._records = tickets.settings, list(tickets)
-        self._settings = dataclasses.replace(settings, id_field=_NO_ID, copy_field=(label_field,))
+        self._settings = dataclasses.replace(settings, id_field=_NO_ID)
         if not self._records:
             raise UsageError(f"There are no tickets in {self.name}.")
 
     def has_labels(self) -> bool:
-        return any(row.labels for row in self.examples(Cleaning(), need_labels=False).rows)
+        return any(any(row.answers) for row in self.examples(Cleaning(), need_labels=False).rows)
 
-    def examples(self, cleaning: Cleaning, *, need_labels: bool = True) -> Examples:
-        decoder = Decoder(self._settings, cleaning)
+    def examples(
+        self, cleaning: Cleaning, *, need_labels: bool = True, further: Sequence[str] = ()
+    ) -> Examples:
+        """With `need_labels`, each row has some label field, and each field is in some row.
+
+        The answers in `further` fields follow, and are never needed.
+        """
+        fields, needed = (*self.label_fields, *further), len(self.label_fields)
+        decoder = Decoder(dataclasses.replace(self._settings, copy_field=fields), cleaning)
         rows, left_out = [], defaultdict(list)
         first_problem = None
         for place, record in enumerate(self._records, start=1):
             match decoder.decode(None, record.value, str(record.line)):
-                case Ticket(text=text, fields=fields):
-                    labels = _labels((fields or {}).get(self._label_field))
-                    if labels is not None or not need_labels:
-                        rows.append(Example(record.line, text, labels or (), place))
+                case Ticket(text=text, fields=found):
+                    answers = tuple(_labels((found or {}).get(field)) for field in fields)
+                    if answers[:needed].count(None) < needed or not need_labels:
+                        rows.append(Example(record.line, text, answers, place))
                     else:
                         left_out["missing_label"].append(record.line)
-                        first_problem = first_problem or self._no_label(record.line, record.value)
+                        first_problem = first_problem or self._no_label(place, fields[0])
                 case Rejection(reason, detail):
                     left_out[reason].append(record.line)
                     first_problem = first_problem or f"Line {record.line}: {detail}"
@@ -74,14 +86,32 @@ class LabelledFile:
         if not rows:
             cause = first_problem or "Each is a deletion, or is passed over by --only."
             raise UsageError(f"No record in {self.name} can be used. {cause}")
+        for number, field in enumerate(self.label_fields):
+            if need_labels and all(row.answers[number] is None for row in rows):
+                cause = self._no_label(rows[0].record, field)
+                raise UsageError(f"No ticket in {self.name} has {field}. {cause}")
         return Examples(rows, dict(left_out))
 
-    def _no_label(self, line: int, value: bytes | None) -> str:
-        document = ValueReader(self._settings).read(value or b"{}", False)
+    def _no_label(self, place: int, field: str) -> str:
+        record = self._records[place - 1]
+        document = ValueReader(self._settings).read(record.value or b"{}", False)
         return (
-            f"Line {line} has no label of up to {MAX_LABEL_CHARS} characters in "
-            f"{self._label_field}; set --label-field (fields found: {fields_found(document)})."
+            f"Line {record.line} has no label of up to {MAX_LABEL_CHARS} characters in "
+            f"{field}; set --label-field (fields found: {fields_found(document)})."
         )
+
+
+def head_name(label_field: str) -> str:
+    """A label or a correction keeps a head's answer under `heads`, which is no part of its name."""
+    if label_field.startswith("heads."):
+        return label_field.removeprefix("heads.").removesuffix(".label")
+    return label_field
+
+
+def split_cells(cells: Sequence[str], whole: Container[str] = ()) -> tuple[str, ...]:
+    """A spreadsheet holds several labels in one cell. Those `loose` in `whole` are not split."""
+    parts = ([cell] if loose(cell) in whole else _SEPARATORS.split(cell) for cell in cells)
+    return tuple(label.strip() for part in parts for label in part if label.strip())
 
 
 def describe_left_out(left_out: dict[str, list[int]]) -> list[str]:
@@ -109,8 +139,7 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
     return {label: usual.setdefault(loose(label), label) for label, _ in counts}
 
 
-def _labels(found: Any) -> tuple[str, ...] | None:
-    """None when there is no usable label. An empty array says that no class applies."""
+def _labels(found: Any) -> Answer:
     names = [_name(item) for item in (found if isinstance(found, list) else [found])]
     if all(0 < len(name) <= MAX_LABEL_CHARS for name in names):
         return tuple(dict.fromkeys(names))

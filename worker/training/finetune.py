@@ -20,7 +20,7 @@ from worker.models import families
 from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
 from worker.models.weights import HeadLayer
-from worker.training.head import class_weights
+from worker.training.head import log_losses, stacked, ticket_weights
 
 _STEP_TICKETS = 32
 _PASS_TOKENS = 2048  # bounds memory: a step of long tickets takes several passes
@@ -40,31 +40,41 @@ class Schedule:
     seed: int
 
 
+@dataclass(frozen=True)
+class Objective:
+    """One head's part of the loss."""
+
+    layer: HeadLayer  # to start from
+    classes: Tensor  # of each ticket, as `regress` takes them
+    known: Tensor  # whether each ticket has an answer for this head
+
+
 def fine_tune(
     checkpoint: Checkpoint,
-    head: HeadLayer,
+    objectives: Sequence[Objective],
     tickets: Batch,
-    classes: Tensor,
     schedule: Schedule,
     device: torch.device,
     advance: Callable[[int], None],
 ) -> dict[str, Tensor]:
     """What to add to each matrix, by the name of its module."""
-    network = _Network(checkpoint, head).to(device)
+    network = _Network(checkpoint, stacked([o.layer for o in objectives])).to(device)
     before = {name: weight.detach().cpu().clone() for name, weight in network.matrices.items()}
     dice = random.Random(schedule.seed)
     steps = [step for _ in range(schedule.epochs) for step in _epoch(tickets, dice)]
     optimizer, decay = _optimizer(network, schedule.learning_rate, len(steps))
-    classes, weights = classes.to(device), class_weights(classes, len(head.bias)).to(device)
+    widths = [len(objective.layer.bias) for objective in objectives]
+    truths = [(o.classes.to(device), _weights(o).to(device)) for o in objectives]
     for step in steps:
         size = max(1, _PASS_TOKENS // max(len(tickets[index]) for index in step))
         for start in range(0, len(step), size):
             part = step[start : start + size]
             logits = network([_thinned(tickets[index], dice) for index in part])
-            losses = functional.cross_entropy(
-                logits, classes[part], reduction="none", label_smoothing=_LABEL_SMOOTHING
-            )
-            torch.autograd.backward((losses * weights[classes[part]]).sum() / _STEP_TICKETS)
+            losses = [
+                (log_losses(own, classes[part], _LABEL_SMOOTHING) * weights[part]).sum()
+                for own, (classes, weights) in zip(logits.split(widths, 1), truths, strict=True)
+            ]
+            torch.autograd.backward(torch.stack(losses).sum() / _STEP_TICKETS)
         if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
             raise StopError("Fine-tuning diverged. Lower --learning-rate.")
         optimizer.step()
@@ -117,6 +127,13 @@ class _Network(torch.nn.Module):
         output = self.encoder(input_ids=torch.tensor(padded, device=device), attention_mask=mask)
         pooled = (output.last_hidden_state * mask[..., None]).sum(dim=1)
         return functional.linear(functional.normalize(pooled), self.weight, self.bias)
+
+
+def _weights(objective: Objective) -> Tensor:
+    """A ticket that lacks this head's answer counts for nothing in its loss."""
+    weights = torch.zeros(len(objective.known))
+    weights[objective.known] = ticket_weights(objective.classes[objective.known])
+    return weights
 
 
 def _optimizer(

@@ -1,17 +1,20 @@
-"""Training from start to end: embed, perhaps fine-tune, fit the head, write the folder."""
+"""Training from start to end: embed, perhaps fine-tune, fit the heads, write the folder."""
 
+import dataclasses
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from worker import __version__
+from worker.engines.classifier import MULTI_LABEL_THRESHOLD
 from worker.engines.embedding import embed
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch
@@ -20,20 +23,24 @@ from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.files import naming_failures
 from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, is_model_folder, write_folder
 from worker.models.locate import TOKENIZER_FILES
-from worker.models.scores import Scoring
+from worker.models.scores import NamedHead, Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 from worker.text.language.detect import common_languages
 from worker.training import finetune, metrics
-from worker.training.dataset import FOLDS, Dataset
-from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress
-from worker.training.recipe import DEFAULT_ENCODER, Recipe
+from worker.training.dataset import FOLDS, Dataset, Task
+from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress, stacked
+from worker.training.precision import Threshold, choose_threshold
+from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
 
 # Given a stage's name and size, it returns what to call with each finished amount.
 Stages: TypeAlias = Callable[[str, int], Callable[[int], None]]
 
+# The end of a long ticket says more of what is wanted than its middle does.
+TAIL_SHARE = 0.75
 _ENOUGH_VALIDATION = 2000  # tickets
+_ENOUGH_FOR_A_THRESHOLD = 20_000
 _MAX_KEPT_FROM_TUNING = 600
 
 
@@ -42,7 +49,8 @@ class Trained:
     checkpoint: Checkpoint  # what the delta applies to
     published_as: str | None  # NAME@COMMIT, if the hub holds exactly that checkpoint
     delta: Delta
-    head: FittedHead
+    heads: list[FittedHead]
+    threshold: Threshold | None  # with a target precision
     max_tokens: int
     notes: dict[str, Any]
 
@@ -79,19 +87,33 @@ def save(
     if store_encoder is None:
         store_encoder = trained.published_as != DEFAULT_ENCODER
     reference = None if store_encoder else trained.published_as
+    first, *further = (
+        NamedHead(task.name, task.labels, head.temperature, task.multi_label)
+        for task, head in zip(data.tasks, trained.heads, strict=True)
+    )
     manifest = Manifest(
         name=name,
-        labels=data.labels,
+        labels=first.labels,
         encoder=reference,
         max_tokens=trained.max_tokens,
+        tail_share=TAIL_SHARE,
         normalize=True,
-        temperature=trained.head.temperature,
+        temperature=first.temperature,
+        multi_label=first.multi_label,
         cleaning=cleaning,
         languages=common_languages(data.texts[: data.ticket_count]),
         notes=trained.notes,
+        heads=tuple(further),
+        min_confidence=trained.threshold.min_confidence if trained.threshold else 0.0,
     )
     fill = None if reference else partial(_store_encoder, trained.checkpoint)
-    write_folder(path, manifest, [trained.head.layer], delta=trained.delta, fill=fill)
+    layer = stacked([head.layer for head in trained.heads])
+    write_folder(path, manifest, [layer], delta=trained.delta, fill=fill)
+
+
+class _Truth(NamedTuple):
+    classes: Tensor  # of each text, as `regress` takes them
+    known: Tensor  # whether each text has an answer for this head
 
 
 class _Trainer:
@@ -106,28 +128,31 @@ class _Trainer:
         self._data, self._recipe, self._settings, self._stages = data, recipe, settings, stages
         self._base = checkpoint
         self._token_limit = settings.token_limit(checkpoint.max_tokens)
-        encoded = checkpoint.tokenizer(self._token_limit).encode(data.texts)
+        encoded = checkpoint.tokenizer(self._token_limit, TAIL_SHARE).encode(data.texts)
         self._tickets: Batch = [ticket.token_ids for ticket in encoded]
-        self._classes, self._folds = torch.tensor(data.classes), torch.tensor(data.folds)
+        self._truths, self._folds = list(map(_truth, data.tasks)), torch.tensor(data.folds)
 
     def run(self) -> Trained:
         checkpoint, rows = self._base, self._embed(self._base)
         delta: Delta = {}
         if self._recipe.mode == "quick":
-            held_out = self._cross_validation()
+            folds = [self._folds == fold for fold in range(FOLDS)]
         else:
-            held_out = [self._kept_from_tuning()]
-            changes = self._fine_tune(rows, ~held_out[0])
+            folds = [self._kept_from_tuning()]
+            changes = self._fine_tune(rows, ~folds[0])
             if self._recipe.rank:
                 delta = finetune.low_rank(changes, self._recipe.rank)
             else:
                 checkpoint = finetune.with_changes(checkpoint, changes)
-            # The head is fitted to the encoder as it will be stored, rounding and all.
+            # The heads are fitted to the encoder as it will be stored, rounding and all.
             rows = self._embed(checkpoint.with_delta(delta))
-        advance = self._stages("Fitting the head", len(LOOSENESS) * len(held_out))
-        head = fit_head(rows, self._classes, held_out, advance)
+        heads = [self._fit(number, rows, folds) for number in range(len(self._truths))]
+        outcomes = list(map(_validation, heads))
+        target = self._recipe.target_precision
+        threshold = None if target is None else choose_threshold(outcomes[0], target)
         published_as = checkpoint.location.pinned if checkpoint is self._base else None
-        return Trained(checkpoint, published_as, delta, head, self._token_limit, self._notes(head))
+        notes = self._notes(outcomes, threshold)
+        return Trained(checkpoint, published_as, delta, heads, threshold, self._token_limit, notes)
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads
@@ -137,44 +162,97 @@ class _Trainer:
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return rows
 
-    def _cross_validation(self) -> list[Tensor]:
-        """A small file has every ticket held out in turn, and a large one needs only some."""
-        masks: list[Tensor] = []
-        for fold in range(FOLDS):
-            if sum(int(mask.sum()) for mask in masks) < _ENOUGH_VALIDATION:
-                masks.append(self._folds == fold)
-        return [mask for mask in masks if mask.any()]
+    def _fit(self, number: int, rows: Tensor, folds: list[Tensor]) -> FittedHead:
+        classes, known = self._truths[number]
+        folds = [fold[known] for fold in folds if fold[known].any()]
+        held_out, also_held_out = _enough(folds, _ENOUGH_VALIDATION), []
+        if number == 0 and self._recipe.target_precision:  # more tickets need less margin
+            also_held_out = _enough(folds, _ENOUGH_FOR_A_THRESHOLD)[len(held_out) :]
+        name = f" {self._data.tasks[number].name}" if len(self._truths) > 1 else ""
+        fits = len(LOOSENESS) * len(held_out) + len(also_held_out)
+        advance = self._stages(f"Fitting the head{name}", fits)
+        return fit_head(rows[known], classes[known], held_out, advance, also_held_out)
 
     def _kept_from_tuning(self) -> Tensor:
-        """One fold, or a sample of a large one: the encoder never learns from these."""
+        """One fold, or for each head a sample of a large one: the encoder never learns these."""
         fold = (self._folds == 0).nonzero().flatten()
         dice = torch.Generator().manual_seed(self._recipe.seed)
-        chosen = fold[torch.randperm(len(fold), generator=dice)[:_MAX_KEPT_FROM_TUNING]]
+        fold = fold[torch.randperm(len(fold), generator=dice)]
+        most = _ENOUGH_VALIDATION if self._recipe.target_precision else _MAX_KEPT_FROM_TUNING
+        chosen = torch.cat([fold[truth.known[fold]][:most] for truth in self._truths])
         return torch.zeros_like(self._folds, dtype=torch.bool).index_fill(0, chosen, True)
 
     def _fine_tune(self, rows: Tensor, used: Tensor) -> dict[str, Tensor]:
-        recipe, classes = self._recipe, self._classes[used]
+        recipe = self._recipe
         tickets = [self._tickets[index] for index in used.nonzero().flatten().tolist()]
-        head = regress(rows[used], classes, USUAL_LOOSENESS)
-        schedule = finetune.Schedule(recipe.epochs, recipe.learning_rate, recipe.seed)
+        objectives = [
+            finetune.Objective(
+                regress(rows[used & known], classes[used & known], USUAL_LOOSENESS),
+                classes[used],
+                known[used],
+            )
+            for classes, known in self._truths
+        ]
+        schedule = finetune.Schedule(
+            recipe.epochs or DEFAULT_EPOCHS, recipe.learning_rate, recipe.seed
+        )
         device = _device(self._settings.device)
-        advance = self._stages(f"Fine-tuning on {device}", recipe.epochs * len(tickets))
-        return finetune.fine_tune(self._base, head, tickets, classes, schedule, device, advance)
+        advance = self._stages(f"Fine-tuning on {device}", schedule.epochs * len(tickets))
+        return finetune.fine_tune(self._base, objectives, tickets, schedule, device, advance)
 
-    def _notes(self, head: FittedHead) -> dict[str, Any]:
+    def _notes(
+        self, outcomes: list[metrics.Graded | None], threshold: Threshold | None
+    ) -> dict[str, Any]:
         notes: dict[str, Any] = {
             "trained_with": f"ticket-worker {__version__}",
             "base": self._base.location.pinned or self._base.location.name,
             **self._recipe.summary(),
             "tickets": self._data.ticket_count,
-            "validation": None,
+            "validation": _figures(outcomes[0]),
         }
-        if head.validation:
-            logits, truth = (part.numpy() for part in head.validation)
-            outcome = metrics.single_label(Scoring(head.temperature)(logits), truth)
-            figures = {name: round(value, 4) for name, value in metrics.headline(outcome).items()}
-            notes["validation"] = {"tickets": len(truth), **figures}
+        if further := list(zip(self._data.tasks, outcomes, strict=True))[1:]:
+            notes["heads"] = {
+                task.name: {"tickets": task.ticket_count, "validation": _figures(outcome)}
+                for task, outcome in further
+            }
+        if threshold:
+            notes["threshold"] = dataclasses.asdict(threshold)
         return notes
+
+
+def _truth(task: Task) -> _Truth:
+    known = torch.tensor([classes is not None for classes in task.classes])
+    if not task.multi_label:
+        return _Truth(
+            torch.tensor([classes[0] if classes else 0 for classes in task.classes]), known
+        )
+    places = [(row, n) for row, classes in enumerate(task.classes) for n in classes or ()]
+    marks = torch.zeros(len(known), len(task.labels))
+    marks[tuple(torch.tensor(places).T)] = 1
+    return _Truth(marks, known)
+
+
+def _enough(folds: list[Tensor], tickets: int) -> list[Tensor]:
+    """A small file has every ticket held out in turn, and a large one needs only some."""
+    before = accumulate((int(fold.sum()) for fold in folds), initial=0)
+    return [fold for fold, count in zip(folds, before, strict=False) if count < tickets]
+
+
+def _validation(head: FittedHead) -> metrics.Graded | None:
+    if head.validation is None:
+        return None
+    logits, truth = (part.numpy() for part in head.validation)
+    if truth.ndim == 1:
+        return metrics.single_label(Scoring(head.temperature)(logits), truth)
+    scores = Scoring(head.temperature, multi_label=True)(logits)
+    return metrics.outcome_of(scores, truth.astype(bool), MULTI_LABEL_THRESHOLD)
+
+
+def _figures(outcome: metrics.Graded | None) -> dict[str, float] | None:
+    if outcome is None:
+        return None
+    figures = {name: round(value, 4) for name, value in metrics.headline(outcome).items()}
+    return {"tickets": len(outcome.best), **figures}
 
 
 def _device(name: str) -> torch.device:

@@ -1,4 +1,7 @@
-"""Logistic regression on pooled embeddings, with its penalty and temperature from validation."""
+"""Logistic regression on pooled embeddings, with its penalty and temperature from validation.
+
+`classes` is each ticket's class number, or for a multi-label head [tickets, classes] of 0 and 1.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,24 +34,41 @@ def fit_head(
     classes: Tensor,
     held_out: Sequence[Tensor],
     advance: Callable[[int], None],
+    also_held_out: Sequence[Tensor] = (),
 ) -> FittedHead:
-    """Choose on the tickets that each mask in `held_out` marks, then fit on all of them."""
+    """Choose on the tickets that each mask in `held_out` marks, then fit on all of them.
+
+    Those in `also_held_out` join the validation once the penalty is chosen.
+    """
     if sum(int(mask.sum()) for mask in held_out) < MIN_VALIDATION:
         return FittedHead(regress(rows, classes, USUAL_LOOSENESS), 1.0, None)
+
+    def unseen_logits(mask: Tensor, looseness: float) -> Tensor:
+        layer = regress(rows[~mask], classes[~mask], looseness)
+        advance(1)
+        return functional.linear(rows[mask], layer.weight, layer.bias)
+
     truth = torch.cat([classes[mask] for mask in held_out])
     trials = []
     for looseness in LOOSENESS:
-        parts = []
-        for mask in held_out:
-            layer = regress(rows[~mask], classes[~mask], looseness)
-            parts.append(functional.linear(rows[mask], layer.weight, layer.bias))
-            advance(1)
-        logits = torch.cat(parts)
+        logits = torch.cat([unseen_logits(mask, looseness) for mask in held_out])
         temperature = fit_temperature(logits, truth)
-        loss = float(functional.cross_entropy(logits / temperature, truth))
+        loss = float(log_losses(logits / temperature, truth).mean())
         trials.append((loss, looseness, temperature, logits))
     _, looseness, temperature, logits = min(trials, key=lambda trial: trial[0])
+    logits = torch.cat([logits, *(unseen_logits(mask, looseness) for mask in also_held_out)])
+    truth = torch.cat([truth, *(classes[mask] for mask in also_held_out)])
     return FittedHead(regress(rows, classes, looseness), temperature, (logits, truth))
+
+
+def log_losses(logits: Tensor, classes: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Each ticket's. `smoothing` is the share of one label that is spread over all classes."""
+    if classes.ndim == 1:
+        return functional.cross_entropy(
+            logits, classes, reduction="none", label_smoothing=smoothing
+        )
+    targets = classes * (1 - smoothing) + smoothing / classes.shape[1]
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(dim=1)
 
 
 def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
@@ -57,10 +77,12 @@ def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
     centre = rows.mean(dim=0)
     spread = (rows - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
     inputs = (rows - centre) * (_WEIGHT_SCALE / spread)
-    count = int(classes.max()) + 1
-    importance = class_weights(classes, count)
-    weight = torch.zeros(count, rows.shape[1], requires_grad=True)
-    bias = torch.zeros(count, requires_grad=True)
+    importance = ticket_weights(classes)
+    if classes.ndim == 1:
+        bias = torch.zeros(int(classes.max()) + 1, requires_grad=True)
+    else:
+        bias = classes.mean(dim=0).logit(eps=1e-6).requires_grad_()
+    weight = torch.zeros(len(bias), rows.shape[1], requires_grad=True)
     penalty = _WEIGHT_SCALE**2 / (2 * looseness * len(rows))
     optimizer = torch.optim.LBFGS(
         [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
@@ -69,7 +91,7 @@ def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
     def loss() -> Tensor:
         optimizer.zero_grad()
         logits = functional.linear(inputs, weight, bias)
-        value = functional.cross_entropy(logits, classes, importance)
+        value = (log_losses(logits, classes) * importance).mean()
         value = value + penalty * weight.square().sum()
         torch.autograd.backward(value)
         return value
@@ -79,10 +101,17 @@ def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
     return HeadLayer(unscaled, bias.detach() - unscaled @ centre)
 
 
-def class_weights(classes: Tensor, count: int) -> Tensor:
+def stacked(layers: Sequence[HeadLayer]) -> HeadLayer:
+    """One layer that gives every head's logits, one head after another."""
+    return HeadLayer(torch.cat([x.weight for x in layers]), torch.cat([x.bias for x in layers]))
+
+
+def ticket_weights(classes: Tensor) -> Tensor:
     """Halfway to balance: a rare class is heard, and a common one stays the likelier."""
-    weights = torch.bincount(classes, minlength=count).clamp(min=1).float().rsqrt()
-    return weights / weights[classes].mean()
+    if classes.ndim > 1:  # classes that do not compete need no balance
+        return torch.ones(len(classes))
+    weights = torch.bincount(classes).float().rsqrt()[classes]
+    return weights / weights.mean()
 
 
 def fit_temperature(logits: Tensor, classes: Tensor) -> float:
@@ -93,8 +122,5 @@ def fit_temperature(logits: Tensor, classes: Tensor) -> float:
     """
     doubt = 1 / (len(classes) + 2)
     candidates = torch.logspace(-1, 1, 201).tolist()
-    losses = [
-        functional.cross_entropy(logits / candidate, classes, label_smoothing=doubt)
-        for candidate in candidates
-    ]
+    losses = [log_losses(logits / candidate, classes, doubt).mean() for candidate in candidates]
     return round(float(candidates[int(torch.stack(losses).argmin())]), 3)

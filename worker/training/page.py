@@ -1,6 +1,6 @@
 """The HTML page of an evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,13 @@ _TICKETS_SHOWN = 50
 _TEXT_CHARS = 300
 
 
-def write_evaluation(path: Path, report: dict[str, Any], scored: Scored) -> None:
-    pages.write_page(path, f"Evaluation of {scored.model.name}", _parts(report, scored))
+def write_evaluation(path: Path, report: dict[str, Any], heads: Sequence[Scored]) -> None:
+    parts = [pages.paragraph(tables.summary(report))]
+    for part, scored in zip(tables.heads(report), heads, strict=True):
+        if title := tables.head_title(part, report):
+            parts.append(Markup("<hr>\n<h1>{}</h1>").format(title))
+        parts += _parts(part, scored)
+    pages.write_page(path, f"Evaluation of {heads[0].model.name}", parts)
 
 
 def _parts(report: dict[str, Any], scored: Scored) -> Iterator[Markup]:
@@ -43,10 +48,11 @@ def _confidence(report: dict[str, Any], scored: Scored) -> Iterator[Markup]:
     yield pages.heading("Can you trust its confidence?")
     yield pages.paragraph(
         "Dots below the diagonal are overconfident, and a larger dot holds more tickets. The "
-        "curve shows what each --min-confidence trades."
+        "curve shows what each threshold trades."
     )
     yield pages.chart("Reliability plot", partial(_draw_reliability, report))
-    yield pages.chart("Coverage against accuracy", partial(_draw_coverage, scored.outcome))
+    draw = partial(_draw_coverage, scored.outcome, tables.threshold_name(report))
+    yield pages.chart("Coverage against accuracy", draw)
 
 
 def _draw_reliability(report: dict[str, Any], axes: Axes) -> None:
@@ -59,13 +65,13 @@ def _draw_reliability(report: dict[str, Any], axes: Axes) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _draw_coverage(outcome: metrics.Graded, axes: Axes) -> None:
+def _draw_coverage(outcome: metrics.Graded, threshold_name: str, axes: Axes) -> None:
     rows = metrics.coverage(outcome, np.linspace(0, 1, 101).tolist())
     thresholds = [row.min_confidence for row in rows]
     accuracy = [np.nan if row.accuracy is None else row.accuracy for row in rows]
-    axes.plot(thresholds, [row.coverage for row in rows], label="Tickets that need no review")
+    axes.plot(thresholds, [row.coverage for row in rows], label="Tickets at or above it")
     axes.plot(thresholds, accuracy, label="Accuracy among those")
-    axes.set(title="Coverage", xlabel="--min-confidence", xlim=(0, 1), ylim=(0, 1.02))
+    axes.set(title="Coverage", xlabel=threshold_name, xlim=(0, 1), ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.25)
     axes.legend(loc="lower left")

@@ -8,9 +8,30 @@ from worker.reports.table import Table
 _MOVES_SHOWN = 15
 
 
+def heads(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each scored head's part of the report. The first is at its top level."""
+    return [report, *report.get("heads", {}).values()]
+
+
+def summary(report: dict[str, Any]) -> str:
+    """Of the model, and of its heads together."""
+    text = f"{_model(report['model'])} on {report['model']['engine']}."
+    if (together := report.get("all_heads")) and together["tickets"]:
+        text += (
+            f" Every head is right for {together['accuracy']:.1%} of the {together['tickets']:,} "
+            "tickets that have an answer for each."
+        )
+    return text
+
+
+def head_title(part: dict[str, Any], report: dict[str, Any]) -> str | None:
+    if "heads" not in report and not part["head"]:
+        return None
+    return f"Head: {part['head'] or part['label_field'] or 'label'}"
+
+
 def introduction(report: dict[str, Any]) -> str:
-    model = report["model"]
-    text = f"{_model(model)} on {model['engine']}: {report['tickets']:,} tickets"
+    text = f"{report['tickets']:,} tickets"
     text += (
         f", {report['truncated']:,} cut to the model's token limit." if report["truncated"] else "."
     )
@@ -18,6 +39,9 @@ def introduction(report: dict[str, Any]) -> str:
         low, high = report["accuracy_interval"]
         text += f" The 95% interval of its accuracy is {low:.1%} to {high:.1%}."
         text += " A ticket is right when all its labels are." if report["multi_label"] else ""
+    if row := report.get("threshold"):
+        text += f" At a threshold of {row['min_confidence']:g}, {row['coverage']:.1%} pass"
+        text += f", and {row['accuracy']:.1%} of those are right." if row["coverage"] else "."
     return text
 
 
@@ -34,6 +58,11 @@ def headline(report: dict[str, Any]) -> dict[str, str]:
 def tables(report: dict[str, Any]) -> list[Table]:
     scored = [_classes, _confusions, _coverage] if "accuracy" in report else []
     return [make(report) for make in scored + ([_moves] if "against" in report else [])]
+
+
+def threshold_name(report: dict[str, Any]) -> str:
+    """Only the first head's confidence sends a ticket to review."""
+    return "Confidence" if report["head"] else "--min-confidence"
 
 
 def joined(labels: Sequence[str]) -> str:
@@ -65,7 +94,9 @@ def _coverage(report: dict[str, Any]) -> Table:
         for row in report["coverage"]
     ]
     note = "The share of tickets that would need no review, and the accuracy among those."
-    header = ["--min-confidence", "Coverage", "Accuracy"]
+    if report["head"]:
+        note = "The share of tickets at or above each confidence, and the accuracy among those."
+    header = [threshold_name(report), "Coverage", "Accuracy"]
     return Table("Coverage against accuracy", note, header, rows)
 
 

@@ -1,0 +1,75 @@
+"""`train` from a file to a folder, as the command and the Python API both do it."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from worker.errors import UsageError
+from worker.settings.cleaning import FOR_NEW_MODELS
+from worker.settings.model import ModelSettings
+from worker.training.dataset import Dataset, prepare
+from worker.training.examples import LabelledFile, describe_left_out
+from worker.training.precision import Threshold, tickets_needed
+from worker.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from worker.training.fit import Stages
+
+
+def train_to_folder(
+    file: LabelledFile,
+    out: Path,
+    name: str | None,
+    recipe: Recipe,
+    settings: ModelSettings,
+    stages: "Stages",
+    warn: Callable[[Iterable[str]], None],
+) -> tuple[Dataset, dict[str, Any]]:
+    """Gives what it was fitted on, and the manifest's notes."""
+    cleaning = settings.cleaning(FOR_NEW_MODELS)
+    examples = file.examples(cleaning)
+    warn(describe_left_out(examples.left_out))
+    data = prepare(examples.rows, recipe.seed, recipe.label_fields, recipe.multi_label)
+    warn(data.warnings)
+
+    from worker.training import fit  # a wrong file says so before torch loads
+
+    _check_out(out, file.name)
+    trained = fit.train(data, recipe, settings, stages)
+    name = name or out.resolve().name
+    fit.save(out, name, data, cleaning, trained, store_encoder=recipe.store_encoder)
+    if trained.threshold and not trained.threshold.supported:
+        warn([_unsupported(trained.threshold)])
+    return data, trained.notes
+
+
+def _check_out(out: Path, file: str) -> None:
+    """Before the long work, so that none of it is lost."""
+    from worker.models.folder import check_writable
+
+    check_writable(out)
+    place = out.resolve()
+    if Path.cwd().is_relative_to(place) or Path(file).resolve().is_relative_to(place):
+        raise UsageError(
+            f"--out {out} is replaced whole, and holds the input or the current folder. Name a "
+            "folder of its own."
+        )
+    parent = next(folder for folder in place.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UsageError(f"Cannot write {out}: {parent} is not a folder that you may write to.")
+
+
+def _unsupported(threshold: Threshold) -> str:
+    target, needed = threshold.target_precision, tickets_needed(threshold.target_precision)
+    if threshold.tickets:
+        cause = f"{threshold.tickets:,} held-out tickets show {threshold.best_supported:g} at most"
+    else:
+        cause = "there are too few distinct tickets to validate on"
+    if threshold.tickets < needed:
+        cause += f", and it takes {needed:,} even with no mistake"
+    return (
+        f"The data cannot support --target-precision {target:g}: {cause}. The model's threshold is "
+        "1, so its labels need review unless --min-confidence is given. Label more tickets, fix "
+        "wrong labels, or lower the target."
+    )
