@@ -10,6 +10,7 @@ from worker.app.reload import Reloader, load_model
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.model import Classifier
 from worker.errors import StopError
+from worker.files.hints import hint_for_model
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.commit.at_least_once import AtLeastOnce
 from worker.kafka.commit.committer import Committer
@@ -95,6 +96,8 @@ class Worker:
             # A GPU with no room for a second model must refuse it, and not send it to the CPU.
             wanted = dataclasses.replace(wanted, device=self._coordinator.model.traits.device)
         model = self._load_model(wanted)
+        if hint := hint_for_model(self.settings.messages, model.identity.text_fields):
+            _log.warning("%s", hint)
         self._governor.study(model, saved)
         return model
 

@@ -17,6 +17,7 @@ from worker.files.tickets import Entry
 from worker.files.writer import format_of
 from worker.limits.stored import check_outputs
 from worker.messages.labels import LabelWriter
+from worker.models.trained_fields import trained_fields
 from worker.settings import Settings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
@@ -57,7 +58,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         check_outputs([out], [args.file, args.config])
         format_of(out)
     # A file that cannot be read says so before the model loads.
-    tickets = read_records(args.file, settings.messages)
+    tickets = read_records(args.file, settings.messages, (), trained_fields(settings.model).texts)
     settings = replace(settings, messages=tickets.settings)
     entries, ahead = itertools.tee(tickets.entries())
     has_records = any(record for _, record in ahead)

@@ -13,6 +13,7 @@ from worker.delivery.records import Ticket
 from worker.errors import StopError
 from worker.files import read_records
 from worker.messages.decode import Decoder
+from worker.models.trained_fields import trained_fields
 from worker.reports.terminal import console, one_line, progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
@@ -39,7 +40,8 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     from worker.app.demo import run_demo
 
     out, path = console(), args.file or str(SAMPLE_TICKETS)
-    tickets = read_records(path, settings.messages)
+    trained_on = trained_fields(settings.model).texts if args.file else ()
+    tickets = read_records(path, settings.messages, (), trained_on)
     rows, settings = iter(tickets), replace(settings, messages=tickets.settings)
     first = list(itertools.islice(rows, _PREVIEWED))
     if not first:

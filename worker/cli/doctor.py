@@ -9,6 +9,7 @@ import orjson
 from rich.text import Text
 
 from worker.errors import UsageError
+from worker.files.hints import hint_for_model
 from worker.kafka.tools.checkup import Finding, attempt, check_cluster
 from worker.messages.decode import Decoder
 from worker.reports.terminal import console, one_line
@@ -65,7 +66,8 @@ def _check_model(settings: Settings) -> Iterator[Finding]:
     classifier = load_classifier(settings.model)
     model, device = classifier.identity, classifier.traits.device
     detail = f"{model.name}, digest {model.digest}, {len(classifier.labels)} labels."
-    yield Finding("model", "ok", detail)
+    hint = hint_for_model(settings.messages, model.text_fields)
+    yield Finding("model", "warn" if hint else "ok", f"{detail} {hint}".strip())
     detail = f"{device}, with the {model.engine} engine."
     if rejected := ", ".join(classifier.rejected_engines):
         remedy = f"It fell back from {rejected}; name that with --engine to see why."

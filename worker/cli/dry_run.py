@@ -6,8 +6,10 @@ from worker.app.local import Result, label_records
 from worker.app.reload import load_model
 from worker.delivery.model import language_code
 from worker.delivery.records import Record, Rejection, Skipped, Ticket
+from worker.files.hints import hint_for_model, hint_for_records
 from worker.kafka.tools.sample import sample_records
 from worker.messages.decode import Decoder
+from worker.models.trained_fields import trained_fields
 from worker.reports.terminal import one_line, progress, review_note
 from worker.settings import Settings
 
@@ -33,6 +35,10 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
     print(f"\n{len(sample.records)} records; nothing was joined, produced or committed.")
     for kind, number in counts.most_common():
         print(f"{number:>8}  {one_line(kind)}")
+    own = trained_fields(settings.model).texts
+    hint = hint_for_records(sample.records, settings.messages, own)
+    if hint := hint or hint_for_model(settings.messages, own):
+        print(f"\n{one_line(hint, 1000)}")
     return 0
 
 

@@ -35,6 +35,7 @@ class EngineClassifier:
             languages=model.languages,
             heads=tuple(head.name for head in further),
             min_confidence=model.min_confidence,
+            text_fields=model.text_fields,
         )
         self.traits = engine.traits
         self.labels: Sequence[str] = model.labels

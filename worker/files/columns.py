@@ -24,8 +24,8 @@ class Columns:
                 self.places.setdefault(name, []).append(column)
         self._keys = {name: [name] for name in self.places}
         for key in dict.fromkeys(wanted):
-            if name := self.named(key):
-                self._keys[name] = [*(k for k in self._keys[name] if k in wanted and k != key), key]
+            if own := self.named(key):
+                self._keys[own] = [*(k for k in self._keys[own] if k in wanted and k != key), key]
         self._joined: set[str] = set()
 
     def named(self, key: str) -> str | None:

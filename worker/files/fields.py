@@ -91,7 +91,7 @@ def find_fields(
 
 
 def fields_in_json(
-    documents: Iterable[Mapping[str, Any]],
+    documents: Iterable[dict[str, Any]],
     settings: MessageSettings,
     trained_on: Sequence[str] = (),
     spoken_for: Iterable[str] = (),

@@ -57,8 +57,9 @@ class Wanted:
 
     def not_found(self, rows: Iterable[Row]) -> FileError:
         # A row may be a ticket, so a cell that could be prose is left out.
-        each = ([c for c in row.cells if names.looks_like_a_name(c)] for row in rows)
-        found = names.listed(max(each, key=len, default=[]))
+        each = [[c for c in row.cells if names.looks_like_a_name(c)] for row in rows]
+        most: list[str] = max(each, key=len, default=[])
+        found = names.listed(most)
         usual = ", or has a usual name for that" if self._instead else ""
         return FileError(
             f"no column is named {self._description}{usual} (columns found: {found}). "

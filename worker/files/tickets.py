@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from worker.files import names
-from worker.files.fields import SAMPLE_SIZE
+from worker.files.fields import DEFAULT_TEXTS, SAMPLE_SIZE
 from worker.files.formats import OpenFile
 from worker.files.json_tickets import JsonTickets
 from worker.files.record import FileError, FileRecord, Row, Table
 from worker.files.table_tickets import TableTickets, wanted_columns
+from worker.messages import presets
 from worker.settings.messages import MessageSettings
 
 # A table's row, with its record unless it is a note; or a JSON file's record, with no row.
@@ -42,6 +43,7 @@ class TicketFile:
         extra_fields: Sequence[str],
         trained_on: Sequence[str],
     ) -> None:
+        trained_on = () if settings.preset else trained_on
         self._given, self._trained_on = settings, trained_on
         self._named = [*settings.copy_field, *dict(settings.only)]
         self._named += filter(None, [settings.deadline_field])
@@ -85,6 +87,15 @@ class TicketFile:
         """Of entries, judging by how far the reading has got. None for a pipe."""
         share = self._file.share_read()
         return max(self._count, SAMPLE_SIZE * (share < 1)) / share if share else None
+
+    def fields_to_remember(self) -> tuple[str, ...]:
+        """The text fields, for a model that is trained on this file. None for the default ones."""
+        if self._given.text_field:
+            return self._given.text_field
+        if self._given.preset:
+            return tuple(path.choices[-1] for path in presets.text_paths(self._given))
+        texts = self.fields.texts
+        return () if set(map(names.loose, texts)) <= set(DEFAULT_TEXTS) else texts
 
     def prepare_for_topic(self) -> None:
         """A worker finds no fields, so rows also get the names that it reads. JSON is kept."""

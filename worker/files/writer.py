@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import orjson
 
@@ -99,7 +99,7 @@ def _write_workbook(file: BinaryIO, path: str, rows: Iterable[Sequence[Cell]]) -
 
     def saved(cell: Cell) -> Any:
         if isinstance(cell, Typed):
-            typed = WriteOnlyCell(sheet, cell.value)
+            typed = WriteOnlyCell(sheet, cast(Any, cell.value))  # its stubs lack dates and times
             typed.number_format = cell.number_format
             return typed
         if not isinstance(cell, str) or not cell:

@@ -45,7 +45,7 @@ class Workbook:
         parts = dict(links.values())
         self.sheets = []
         for sheet in self._each(self._part, "sheet"):
-            kind, part = next(links[v] for k, v in sheet.items() if k.endswith("}id"))
+            kind, part = next(links[str(v)] for k, v in sheet.items() if str(k).endswith("}id"))
             if kind == "worksheet":
                 is_visible = sheet.get("state", "visible") == "visible"
                 self.sheets.append(Sheet(sheet.get("name", ""), is_visible, part))
@@ -99,7 +99,7 @@ class Workbook:
         style = int(cell.get("s", 0))
         shown, is_date = self._formats[style] if style < len(self._formats) else (_GENERAL, False)
         if kind == "d":
-            return _moment(from_ISO8601(saved), shown)
+            return "" if (moment := from_ISO8601(saved)) is None else _moment(moment, shown)
         number = int(saved) if saved.lstrip("-").isdigit() else float(saved)
         if is_date:
             with contextlib.suppress(OverflowError, ValueError):

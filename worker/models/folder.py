@@ -38,6 +38,8 @@ _SINCE_FORMAT_2: dict[str, Any] = {
     "tail_share": 0.0,
     "heads": [],
     "min_confidence": 0.0,
+    "text_fields": [],
+    "label_field": None,
 }
 _OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
@@ -70,6 +72,9 @@ class Manifest:
     languages: tuple[str, ...] = ()  # those that it reads, as ISO 639-1 codes; none if unknown
     heads: tuple[NamedHead, ...] = ()  # those after the first
     min_confidence: float = 0.0  # the first head's labels need review under it
+    # The fields that it was trained on, unless they were the default ones. Not in the digest.
+    text_fields: tuple[str, ...] = ()
+    label_field: str | None = None  # the first head's
 
 
 @dataclass(frozen=True)
@@ -212,6 +217,8 @@ _RULES: dict[str, Callable[[Any], bool]] = {
         all(map(_is_named_head, value)) and len({head["name"] for head in value}) == len(value)
     ),
     "min_confidence": lambda value: type(value) in (int, float) and 0 <= value <= 1,
+    "text_fields": lambda value: value == [] or _is_list_of(value, _RULES["name"]),
+    "label_field": lambda value: value is None or _RULES["name"](value),
 }
 
 
@@ -227,7 +234,7 @@ def _manifest(document: dict[str, Any]) -> Manifest:
             raise ValueError(f"`{key}` in {MANIFEST_FILE} has a wrong value")
     values = {f.name: document[f.name] for f in dataclasses.fields(Manifest) if f.name in document}
     values |= {"labels": tuple(document["labels"]), "cleaning": Cleaning(**document["cleaning"])}
-    values["languages"] = tuple(document["languages"])
+    values |= {key: tuple(document[key]) for key in ("languages", "text_fields")}
     heads = document["heads"]
     values["heads"] = tuple(NamedHead(**h | {"labels": tuple(h["labels"])}) for h in heads)
     return Manifest(**values)

@@ -37,6 +37,7 @@ class Model:
     delta: Delta = dataclasses.field(default_factory=dict)
     languages: tuple[str, ...] = ()  # those that it reads; none if it does not say
     min_confidence: float = 0.0
+    text_fields: tuple[str, ...] = ()  # that it was trained on
 
     @property
     def output_size(self) -> int:
@@ -130,6 +131,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
         delta=folder.delta,
         min_confidence=manifest.min_confidence,
         languages=manifest.languages,
+        text_fields=manifest.text_fields,
     )
 
 

@@ -1,4 +1,4 @@
-"""`doctor`'s checks of a cluster. They read no ticket, join no group and write no record."""
+"""`doctor`'s checks of a cluster. They show no ticket, join no group and write no record."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from worker.errors import StopError
 from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, failure
 from worker.kafka.client.config import client_config
 from worker.kafka.tools.group import Group, workers
+from worker.kafka.tools.record_check import check_records
 from worker.settings import Settings
 
 # About what our own headers add to a dead letter.
@@ -63,6 +64,8 @@ class _Checkup:
         yield from self._partitions_against_replicas()
         yield from attempt("copies", self._copies)
         yield from self._sizes()
+        if all(topic in self._partitions for topic in self._settings.input_topics):
+            yield Finding("records", *check_records(self._settings))
 
     def _connection(self) -> Finding:
         cluster = self._cluster
