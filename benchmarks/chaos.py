@@ -68,7 +68,6 @@ class Group:
         self._flags = [
             *("--guarantee", guarantee, "--max-batch-size", batch_size),
             *("--max-batch-tokens", 64 * batch_size),
-            # After faults in quick succession, a worker runs this many tickets one at a time.
             *("--max-in-flight", 2 * batch_size),
             *("-X", f"session.timeout.ms={_SESSION_S * 1000}"),
             # Fewer and larger requests, since the brokers share their cores with the workers.

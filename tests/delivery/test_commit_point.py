@@ -4,21 +4,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.delivery.commit_point import SPAN, CommitPoint, Origin, Suspect
+from worker.delivery.commit_point import SPAN, CommitPoint, Group, Origin, Suspect
 from worker.errors import StopError
 
 
 @given(st.integers(0, 2**62), st.frozensets(st.integers(0, SPAN - 1)), st.integers(0, 9))
 def test_a_commit_point_survives_its_commit(offset, done, starts):
     suspect = Suspect(offset, starts) if starts else None
-    commit_point = CommitPoint(offset, frozenset(offset + n for n in done), starts, suspect)
+    group = Group(offset + starts, starts) if starts % 2 else None
+    done = frozenset(offset + n for n in done)
+    commit_point = CommitPoint(offset, done, starts, suspect, group=group)
     assert CommitPoint.from_commit(offset, commit_point.metadata()) == commit_point
 
 
 def test_the_worst_case_fits_in_a_commit():
     done = frozenset(2**62 + n for n in random.Random(0).sample(range(SPAN), SPAN // 2))
     origin = Origin("c" * 255, "t" * 22, 100_000)
-    metadata = CommitPoint(2**62, done, 99, Suspect(2**62, 2), origin).metadata()
+    suspect, group = Suspect(2**62, 2), Group(2**62, 256)
+    metadata = CommitPoint(2**62, done, 99, suspect, origin, group=group).metadata()
     assert len(metadata.encode()) <= 4095
     assert "\0" not in metadata
 

@@ -23,6 +23,13 @@ class Suspect(NamedTuple):
     tries: int
 
 
+class Group(NamedTuple):
+    """The only tickets of their partition that are running."""
+
+    last_offset: int
+    size: int
+
+
 class Origin(NamedTuple):
     """The topic that an offset belongs to. Commits from the first release say nothing of it."""
 
@@ -39,6 +46,7 @@ class CommitPoint:
     suspect: Suspect | None = None
     # The same throughout an assignment, so it never calls for a commit.
     origin: Origin = field(default=Origin(), compare=False)
+    group: Group | None = field(default=None, kw_only=True)
     # The highest of the records read. Kafka has a field for it, so it is not in the metadata.
     leader_epoch: int = field(default=NO_EPOCH, compare=False, kw_only=True)
 
@@ -54,6 +62,8 @@ class CommitPoint:
             stored["starts"] = self.restart_count
         if self.suspect:
             stored["suspect"] = list(self.suspect)
+        if self.group:
+            stored["group"] = list(self.group)
         stored |= {key: value for key, value in self.origin._asdict().items() if value is not None}
         return orjson.dumps(stored).decode()
 
@@ -81,9 +91,10 @@ class CommitPoint:
                 if byte >> bit & 1
             )
             suspect = Suspect(*map(int, stored["suspect"])) if "suspect" in stored else None
+            group = Group(*map(int, stored["group"])) if "group" in stored else None
             count = int(stored["first_partitions"]) if "first_partitions" in stored else None
             origin = Origin(stored.get("cluster_id"), stored.get("topic_id"), count)
-            return cls(offset, done, int(stored.get("starts", 0)), suspect, origin)
+            return cls(offset, done, int(stored.get("starts", 0)), suspect, origin, group=group)
         except (ValueError, TypeError, zlib.error):
             raise StopError(
                 f"The metadata committed with offset {offset} is damaged. Reset the group to its "

@@ -220,4 +220,5 @@ class Coordinator:
             return
         if isinstance(job.unlabelled, Rejection):
             self._dead_letter_limit.count_dead_letter()
+        self._quarantine.resolved(job)
         self.partitions.resolve(job)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
-from worker.delivery.commit_point import NO_EPOCH, SPAN, CommitPoint, Suspect
+from worker.delivery.commit_point import NO_EPOCH, SPAN, CommitPoint, Group, Suspect
 from worker.delivery.id_order import IdOrder
 from worker.delivery.job import Job, one_by_one
 from worker.delivery.records import Records
@@ -49,6 +49,7 @@ class Ledger:
         self.open_count = self.sent_count = self.held_bytes = 0
         self.restart_count = start.restart_count
         self.suspect: Suspect | None = start.suspect
+        self.group: Group | None = start.group
         self.progress_offset: int | None = None  # a commit past it clears the restart count
         self._ranges: deque[OffsetRange] = deque()  # from the first that is not done
         self._open_ranges: deque[OffsetRange] = deque()  # from the first with an open record
@@ -128,6 +129,7 @@ class Ledger:
             frozenset(filter(listable.__contains__, done)),
             0 if progressed else self.restart_count,
             self.suspect if self.suspect and self.suspect.offset >= offset else None,
+            group=self.group if self.group and self.group.last_offset >= offset else None,
             leader_epoch=self.leader_epoch,
         )
 

@@ -59,7 +59,7 @@ class Observer:
         metrics.useful_tokens.inc(batch.useful_tokens)
         metrics.processed_tokens.inc(batch.processed_tokens(pads))
         if batch.reason == "quarantine":
-            self.warn("quarantine", "Earlier workers died here, so tickets run one at a time")
+            self.warn("quarantine", "Earlier workers died here, so tickets run in small groups")
         if batch.reason != "retry":
             waits_s: defaultdict[str, list[float]] = defaultdict(list)
             for job in batch.jobs:
