@@ -53,6 +53,19 @@ def test_an_alias_overrides_the_callers_default():
     assert "queue.buffering.max.ms" not in found
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("session.timeout.ms=9000", 60_000),
+        ("session.timeout.ms=90000", 90_000),
+        ("max.poll.interval.ms=50000", "50000"),
+    ],
+)
+def test_the_default_poll_interval_is_never_under_the_session_timeout(given, expected):
+    found = config("consumer", given, defaults={"max.poll.interval.ms": 60_000})
+    assert found["max.poll.interval.ms"] == expected
+
+
 def test_admin_signs_in_as_the_consumer_unless_told_otherwise():
     given = ("security.protocol=SASL_SSL", "sasl.mechanism=PLAIN", "sasl.password=some-password")
     assert config("admin", *given, "consumer.sasl.username=r")["sasl.username"] == "r"

@@ -1,9 +1,39 @@
-"""A consumer that lost its session in silence, as one did in a long chaos run."""
+"""Consumers that librdkafka leaves unable to join their group again."""
+
+import time
 
 import pytest
 from confluent_kafka import Consumer
+from confluent_kafka.admin import AdminClient, NewPartitions
 
 from tests.support.rig import GUARANTEES, tickets, wait_until
+from worker.kafka.commit.committer import Committer
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+def test_a_partition_added_during_a_handover_blocks_no_later_rebalance(
+    brokers, make_rig, monkeypatch, guarantee
+):
+    rig, admin = make_rig(brokers, partitions=2), AdminClient({"bootstrap.servers": brokers})
+    settle = Committer.settle_revoked
+
+    def settle_slowly(*arguments):
+        monkeypatch.undo()
+        admin.create_partitions([NewPartitions(rig.topic, 3)])[rig.topic].result(60)
+        time.sleep(1)
+        return settle(*arguments)
+
+    monkeypatch.setattr(Committer, "settle_revoked", settle_slowly)
+    properties = ["topic.metadata.refresh.interval.ms=200", "heartbeat.interval.ms=100"]
+    properties.append("max.poll.interval.ms=300000")  # so that a blocked rebalance fails the test
+    workers = []
+    for _ in range(3):
+        workers.append(rig.start(guarantee=guarantee, kafka_property=properties))
+        workers[-1].wait_for("assigned_partitions")
+    rig.send(tickets(30))
+    wait_until(lambda: rig.lag() == 0)
+    rig.assert_labelled_once(tickets(30))
+    assert [worker.total("assigned_partitions") for worker in workers] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("guarantee", GUARANTEES)

@@ -77,6 +77,7 @@ _CLASSIC_PROTOCOL_ONLY = (
     "partition.assignment.strategy",
     "group.protocol.type",
 )
+_MAX_POLL = "max.poll.interval.ms"  # librdkafka refuses one under the session timeout
 _SECURITY_PREFIXES = ("security.", "sasl.", "ssl.", "https.", "enable.ssl.", "enable.sasl.")
 _SPELLINGS = {"t": "true", "1": "true", "f": "false", "0": "false"}
 
@@ -118,6 +119,9 @@ def client_config(
             raise UsageError(f"{given.origin} is refused: this command needs {name}={fixed[name]}.")
         config[name] = given.value
     config |= {"bootstrap.servers": brokers, **fixed}
+    session_ms = str(config.get("session.timeout.ms")).strip()
+    if _MAX_POLL in config and _MAX_POLL not in chosen and session_ms.isdecimal():
+        config[_MAX_POLL] = max(config[_MAX_POLL], int(session_ms))
     if kind == "consumer" and "fetch.max.bytes" in config:
         # It limits no record that a consumer reads, but librdkafka refuses one above a fetch's.
         config["message.max.bytes"] = 1000

@@ -65,6 +65,7 @@ class Committer(ABC):
         # For calls that have no timeout, or that the loop should not wait for.
         self._thread = Threads("commit", mailbox)
         self._due_s = self._not_before_s = 0.0
+        self._revoked_in: dict[str, bytes] = {}  # by topic, the membership at a revoke's start
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
         return {"error_cb": self.on_client_error}
@@ -83,12 +84,16 @@ class Committer(ABC):
 
     def settle_revoked(self, topic: str, ledgers: Collection[Ledger], wait_s: float) -> bool:
         """Inside a rebalance callback: commit all that was sent. Whether that worked in time."""
+        self._revoked_in = {topic: self.consumers[topic].consumer_group_metadata()}
 
         def turn() -> None:
             if self._commit_is_due(hurry=True):
                 self._commit_during_revoke(topic)
 
-        return self._settle([topic], ledgers, wait_s, turn)
+        try:
+            return self._settle([topic], ledgers, wait_s, turn)
+        finally:
+            self._revoked_in = {}
 
     def settle_all(self, wait_s: float, poll: Callable[[], None]) -> bool:
         """The last commit. `poll` keeps a rebalance moving, which a commit may be queued behind."""
@@ -146,13 +151,21 @@ class Committer(ABC):
     ) -> bool:
         deadline = time.monotonic() + wait_s
         while (ledgers and self._committing(topics)) or not self._partitions.settled(ledgers):
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or self._group_moved_on():
                 self._metrics.handover_failures.inc()
                 return False
             turn()
             self._mailbox.handle(0.002)
             ledgers = [ledger for ledger in ledgers if not self._of_deleted_topic(ledger)]
         return True
+
+    def _group_moved_on(self) -> bool:
+        """librdkafka may join again during a revoke. The partitions then have their next owner,
+        and Kafka would still take a commit for them, since it checks only the generation."""
+        return any(
+            self.consumers[topic].consumer_group_metadata() != membership
+            for topic, membership in self._revoked_in.items()
+        )
 
     def _of_deleted_topic(self, ledger: Ledger) -> bool:
         return self.identities[ledger.topic].differs_from(ledger.inherited.origin)

@@ -149,6 +149,7 @@ class ExactlyOnce(Committer):
     def _commit(self) -> None:
         # Taken with the commit points, so that it vouches for the ownership that they reflect.
         latest = {topic: c.consumer_group_metadata() for topic, c in self.consumers.items()}
+        latest |= self._revoked_in  # see `_group_moved_on`
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
         commit = self._partitions.transaction(memberships)
         digest = self._coordinator.model.identity.digest

@@ -37,6 +37,8 @@ _DEFAULTS = {
     "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 20_000,
     "heartbeat.interval.ms": 1000,
+    # Also how long a rebalance waits for a member that does not join. The loop always polls.
+    "max.poll.interval.ms": 60_000,
     "queued.max.messages.kbytes": 8192,
     "queued.min.messages": 10_000,
     "fetch.queue.backoff.ms": 20,
@@ -147,9 +149,20 @@ class KafkaSource:
         self._consumer.subscribe(
             [self.topic],
             on_assign=heeded(member.on_assign),
-            on_revoke=heeded(member.on_revoke),
+            on_revoke=heeded(self._on_revoke),
             on_lost=heeded(member.on_lost),
         )
+
+    def _on_revoke(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        """If the topic's metadata changes before the unassign, librdkafka 2.16 joins at once, and
+        from then on takes a rebalance to be in progress and ignores every later one.
+
+        Under the classic protocol no other member gets the partitions until `on_assign` has run
+        too, so the unassign need not wait for the last commit. Under KIP-848 it must.
+        """
+        if "partition.assignment.strategy" in self._properties and self._membership.ledgers:
+            consumer.incremental_unassign(places)
+        self._membership.on_revoke(consumer, places)
 
     def _replace_consumer(self) -> None:
         """librdkafka keeps the old topic's leader epochs, and every fetch with them is refused."""
@@ -159,7 +172,7 @@ class KafkaSource:
         self._join()
 
     def _watch_membership(self) -> None:
-        """librdkafka 2.16 can end a session and then neither report the loss nor join again."""
+        """One that ignores rebalances (see `_on_revoke`) does not report its session's end."""
         outside = self._membership.ledgers and not self._consumer.memberid()
         self._non_member_checks = self._non_member_checks + 1 if outside else 0
         if self._non_member_checks >= _CHECKS_AS_NON_MEMBER:
