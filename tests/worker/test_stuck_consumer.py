@@ -6,7 +6,8 @@ import pytest
 from confluent_kafka import Consumer
 from confluent_kafka.admin import AdminClient, NewPartitions
 
-from tests.support.rig import GUARANTEES, tickets, wait_until
+from tests.support.fake_model import FakeModel
+from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
 from worker.kafka.commit.committer import Committer
 
 
@@ -36,8 +37,9 @@ def test_a_partition_added_during_a_handover_blocks_no_later_rebalance(
     assert [worker.total("assigned_partitions") for worker in workers] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("guarantee", GUARANTEES)
-def test_a_consumer_that_does_not_rejoin_is_replaced(rig, monkeypatch, guarantee):
+@pytest.fixture
+def made(monkeypatch):
+    """The workers' consumers. One whose `stuck` is set acts as if its session had ended."""
     made = []
 
     class Sticking(Consumer):
@@ -58,6 +60,11 @@ def test_a_consumer_that_does_not_rejoin_is_replaced(rig, monkeypatch, guarantee
 
     monkeypatch.setattr("worker.kafka.consume.source.Consumer", Sticking)
     monkeypatch.setattr("worker.kafka.consume.source._CHECKS_AS_NON_MEMBER", 2)
+    return made
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+def test_a_consumer_that_does_not_rejoin_is_replaced(rig, made, guarantee):
     rig.send(tickets(20))
     worker = rig.start(guarantee=guarantee)
     wait_until(lambda: rig.lag() == 0)
@@ -67,3 +74,15 @@ def test_a_consumer_that_does_not_rejoin_is_replaced(rig, monkeypatch, guarantee
     worker.stop()
     assert (len(made), worker.total("rebalances_total", kind="lost")) == (2, 1)
     rig.assert_labelled_once(tickets(40))
+
+
+def test_a_backfill_ends_with_the_consumer_that_replaced_its_first(rig, made):
+    records, model = [ticket("held", "GATE"), *tickets(5)], FakeModel()
+    rig.send(records)
+    worker = rig.start(model, until="end", guarantee="exactly-once")
+    assert model.at_gate.wait(60)
+    made[0].stuck = True
+    wait_until(lambda: len(made) == 2)
+    model.gate.set()
+    assert worker.ended() is None
+    rig.assert_labelled_once(records)

@@ -11,10 +11,7 @@ _ASK_EVERY_S = 0.5
 
 
 class Backfill:
-    def __init__(
-        self, consumer: Consumer, topic: str, partitions: list[int], until: str | int
-    ) -> None:
-        self._consumer = consumer
+    def __init__(self, topic: str, partitions: list[int], until: str | int) -> None:
         self._topic = topic
         self._partitions = partitions
         self._until = until
@@ -22,13 +19,13 @@ class Backfill:
         self._ask_at_s = 0.0
         self._finished = False
 
-    def may_read(self) -> bool:
+    def may_read(self, consumer: Consumer) -> bool:
         """Fixes the ends, as soon as their time has come and the broker answers."""
         in_future = isinstance(self._until, int) and self._until > time.time() * 1000
         if self._ends is None and not in_future:
             try:
                 self._ends = positions.offsets_at(
-                    self._consumer, self._topic, self._partitions, self._until
+                    consumer, self._topic, self._partitions, self._until
                 )
             except KafkaException:
                 return False
@@ -37,12 +34,12 @@ class Backfill:
     def end_of(self, partition: int) -> float:
         return math.inf if self._ends is None else self._ends.get(partition, 0)
 
-    def finished(self) -> bool:
+    def finished(self, consumer: Consumer) -> bool:
         """The whole group must be there: one that left early could strand another's partitions."""
         if self._ends is not None and not self._finished and time.monotonic() >= self._ask_at_s:
             self._ask_at_s = time.monotonic() + _ASK_EVERY_S
             try:
-                reached = positions.committed(self._consumer, self._topic, self._partitions)
+                reached = positions.committed(consumer, self._topic, self._partitions)
             except KafkaException:
                 return False
             self._finished = all(

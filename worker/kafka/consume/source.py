@@ -78,14 +78,14 @@ class KafkaSource:
         until = settings.run.until
         self._backfill = None
         if until is not None:
-            self._backfill = Backfill(self._consumer, topic, cluster.partitions(topic), until)
-            self._backfill.may_read()
+            self._backfill = Backfill(topic, cluster.partitions(topic), until)
+            self._backfill.may_read(self._consumer)
 
     def read(self, limit: int, wait_s: float) -> list[Job]:
         if self._membership.topic_is_new:
             self._replace_consumer()
         now = time.monotonic()
-        if self._backfill and not self._backfill.may_read():
+        if self._backfill and not self._backfill.may_read(self._consumer):
             limit = 0
         if now >= self._watch_at_s:
             self._watch_at_s = now + _WATCH_EVERY_S
@@ -122,7 +122,7 @@ class KafkaSource:
         ledgers = self._membership.ledgers.values()
         if not self._backfill or not all(self._at_end(a) and not a.open_count for a in ledgers):
             return False
-        return self._backfill.finished()
+        return self._backfill.finished(self._consumer)
 
     def poll_without_reading(self) -> None:
         """For the last commit: serves callbacks. No `read` may follow, as records are dropped."""
