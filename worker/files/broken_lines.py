@@ -33,18 +33,20 @@ class LineMender:
                 cells = self._joined(cells, pieces[-1], row)
                 pieces.append(row)
             else:
-                yield from self._settled(pieces, cells)
+                is_last = len(pieces) > 1 and is_small_print(row.cells[0])
+                yield from (self._above_footer if is_last else self._settled)(pieces, cells)
                 pieces, cells = [row], row.cells
-        # At the end, what stands apart from a whole row is a footer.
-        if pieces and len(pieces[0].cells) == self._width:
-            count = sum(row.number - n == pieces[0].number for n, row in enumerate(pieces))
-            cells = pieces[0].cells
-            for before, row in pairwise(pieces[:count]):
-                cells = self._joined(cells, before, row)
-            yield from self._settled(pieces[:count], cells)
-            yield from pieces[count:]
-        else:
-            yield from self._settled(pieces, cells)
+        yield from self._above_footer(pieces, cells)
+
+    def _above_footer(self, pieces: list[Row], cells: list[str]) -> list[Row]:
+        """There, what stands apart from a whole row belongs to the footer."""
+        if not pieces or len(pieces[0].cells) != self._width:
+            return self._settled(pieces, cells)
+        count = sum(row.number - n == pieces[0].number for n, row in enumerate(pieces))
+        cells = pieces[0].cells
+        for before, row in pairwise(pieces[:count]):
+            cells = self._joined(cells, before, row)
+        return [*self._settled(pieces[:count], cells), *pieces[count:]]
 
     def _continues(self, cells: list[str], pieces: list[Row], row: Row) -> bool:
         if len(cells) >= self._width and self._has_id(row.cells):

@@ -30,8 +30,8 @@ def hint_for_records(
         fields = replace(fields, other_ids=())
     if fields.applied_to(settings) == settings:
         return fields.doubts()
-    said = f"These settings miss fields that the records have. Try {fields.flags()}"
-    return f"{said}. {fields.doubts()}".strip()
+    said = f"These settings miss fields that the records have. Try `{fields.flags()}`."
+    return f"{said} {fields.doubts()}".strip()
 
 
 def hint_for_model(settings: MessageSettings, trained_on: Sequence[str]) -> str:
@@ -46,7 +46,7 @@ def hint_for_model(settings: MessageSettings, trained_on: Sequence[str]) -> str:
     return (
         f"The model was trained on {names.listed(trained_on)}, and the worker reads "
         f"{names.listed(path.choices[-1] for path in paths)}. Unless those hold the same text, "
-        f"set {flags}"
+        f"set `{flags}`."
     )
 
 

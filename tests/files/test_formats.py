@@ -1,20 +1,18 @@
 import csv
 import gzip
-import io
 import json
 import os
 import subprocess
 import sys
 
-import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.files.helpers import table, workbook
 from worker.delivery.records import Ticket
 from worker.errors import StopError, UsageError
 from worker.files import exported, jsontext, read_records
-from worker.messages.decode import Decoder
 from worker.settings.messages import MessageSettings
 
 HEADER = ["id", "subject", "text"]
@@ -22,34 +20,6 @@ ROWS = [["007", "Café – €5", 'He said "no"; twice,\nthen left'], ["8", "", 
 OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 TICKETS = [Ticket("007", 'Café – €5\nHe said "no"; twice,\nthen left'), Ticket("8", "[a] {b} \\")]
 LINES = "".join(json.dumps(item, ensure_ascii=False) + "\n" for item in OBJECTS)
-
-
-def table(rows=(HEADER, *ROWS), **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def workbook(*sheets):
-    book, saved = openpyxl.Workbook(), io.BytesIO()
-    for rows in sheets:
-        sheet = book.create_sheet()
-        for row in rows:
-            sheet.append(row)
-    book.save(saved)
-    return saved.getvalue()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="tickets", **options):
-        path, settings = tmp_path / name, MessageSettings(**options)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        tickets = read_records(str(path), settings)
-        decode = Decoder(tickets.settings).decode
-        return [decode(r.key, r.value, r.row_id) for r in tickets]
-
-    return read
 
 
 SAVED = {
@@ -62,10 +32,10 @@ SAVED = {
     "indented.json": json.dumps(OBJECTS, indent=2).encode("utf-16"),
     "pages.json": "\n".join(json.dumps([item]) for item in OBJECTS),
     "jq.json": "\n".join(json.dumps(item, indent=2) for item in OBJECTS),
-    "plain.csv": table(),
-    "excel.csv": "\ufeff" + table(quoting=csv.QUOTE_ALL),
-    "german.csv": ("sep=;\r\n" + table(delimiter=";")).encode("cp1252"),
-    "unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "plain.csv": table([HEADER, *ROWS]),
+    "excel.csv": "\ufeff" + table([HEADER, *ROWS], quoting=csv.QUOTE_ALL),
+    "german.csv": ("sep=;\r\n" + table([HEADER, *ROWS], delimiter=";")).encode("cp1252"),
+    "unicode.txt": table([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
     "titled.csv": table([["[Export] March"], [], [" ID", "Subject ", "TEXT"], *ROWS, ["", "", ""]]),
     "joined.csv": table([HEADER, ROWS[0], [], HEADER, ROWS[1]]),
     "broken-header.csv": table([[*HEADER, "Two\nlines"], *ROWS]),
@@ -213,7 +183,7 @@ def test_a_missing_text_column_lists_the_header_and_no_ticket(read):
 
 def test_a_named_column_that_is_absent_is_warned_of(read, caplog):
     assert read("id,text\n1,Hi\n", text_field=("Text",), copy_field=("id",))
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     read("id,text\n1,Hi\n", text_field=("text", "Descripton"), only=(("Stauts", "open"),))
     assert "named Descripton" in caplog.text and "named Stauts" in caplog.text
 

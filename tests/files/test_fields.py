@@ -1,0 +1,117 @@
+"""Finding the ID and the text with no flags."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.files.helpers import table
+from tests.support.kafka import make_topics, produce
+from tests.support.operations import flags
+from worker.delivery.records import Ticket
+from worker.files.fields import SAMPLE_SIZE
+from worker.files.hints import hint_for_model
+from worker.settings.messages import MessageSettings
+
+BODY = "I was charged twice for my March invoice"
+EXPORT = f"Ticket ID,Subject,Description\n48211,Question,{BODY}\n"
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ("Ticket ID", "Subject", "Description"),
+        ("Case Number", "Case Title", "Body"),
+        ("number", "short_description", "description"),
+        ("Issue key", "Summary", "Description"),
+        ("Record ID", "Ticket name", "Ticket description"),
+        ("ticketId", "title", "message"),
+        ("Ticket #", "Email subject", "Details"),
+        ("Ticketnummer", "Betreff", "Nachricht"),
+        ("チケット番号", "件名", "本文"),
+    ],
+    ids=lambda header: header[0],
+)
+def test_usual_names_are_found_in_tables_and_in_json(read, header):
+    names, cells = ["Customer ID", *reversed(header)], ["9", BODY, "Question", "C-7"]
+    expected = [Ticket("C-7", f"Question\n{BODY}")]
+    assert read(table([names, cells])) == expected
+    assert read(json.dumps(dict(zip(names, cells, strict=True)))) == expected
+
+
+def test_one_line_says_what_was_read(run, save):
+    out, err = run("classify", save(EXPORT))
+    assert json.loads(out)["id"] == "48211"
+    [line] = err.splitlines()
+    assert "from 'Subject', 'Description', IDs from 'Ticket ID'" in line
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (f"id,Description,Message\n1,Hi,{BODY}", "Not read: 'Message'"),
+        (f"id,Subject,What happened\n1,Hi,{BODY}", "Not read: 'What happened'"),
+        (json.dumps({"id": 1, "text": "Hi", "description": BODY}), "Not read: 'description'"),
+        ("Ticket ID,Case Number,text\n1,2,Hi", "The ID could be 'Ticket ID'"),
+        ("Order ID,text\nA-1,Hi", "IDs from row numbers. The ID could be 'Order ID'"),
+    ],
+)
+def test_a_doubt_is_a_warning_that_quotes_no_ticket(read, caplog, content, warning):
+    read(content)
+    assert warning in caplog.text and BODY not in caplog.text
+
+
+def test_flags_come_first_then_the_models_fields_then_usual_names(read):
+    content = "id,Subject,Description,Remarks\n1,s,d,r\n"
+    assert read(content, trained_on=("remarks",), text_field=("Subject",))[0].text == "s"
+    assert read(content, trained_on=("Subject", "remarks"))[0].text == "s\nr"
+    assert read(content, trained_on=("Absent",))[0].text == "s\nd"
+    assert read('{"text":"t","a":{"b":"own"}}', trained_on=("a.b",))[0].text == "own"
+
+
+@pytest.mark.parametrize("without", [1, SAMPLE_SIZE + 1])
+@pytest.mark.parametrize(
+    ("header", "blank", "last"),
+    [("Ticket ID,text\n", ",a\n", "2,b"), ("", '{"text":"a"}\n', '{"id":1,"text":"b"}')],
+    ids=["csv", "json"],
+)
+def test_a_row_number_never_stands_in_where_any_row_has_an_id(read, header, blank, last, without):
+    *refused, ticket = read(header + blank * without + last)
+    assert {refusal.reason for refusal in refused} == {"missing_id"} and ticket.text == "b"
+
+
+def test_an_exported_dead_letter_is_not_numbered(read):
+    [refused] = read(json.dumps({"dead_letter_export": 1, "value": '{"text":"a"}'}))
+    assert refused.reason == "missing_id"
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "options", "is_warned"),
+    [
+        ((), {"text_field": ("body",)}, False),
+        (("Subject", "Description"), {}, True),
+        (("Subject", "Description"), {"preset": "zendesk"}, False),
+        (("Description",), {"text_field": ("ticket.description",)}, False),
+        (("Description",), {"text_field": ("description", "notes")}, True),
+    ],
+)
+def test_a_models_fields_are_compared_by_their_last_names(trained_on, options, is_warned):
+    assert bool(hint_for_model(MessageSettings(**options), trained_on)) == is_warned
+
+
+def test_the_worker_warns_when_its_model_had_other_fields(rig, model, caplog):
+    model.identity = replace(model.identity, text_fields=("Description",))
+    rig.drain(model)
+    assert "trained on 'Description', and the worker reads 'subject', 'text'" in caplog.text
+
+
+def test_doctor_and_a_dry_run_give_a_topic_the_same_hint(brokers, run):
+    kafka = make_topics(brokers)
+    ticket = {"Ticket ID": 1, "subject": "Question", "description": BODY}
+    produce(brokers, kafka.input_topic[0], [{"key": b"1", "value": json.dumps(ticket).encode()}])
+    hint = "--id-field 'Ticket ID' --text-field subject --text-field description"
+    for command in (["doctor", "--skip-model"], ["run", "--dry-run=5"]):
+        out = run(*command, *flags(kafka)).out
+        assert hint in out and BODY not in out
+    named = ["--id-field=Ticket ID", "--text-field=subject", "--text-field=description"]
+    assert "ok   records" in run("doctor", "--skip-model", *flags(kafka), *named).out
