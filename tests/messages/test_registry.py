@@ -145,7 +145,7 @@ def test_logical_types(registry):
 def test_what_can_never_be_read_is_a_dead_letter(registry, value, reason):
     reader = decoder(registry)
     assert [reader.decode(None, value).reason for _ in range(3)] == [reason] * 3
-    assert registry.requests <= 1
+    assert registry.requests <= 2  # one for the kind of schema, and one for Protobuf's descriptor
 
 
 def test_a_recursive_schema_within_the_limit(registry):

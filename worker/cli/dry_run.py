@@ -44,7 +44,7 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
 
 def _previews(records: list[Record], settings: Settings) -> list[Preview]:
     decoder = Decoder(settings.messages, settings.model.cleaning())
-    decoded = [decoder.decode(record.key, record.value) for record in records]
+    decoded = [decoder.decode(r.key, r.value, None, r.headers, r.topic) for r in records]
     if not any(isinstance(content, Ticket) for content in decoded):
         # With a wrong --text-field, the answer need not wait for a model.
         return list(zip(records, map(Result, decoded), strict=True))

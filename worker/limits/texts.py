@@ -47,7 +47,7 @@ def sample_texts(path: str | None, settings: MessageSettings, cleaning: Cleaning
         path, settings = str(SAMPLE_TICKETS), MessageSettings()
     tickets = read_records(path, settings)
     decoder, rows = Decoder(tickets.settings, cleaning), itertools.islice(tickets, MAX_SAMPLE)
-    decoded = [decoder.decode(row.key, row.value, str(row.line)) for row in rows]
+    decoded = [decoder.decode(row.key, row.value, str(row.line), row.headers) for row in rows]
     if texts := [content.text for content in decoded if isinstance(content, Ticket)]:
         return texts
     why = next((content.detail for content in decoded if isinstance(content, Rejection)), "")

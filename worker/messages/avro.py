@@ -4,22 +4,25 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
+from uuid import UUID
 
 import fastavro
 from fastavro import _read_py
 
+from worker.messages.avro_types import for_reading
 from worker.messages.jsonvalue import too_deep
 from worker.messages.refusal import RefusalError
 
 
 class AvroReader:
-    def __init__(self, schema_id: int, definitions: Sequence[str]) -> None:
+    def __init__(self, schema_id: int | UUID, definitions: Sequence[str]) -> None:
         """`definitions` are the schemas that this one refers to, and then itself."""
         self._schema_id = schema_id
         self._named: dict[str, Any] = {}
         try:
             for definition in definitions:
-                self._schema = fastavro.parse_schema(json.loads(definition), self._named)
+                schema = for_reading(json.loads(definition))
+                self._schema = fastavro.parse_schema(schema, self._named)
         except Exception as error:
             raise self._unsupported(f"is not valid Avro ({type(error).__name__})") from None
         types = [
@@ -67,8 +70,8 @@ class AvroReader:
 
     def _mismatch(self, stream: io.BytesIO) -> RefusalError:
         detail = (
-            f"The value does not fit Avro schema {self._schema_id} near byte {stream.tell() + 5}; "
-            "check that the producer uses the same registry."
+            f"The value does not fit Avro schema {self._schema_id} near byte {stream.tell()} of "
+            "its body; check that the producer uses the same registry."
         )
         return RefusalError("invalid_avro", detail)
 

@@ -1,46 +1,77 @@
 """Debezium's change events."""
 
-from typing import Any, Literal, NamedTuple
+import functools
+import logging
+from typing import Any
 
 from worker.messages import jsonvalue
+from worker.messages.envelopes import Event
+from worker.messages.scalars import without_bson_type
+from worker.settings.messages import MessageSettings
 
 # Stands for a long Postgres column that an update did not touch.
 UNAVAILABLE = "__debezium_unavailable_value"
+# What a delete holds for a NOT NULL column outside the replica identity. AA== is a decimal zero.
+FILLERS = (0, "", "AA==", "00000000-0000-0000-0000-000000000000", UNAVAILABLE)
 _NOT_ABOUT_A_ROW = ("t", "m")  # a truncated table, and a logical-decoding message
+_CLOUD_EVENTS_PREFIX = "iodebezium"
+
+_log = logging.getLogger(__name__)
 
 
-class Change(NamedTuple):
-    kind: Literal["write", "delete", "other"]
-    fields: dict[str, Any]  # the row's columns, over the fields of the envelope
-
-
-def read_change(document: dict[str, Any], max_depth: int) -> Change:
-    envelope = without_schema(document)
+def read_change(event: Event, settings: MessageSettings) -> Event:
+    """Its content is the row's columns, over the fields of the envelope."""
+    envelope = _with_attributes(event)
     operation = envelope.get("op")
     if operation in _NOT_ABOUT_A_ROW:
-        return Change("other", envelope)
-    # `__deleted` marks a delete in a row that ExtractNewRecordState has unwrapped.
-    deleted = operation == "d" or envelope.get("__deleted") in ("true", True)
-    row = envelope.get("before" if deleted else "after")
+        return event.of_kind("other")
+    # These two mark a delete in a row that ExtractNewRecordState has unwrapped.
+    is_marked = envelope.get("__deleted") in ("true", True) or envelope.get("__op") == "d"
+    is_deleted = operation == "d" or is_marked
+    row = envelope.get("before" if is_deleted else "after")
     if isinstance(row, str):  # the MongoDB connector's
-        row = jsonvalue.parse(row.encode(errors="replace"), max_depth, exact=True)
-    fields = {**envelope, **row} if isinstance(row, dict) else dict(envelope)
+        row = jsonvalue.parse(row.encode(errors="replace"), settings.max_depth, exact=True)
+    content = envelope | row if isinstance(row, dict) else envelope
+    if not settings.id_field and _has_two_ids(content):
+        _warn_of_two_ids()
+    fields = event.fields | content
     if isinstance(source := envelope.get("source"), dict) and fields["source"] is not source:
         fields = {f"source.{name}": value for name, value in source.items()} | fields
-    if envelope is not document:
-        fields.setdefault("payload", envelope)
-    return Change("delete" if deleted else "write", fields)
-
-
-def without_schema(document: dict[str, Any]) -> dict[str, Any]:
-    """What Kafka Connect's JSON converter put under `payload`, when it writes schemas."""
-    payload = document.get("payload")
-    if isinstance(payload, dict) and document.keys() <= {"schema", "payload"}:
-        return payload
-    return document
+    return Event("delete" if is_deleted else "write", content, fields)
 
 
 def is_envelope_path(written: str) -> bool:
     """Whether a delete has this field. Of the row, it may hold no more than the primary key."""
     path = written.removeprefix("payload.")
-    return path == "op" or path.startswith("source.")
+    return path == "op" or path.startswith(("source.", _CLOUD_EVENTS_PREFIX))
+
+
+def is_another_column(in_key: Any, filler: Any, row: dict[str, Any]) -> bool:
+    """Whether a bare key is the primary key of a row whose ID column is empty or a filler."""
+    return str(in_key) != str(filler) and str(in_key) in map(str, row.values())
+
+
+def _with_attributes(event: Event) -> dict[str, Any]:
+    """The CloudEvents converter moves `op` and `source` out of the data, into attributes."""
+    if _CLOUD_EVENTS_PREFIX + "op" not in event.fields:
+        return event.content
+    source = {
+        name.removeprefix(_CLOUD_EVENTS_PREFIX): value
+        for name, value in event.fields.items()
+        if name.startswith(_CLOUD_EVENTS_PREFIX)
+    }
+    return {"op": source.pop("op"), "source": source} | event.content
+
+
+def _has_two_ids(row: dict[str, Any]) -> bool:
+    if row.get("_id") is None or row.get("id") is None:
+        return False
+    return str(without_bson_type(row["_id"])) != str(without_bson_type(row["id"]))
+
+
+@functools.cache
+def _warn_of_two_ids() -> None:
+    _log.warning(
+        "A document has both `id` and `_id`. Its label goes under `id`, but MongoDB's deletes "
+        "name only `_id`, and would not reach it. Set --id-field _id"
+    )

@@ -24,7 +24,7 @@ def parse(data: bytes, max_depth: int, *, exact: bool = False, skipped_bytes: in
 
     orjson rounds an integer over 64 bits to a float. With `exact` it becomes a Decimal.
     """
-    could_be_deep = len(data) > max_depth and data.count(b"[") + data.count(b"{") > max_depth
+    could_be_deep = len(data) > max_depth and not has_few_brackets(data, max_depth)
     if could_be_deep and _depth(data) > max_depth:
         raise too_deep(max_depth)
     if not (exact and b"0" * (_INT64_DIGITS + 1) in data.translate(_DIGITS_AS_ZERO)):
@@ -33,6 +33,20 @@ def parse(data: bytes, max_depth: int, *, exact: bool = False, skipped_bytes: in
         except orjson.JSONDecodeError:
             pass
     return _parse_forgivingly(data, max_depth, skipped_bytes)
+
+
+def has_few_brackets(value: bytes, most: int) -> bool:
+    # Finding a byte is quicker than counting it.
+    arrays = value.count(b"[") if b"[" in value else 0
+    return arrays + (value.count(b"{") if value.rfind(b"{") > 0 else 1) <= most
+
+
+def parse_text(text: str, max_depth: int) -> Any:
+    """The value that a string spells in JSON, or else the string."""
+    try:
+        return parse(text.encode(errors="surrogatepass"), max_depth, exact=True)
+    except RefusalError:
+        return text
 
 
 def dump(value: Any) -> bytes:

@@ -1,5 +1,6 @@
 """Field paths: `ticket.id`, `comments.0.body`, `comments[*].body`, `detail.id|ticket.id`."""
 
+import functools
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -25,6 +26,7 @@ class FieldPath:
         self.written = written
         self.choices = [choice.strip() for choice in written.split("|")]
         self._steps = [(choice, _steps(choice)) for choice in self.choices]
+        self.last_steps = [_last_name(steps) for _, steps in self._steps]
         # The value in a document, or None. Nearly every path is a plain name, so that is quick.
         self._is_plain = self._steps == [(written, [written])] and written != "*"
         self.find: Callable[[dict[str, Any]], Any] = (
@@ -72,6 +74,11 @@ class EnvelopePath(FieldPath):
         return None
 
 
+@functools.lru_cache(64)
+def first_steps(paths: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(_steps(choice)[0] for path in paths for choice in FieldPath(path).choices)
+
+
 def fields_found(document: dict[str, Any]) -> str:
     """The paths in a document, outermost first. A key that could be prose is left out."""
     names: list[str] = []
@@ -96,6 +103,11 @@ def fields_found(document: dict[str, Any]) -> str:
 def _steps(choice: str) -> list[str]:
     dotted = re.sub(r"\[(-?\d+|\*)\]", r".\1", choice)
     return dotted.removeprefix("$.").removeprefix(".").split(".")
+
+
+def _last_name(steps: list[str]) -> str:
+    """MongoDB's `_id.$oid` names the field `_id`."""
+    return steps[-2] if len(steps) > 1 and steps[-1].startswith("$") else steps[-1]
 
 
 def _follow(node: Any, steps: list[str]) -> Any:

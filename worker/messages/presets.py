@@ -1,7 +1,10 @@
 """Where each help desk keeps a ticket's ID and text."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from worker.messages import debezium, helpdesks
+from worker.messages.envelopes import Event
 from worker.messages.paths import EnvelopePath, FieldPath
 from worker.settings.messages import MessageSettings
 
@@ -13,21 +16,23 @@ def _under(prefixes: tuple[str, ...], *names: str) -> str:
 class Preset(NamedTuple):
     id_field: str
     text_fields: tuple[str, ...]
+    read_event: Callable[[Event, MessageSettings], Event] | None = None
 
 
 # The envelopes of each system's API and webhooks, and last none: a bare object or a table's row.
 _ZENDESK = ("ticket.", "detail.", "")
-_FRESHDESK = ("ticket.", "freshdesk_webhook.ticket_", "freshdesk_webhook.", "")
-_INTERCOM = ("data.item.", "")
+_FRESHDESK = ("ticket.", "freshdesk_webhook.ticket_", "freshdesk_webhook.", "", "ticket_")
 _PLAIN = Preset("id", ("subject", "text"))
 PRESETS = {
     "zendesk": Preset(
         _under(_ZENDESK, "id") + "|ticket_id",
         (_under(_ZENDESK, "subject"), _under(_ZENDESK, "description")),
+        helpdesks.read_zendesk,
     ),
     "freshdesk": Preset(
-        _under(_FRESHDESK, "id") + "|ticket_id",
+        _under(_FRESHDESK, "id"),
         (_under(_FRESHDESK, "subject"), _under(_FRESHDESK, "description", "description_text")),
+        helpdesks.read_freshdesk,
     ),
     "jira": Preset(
         "issue.key|key|issue_key",
@@ -35,12 +40,17 @@ PRESETS = {
             _under(("issue.fields.", "fields.", ""), "summary"),
             _under(("issue.fields.", "fields.", ""), "description"),
         ),
+        helpdesks.read_jira,
     ),
     "intercom": Preset(
-        _under(_INTERCOM, "id"),
-        (_under(_INTERCOM, "source.subject"), _under(_INTERCOM, "source.body")),
+        "id",  # within the notification's item
+        (
+            "source.subject|ticket_attributes._default_title_",
+            "source.body|ticket_attributes._default_description_",
+        ),
+        helpdesks.read_intercom,
     ),
-    "debezium": _PLAIN,  # within the changed row
+    "debezium": Preset("id|_id", _PLAIN.text_fields, debezium.read_change),  # within the row
 }
 
 

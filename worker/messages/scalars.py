@@ -14,9 +14,30 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _EPOCH = re.compile(r"\d{1,20}(\.\d{1,9})?", re.ASCII)
 # As seconds this is the year 5138, and as milliseconds 1973.
 _MAX_EPOCH_S = 1e11
+_MAX_SCALE = 10_000
+_BSON_TYPES = ("$oid", "$numberLong", "$numberInt", "$uuid")
+
+
+class UnsetNumber(int):
+    """Protobuf's zero, which it cannot tell from a field left out. It is no ID and no deadline."""
+
+
+def without_bson_type(value: Any) -> Any:
+    """What MongoDB's extended JSON wraps as `{"$oid": "65f0..."}`."""
+    if type(value) is dict and len(value) == 1 and next(iter(value)) in _BSON_TYPES:
+        return next(iter(value.values()))
+    return value
+
+
+def to_decimal(unscaled: bytes, scale: int) -> Decimal:
+    """Exactly, from two's complement. Raises ValueError past Python's limit on digits."""
+    if abs(scale) > _MAX_SCALE:
+        raise ValueError("too many places")
+    return Decimal(f"{int.from_bytes(unscaled, signed=True)}E{-scale}")
 
 
 def to_id(value: Any, place: object) -> str:
+    value = without_bson_type(value)
     is_long_integer = isinstance(value, Decimal) and value.as_tuple().exponent == 0
     if not (type(value) in (str, int, UUID) or is_long_integer):
         kind = "a decimal number" if isinstance(value, float | Decimal) else kind_of(value)
@@ -44,7 +65,7 @@ def key_text(key: bytes) -> str | None:
 
 def to_deadline_s(value: Any, place: object) -> float | None:
     """Seconds since the epoch. A time with no zone is UTC, so that replicas agree."""
-    if value is None or value == "":
+    if value is None or value == "" or type(value) is UnsetNumber:
         return None
     try:
         if isinstance(value, str):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from itertools import compress, count, repeat
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
@@ -14,11 +15,13 @@ from worker.text.atlassian import atlassian_to_text
 from worker.text.basic import BasicRules
 from worker.text.email.rules import EmailRules
 
-# Anything but spaces, controls, and Unicode's default-ignorable code points.
-_find_visible = re.compile(
-    r"[^\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
-    r"\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e0fff]"
-).search
+# Spaces, controls, and Unicode's default-ignorable code points.
+_INVISIBLE = (
+    r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
+    r"\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e0fff"
+)
+_find_visible = re.compile(f"[^{_INVISIBLE}]").search
+_find_invisible = re.compile(f"[{_INVISIBLE}]").search
 _RULE_SETS: dict[RuleSet, type[BasicRules | EmailRules]] = {
     "basic": BasicRules,
     "email-1": EmailRules,
@@ -65,7 +68,7 @@ class TextReader:
                 odd.update(compress(count(), is_odd))
                 found = [text if type(text) is str else "" for text in found]
             parts = list(map(clean, found, subjects, repeat(False)))
-            if not all(map(_find_visible, parts)):
+            if not _all_start_visibly(parts):
                 parts = [part if _find_visible(part) else "" for part in parts]
             if any(subjects):
                 pairs = zip(texts, parts, strict=True)
@@ -76,6 +79,11 @@ class TextReader:
         for place in odd:
             texts[place] = ""
         return texts
+
+    def is_whole(self, document: dict[str, Any]) -> bool:
+        """Whether some field holds text, and none holds Debezium's filler."""
+        found = [text for path in self._paths if (text := path.find(document)) is not None]
+        return bool(found) and not any(text in debezium.FILLERS for text in found)
 
     def _text(self, found: Any, path: FieldPath, clean: Clean, subject: str) -> str:
         if type(found) is not str:
@@ -106,6 +114,11 @@ class TextReader:
             f"(fields found: {fields_found(document)})."
         )
         return RefusalError("missing_text", detail)
+
+
+def _all_start_visibly(texts: list[str]) -> bool:
+    """One search for a chunk is far quicker than one for each text."""
+    return all(texts) and not _find_invisible("".join(map(itemgetter(0), texts)))
 
 
 def _is_text(found: object) -> bool:

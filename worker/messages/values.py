@@ -1,10 +1,12 @@
-"""A key's or value's bytes as Python data: JSON, or whatever a Confluent frame holds."""
+"""A key's or value's bytes as Python data: JSON, or whatever a Confluent schema says they hold."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+from uuid import UUID
 
 import orjson
 
+from worker.delivery.records import Headers
 from worker.errors import UsageError
 from worker.messages import jsonvalue
 from worker.messages.refusal import RefusalError
@@ -13,7 +15,11 @@ from worker.settings.messages import MessageSettings
 if TYPE_CHECKING:
     from worker.messages.registry import Registry
 
+Part = Literal["key", "value"]
+
 _FRAME_BYTES = 5  # a zero, then the schema's ID
+_GUID_FRAME_BYTES = 17  # a one, then the schema's GUID
+_SCHEMA_HEADERS = {"key": "__key_schema_id", "value": "__value_schema_id"}
 _JSON_STARTS = (b"{", b"[", b'"', b"\xef\xbb\xbf")
 
 
@@ -23,28 +29,48 @@ class ValueReader:
         self._max_depth = settings.max_depth
         self._registry = _registry(settings) if settings.schema_registry_url else None
 
-    def read(self, data: bytes, exact: bool) -> Any:
+    def read(
+        self,
+        data: bytes,
+        exact: bool,
+        headers: Headers | None = None,
+        topic: str | None = None,
+        part: Part = "value",
+    ) -> Any:
         """Raises RefusalError, or what the registry raises. See `jsonvalue.parse` for `exact`."""
         if len(data) > self._max_bytes:
             detail = (
                 f"The value is over {self._max_bytes} bytes; cut it or raise --max-value-bytes."
             )
             raise RefusalError("too_large", detail)
-        if not is_framed(data):
+        header = _schema_header(headers, part) if headers else None
+        if header is None and not data.startswith(b"\0"):
             return jsonvalue.parse(data, self._max_depth, exact=exact)
-        schema_id, body = int.from_bytes(data[1:_FRAME_BYTES]), data[_FRAME_BYTES:]
+        # Without a registry a header cannot help, and JSON is read whatever it says.
+        if header is not None and (self._registry or (not _is_json(data) and not is_framed(data))):
+            (schema_id, indexes), skipped = _split_header(header), 0
+        elif is_framed(data):
+            schema_id, indexes, skipped = int.from_bytes(data[1:_FRAME_BYTES]), b"", _FRAME_BYTES
+        else:
+            return jsonvalue.parse(data, self._max_depth, exact=exact)
+        body = data[skipped:]
         if self._registry:
-            if avro := self._registry.avro_reader(schema_id):
-                return avro.read(body, self._max_depth)
-        elif not body.lstrip().startswith(_JSON_STARTS):
+            if reader := self._registry.reader(schema_id, topic and f"{topic}-{part}"):
+                return reader.read(indexes + body, self._max_depth)
+        elif not _is_json(body):
             detail = (
-                f"The value is binary from byte {_FRAME_BYTES}, under schema ID {schema_id}; "
-                "set --schema-registry-url if it is Avro."
+                f"The value is binary from byte {skipped}, under schema ID {schema_id}; "
+                "set --schema-registry-url if it is Avro or Protobuf."
             )
             raise RefusalError("invalid_encoding", detail)
-        return jsonvalue.parse(body, self._max_depth, exact=exact, skipped_bytes=_FRAME_BYTES)
+        return jsonvalue.parse(body, self._max_depth, exact=exact, skipped_bytes=skipped)
 
-    def plain_objects(self, values: Iterable[bytes | None]) -> list[dict[str, Any]]:
+    def has_schema(self, data: bytes, headers: Headers | None, part: Part) -> bool:
+        return is_framed(data) or bool(headers and _schema_header(headers, part) is not None)
+
+    def plain_objects(
+        self, values: Iterable[bytes | None], headers: Sequence[Headers | None] = ()
+    ) -> list[dict[str, Any]]:
         """What `read` gives for each value that is a strict JSON object, and {} for any other."""
         objects = []
         max_bytes, max_depth = self._max_bytes, self._max_depth
@@ -53,25 +79,43 @@ class ValueReader:
             parsed = None
             if value and (
                 len(value) <= too_short_to_be_deep
-                or (len(value) <= max_bytes and _has_few_brackets(value, max_depth))
+                or (len(value) <= max_bytes and jsonvalue.has_few_brackets(value, max_depth))
             ):
                 try:  # noqa: SIM105 (`suppress` would cost as much as the parsing)
                     parsed = orjson.loads(value)
                 except orjson.JSONDecodeError:
                     pass
             objects.append(parsed if type(parsed) is dict else {})
+        if self._registry and any(headers):
+            for place, found in enumerate(headers):
+                if found and _schema_header(found, "value") is not None:
+                    objects[place] = {}
         return objects
 
 
-def _has_few_brackets(value: bytes, most: int) -> bool:
-    # Finding a byte is quicker than counting it.
-    arrays = value.count(b"[") if b"[" in value else 0
-    return arrays + (value.count(b"{") if value.rfind(b"{") > 0 else 1) <= most
+def _is_json(data: bytes) -> bool:
+    return data.lstrip().startswith(_JSON_STARTS)
 
 
 def is_framed(data: bytes) -> bool:
     # A zero before the brace is UTF-16. As a schema ID it would be over two billion.
     return len(data) > _FRAME_BYTES and data[0] == 0 and data[1] != ord("{")
+
+
+def _schema_header(headers: Headers, part: Part) -> bytes | None:
+    return dict(headers).get(_SCHEMA_HEADERS[part])  # the last, as in Java's deserializers
+
+
+def _split_header(header: bytes) -> tuple[int | UUID, bytes]:
+    """The schema's ID or GUID, and Protobuf's message indexes."""
+    if header.startswith(b"\1") and len(header) >= _GUID_FRAME_BYTES:
+        return UUID(bytes=header[1:_GUID_FRAME_BYTES]), header[_GUID_FRAME_BYTES:]
+    if header.startswith(b"\0") and len(header) >= _FRAME_BYTES:
+        return int.from_bytes(header[1:_FRAME_BYTES]), header[_FRAME_BYTES:]
+    detail = (
+        "The header __value_schema_id holds no schema ID; produce with Confluent's serializers."
+    )
+    raise RefusalError("unknown_schema", detail)
 
 
 def _registry(settings: MessageSettings) -> "Registry":

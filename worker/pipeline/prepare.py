@@ -9,7 +9,7 @@ from collections.abc import Callable
 from worker.delivery.columns import picker
 from worker.delivery.job import Job, Prepared
 from worker.delivery.model import Classifier, Encoded
-from worker.delivery.records import Decoded, DecodedChunk, Record, Rejection
+from worker.delivery.records import Decoded, DecodedChunk, Headers, Record, Rejection
 from worker.errors import RetryError
 from worker.messages.decode import Decoder
 from worker.settings import Settings
@@ -67,13 +67,15 @@ class Preparer:
     def _decode_all(self, jobs: list[Job]) -> DecodedChunk | None:
         keys: list[bytes | None] = []
         values: list[bytes | None] = []
+        headers: list[Headers | None] = []
         for job in jobs:
             pick = picker(job.rows)
             keys += pick(job.range.records.keys)
             values += pick(job.range.records.values)
+            headers += pick(job.range.records.headers)
         if not self._skipped and not self._fallback_id:
             with contextlib.suppress(RetryError):
-                return self._decoder.decode_all(keys, values)
+                return self._decoder.decode_all(keys, values, headers, jobs[0].ledger.topic)
         decoded = DecodedChunk([None] * len(keys), [None] * len(keys), {})
         for place, record in enumerate(job.range.records[n] for job in jobs for n in job.rows):
             if (content := self._decode(record)) is None:
@@ -88,7 +90,9 @@ class Preparer:
         backoff_s = 0.1
         while True:
             try:
-                return self._decoder.decode(record.key, record.value, fallback_id)
+                return self._decoder.decode(
+                    record.key, record.value, fallback_id, record.headers, record.topic
+                )
             except RetryError as error:
                 _log.warning("Waiting to decode: %s", error)
                 if self._closing.wait(backoff_s):

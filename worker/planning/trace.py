@@ -51,7 +51,7 @@ def trace_records(
     def texts() -> Iterator[str]:
         earliest_ms, latest_ms = float("inf"), 0
         for record in records:
-            content = decoder.decode(record.key, record.value)
+            content = decoder.decode(record.key, record.value, None, record.headers, record.topic)
             if isinstance(content, Rejection | Skipped):
                 passed_over[content.reason] += 1
             elif isinstance(content, Tombstone):

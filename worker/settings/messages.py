@@ -49,7 +49,7 @@ class MessageSettings:
     sheet: str | None = setting(
         None, "A workbook's sheet, by name or number. Default: the one with the tickets.", parse=str
     )
-    key_id_field: str | None = setting(None, "The ID within a JSON or Avro key.", metavar="PATH")
+    key_id_field: str | None = setting(None, "The ID within a key that has fields.", metavar="PATH")
     copy_field: tuple[str, ...] = setting(
         (), "Copy this field into the label, under `fields`.", metavar="PATH"
     )
@@ -69,7 +69,7 @@ class MessageSettings:
     # The parser that takes what orjson refuses is recursive, within Python's 1,000 frames.
     max_depth: int = setting(200, "Refuse a value that is nested deeper.", minimum=1, maximum=800)
     schema_registry_url: str | None = setting(
-        None, "Read Avro and JSON Schema values through this registry.", metavar="URL", secret=True
+        None, "The registry of Avro, Protobuf and JSON schemas.", metavar="URL", secret=True
     )
     schema_registry_property: tuple[str, ...] = setting(
         (),

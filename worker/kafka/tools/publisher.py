@@ -107,7 +107,7 @@ class Publisher:
         if record.key is not None:
             return record.key
         try:
-            decoded = self._decoder.decode(None, record.value, record.row_id)
+            decoded = self._decoder.decode(None, record.value, record.row_id, record.headers)
         except RetryError as error:
             raise StopError(str(error)) from None
         ticket_id: str | None = getattr(decoded, "id", None)
