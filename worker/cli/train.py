@@ -91,7 +91,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
 
 
 def _recipe(args: argparse.Namespace) -> Recipe:
-    given = vars(args) | {
+    given: dict[str, Any] = vars(args) | {
         "label_fields": label_fields(args),
         "multi_label": tuple(args.multi_label or ()),
     }

@@ -121,7 +121,8 @@ def _after_top(reasons: Reasons, truncated: bool, language: str | None) -> bytes
 
 def _rounded(scores: Sequence[Sequence[float]]) -> NDArray[np.float64]:
     """Six decimals are all that fp32 holds."""
-    return np.floor(np.array(scores) * 1e6 + 0.5) / 1e6
+    rounded: NDArray[np.float64] = np.floor(np.array(scores) * 1e6 + 0.5) / 1e6
+    return rounded
 
 
 def _heads(heads: Mapping[str, Predictions]) -> Iterator[_Piece]:
