@@ -20,6 +20,10 @@ precedence. `ticket-worker COMMAND --help` lists those that a command takes, wit
 | `-X linger.ms=5` | `TICKET_WORKER_KAFKA_PROPERTY=linger.ms=5`, one a line | `linger.ms = 5` under `[kafka_property]` |
 | `--create-topics`, `--no-create-topics` | `TICKET_WORKER_CREATE_TOPICS=true` | `create_topics = true` |
 
+Kafka properties, Kafka secrets and the registry's properties are merged key by key, so one `-X` leaves
+the others in force. Any other list comes whole from the first source that has it. If a flag that takes
+one value is given twice, the last wins, and a warning names both.
+
 An empty variable counts as unset, and those that Kubernetes adds for a Service are ignored. Any other
 unknown flag, variable or key is an error. The exit status is 0 for success and a clean stop,
 2 for a wrong call or setting, and 1 for any other failure."""

@@ -4,6 +4,7 @@ import pytest
 
 from worker.cli import COMMANDS, main
 from worker.errors import UsageError
+from worker.kafka.client.config import client_config
 from worker.settings.lanes import Lane
 from worker.settings.load import SETTINGS, load_settings
 
@@ -138,3 +139,51 @@ def test_a_table_of_conditions_may_list_several_values(tmp_path):
     (path := tmp_path / "worker.toml").write_text('[only]\ntype = ["a", "b"]\nsource.live = true')
     only = load_settings({}, config_path=str(path)).messages.only
     assert only == (("type", "a"), ("type", "b"), ("source.live", "true"))
+
+
+@pytest.mark.parametrize("name", ["kafka_property", "kafka_secret", "schema_registry_property"])
+def test_properties_are_merged_key_by_key(config, name):
+    path = config(f"schema_registry_url = 'http://r'\n[{name}]\na.b = 1\nc = 1\nd = 1")
+    settings = load_settings({name: ["d=3", "e=3"]}, {SETTINGS[name].variable: "c = 2\nd=2"}, path)
+    merged = (vars(settings.kafka) | vars(settings.messages))[name]
+    assert merged == ("a.b=1", "c = 2", "d=3", "e=3")
+
+
+def test_one_property_flag_leaves_the_files_security_in_force(config):
+    path = config("[kafka_property]\nsecurity.protocol = 'SSL'\nqueue.buffering.max.ms = 1")
+    client = client_config(
+        "producer", load_settings({"kafka_property": "linger.ms=7"}, {}, path).kafka
+    )
+    assert (client["security.protocol"], client["linger.ms"]) == ("SSL", "7")
+
+
+@pytest.mark.parametrize(
+    ("call", "winner", "warning"),
+    [
+        ("run --group a --group=b", "group='b'", "--group b overrules --group a:"),
+        ("run --group a --group b --group a", "group='a'", "--group a overrules --group b:"),
+        ("run --html --no-html", "html=False", "--no-html overrules --html:"),
+        ("dlq replay --to a --to b", "to='b'", "--to b overrules --to a:"),
+        (
+            "run --schema-registry-url http://u:SECRET@a --schema-registry-url http://u:SECRET@b",
+            "SECRET@b",
+            "--schema-registry-url (hidden) overrules",
+        ),
+        ("run --group a --group a --input-topic a --input-topic b", "('a', 'b')", ""),
+    ],
+)
+def test_a_flag_given_twice_warns_and_the_last_wins(monkeypatch, capsys, call, winner, warning):
+    def show(args, settings):
+        print(args.stated, settings, f"to={vars(args).get('to')!r}")
+
+    monkeypatch.setattr(f"worker.cli.{call.split()[0]}.main", show)
+    main(call.split())
+    out, err = capsys.readouterr()
+    assert winner in out and warning in err and "SECRET" not in err
+    assert len(err.splitlines()) == bool(warning)
+
+
+def test_a_key_that_a_file_spells_in_two_ways_warns(config, caplog):
+    path = config("max-wait-ms = 1\nmax_wait_ms = 2")
+    assert load_settings({}, {}, path).batching.max_wait_ms == 2
+    assert "max_wait_ms in two ways" in caplog.text

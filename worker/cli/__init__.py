@@ -56,8 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser(commands: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
     """The parser, with the arguments of `commands` filled in."""
     from worker.cli.flags import add_settings
+    from worker.cli.repeats import Parser
 
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="ticket-worker",
         description="Classify a Kafka topic of support tickets with a transformer.",
         epilog="Start with `ticket-worker demo`. `ticket-worker COMMAND --help` has examples.",
@@ -85,12 +86,17 @@ def _module(command: str) -> ModuleType:
 
 
 def _dispatch(argv: list[str]) -> int:
+    import logging
+
     from worker.cli.flags import read_settings
+    from worker.cli.repeats import repeat_warnings
     from worker.telemetry.logs import configure_logging
 
     args, extra = build_parser(argv[:1]).parse_known_args(argv)
     settings = read_settings(args, extra)
     configure_logging(settings.telemetry)
+    for warning in repeat_warnings(args):
+        logging.getLogger("worker").warning("%s", warning)
     status: int = _module(args.command).main(args, settings)
     return status
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from worker.cli.repeats import StoreSecret, Switch
 from worker.errors import UsageError
 from worker.settings import Settings
 from worker.settings.declare import Setting, settings_of
@@ -39,11 +40,12 @@ def _flag_options(setting: Setting) -> dict[str, Any]:
     text += " Repeatable." if setting.repeatable else ""
     options = {"dest": _SETTING_PREFIX + setting.name, "help": text.replace("%", "%%")}
     if setting.item_type is bool:
-        return {**options, "action": argparse.BooleanOptionalAction}
+        return {**options, "action": Switch}
+    store = StoreSecret if setting.declaration.secret else "store"
     metavar = setting.declaration.metavar or "|".join(setting.choices)
     return {
         **options,
-        "action": "append" if setting.repeatable else "store",
+        "action": "append" if setting.repeatable else store,
         "metavar": metavar or ("N" if setting.item_type in (int, float) else "NAME"),
     }
 

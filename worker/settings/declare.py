@@ -28,6 +28,7 @@ class Declaration:
     parse: Callable[[Any], Any] | None = None  # for one item; raises ValueError with the remedy
     separator: str = ","  # between the items of a repeatable setting in its variable
     secret: bool = False
+    merged: bool = False  # KEY=VALUE items, of which a later source replaces only those it names
 
 
 def setting(default: T, help: str, **details: Any) -> T:

@@ -45,6 +45,7 @@ class KafkaSettings:
         short_flag="-X",
         separator="\n",
         secret=True,
+        merged=True,
     )
     kafka_config: str | None = setting(None, "A file of librdkafka properties.", metavar="FILE")
     kafka_secret: tuple[str, ...] = setting(
@@ -53,6 +54,7 @@ class KafkaSettings:
         metavar="KEY=FILE",
         separator="\n",
         secret=True,  # in case the secret itself is given by mistake
+        merged=True,
     )
     msk_iam_region: str | None = setting(
         None,

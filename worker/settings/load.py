@@ -41,12 +41,14 @@ def stated_values(
     """The settings that the user has stated, by name."""
     config_path = config_path or environment.get(CONFIG_VARIABLE)
     values = _from_file(Path(config_path)) if config_path else {}
-    values |= _from_environment(environment)
+    for name, value in _from_environment(environment).items():
+        _override(values, name, value)
     for name, raw in given.items():
         if name not in SETTINGS:
             raise unknown_setting(name, SETTINGS)
         if raw is not None:
-            values[name] = SETTINGS[name].convert(_one_item(name, raw), SETTINGS[name].flag)
+            value = SETTINGS[name].convert(_one_item(name, raw), SETTINGS[name].flag)
+            _override(values, name, value)
     return values
 
 
@@ -63,6 +65,17 @@ def unknown_setting(name: str, known: Iterable[str], place: str = "") -> UsageEr
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
     hint = f"Did you mean {close[0]}?" if close else "The command's --help lists its settings."
     return UsageError(f"Unknown setting {name}{place}. {hint}")
+
+
+def _override(values: dict[str, Any], name: str, value: Any) -> None:
+    if SETTINGS[name].declaration.merged:
+        keys = set(map(_key_of, value))
+        value = (*(item for item in values.get(name, ()) if _key_of(item) not in keys), *value)
+    values[name] = value
+
+
+def _key_of(item: str) -> str:
+    return re.split("[=:]", item)[0].strip()
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -96,12 +109,15 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    values = {}
+    values: dict[str, Any] = {}
     for key, raw in table.items():
         setting = SETTINGS.get(key.replace("-", "_"))
         if setting is None:
             raise unknown_setting(key, SETTINGS, f" in {path}")
-        values[setting.name] = setting.convert(_one_item(setting.name, raw), f"{key} in {path}")
+        if setting.name in values and not setting.declaration.merged:
+            _log.warning("%s spells %s in two ways. Using the last, %s.", path, setting.name, key)
+        value = setting.convert(_one_item(setting.name, raw), f"{key} in {path}")
+        _override(values, setting.name, value)
     return values
 
 

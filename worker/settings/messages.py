@@ -77,6 +77,7 @@ class MessageSettings:
         metavar="KEY=VALUE",
         separator="\n",
         secret=True,
+        merged=True,
     )
     min_confidence: float = setting(
         _NotGiven(0),
