@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from worker.cli.labelled import READING_SETTINGS, add_file_arguments, label_fields, warn
+from worker.cli.repeats import Switch
 from worker.cli.stages import StageProgress
 from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
@@ -50,8 +51,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A BERT, DistilBERT, RoBERTa or XLM-R checkpoint. Default: all-MiniLM-L6-v2.",
     )
     add(
+        "--pooling",
+        choices=("first", "mean"),
+        help="The first token's row, or the mean of all. Default: the encoder's own, or mean.",
+    )
+    add(
+        "--prompt",
+        metavar="TEXT",
+        help="Put this before each ticket, such as E5's 'query: '. Default: the encoder's own.",
+    )
+    add(
         "--store-encoder",
-        action=argparse.BooleanOptionalAction,
+        action=Switch,
         help="Copy the encoder into the folder, which then needs no network. Default: for any "
         "encoder but all-MiniLM-L6-v2, which the image holds.",
     )

@@ -7,7 +7,7 @@ from worker.engines.choose import float_engine
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch, Logits
 from worker.models.checkpoint import Checkpoint
-from worker.models.weights import Head, Weights
+from worker.models.weights import Head, Pooling, Weights
 
 
 def embed(
@@ -16,9 +16,10 @@ def embed(
     device: str,
     threads: int | None = None,
     advance: Callable[[int], None] | None = None,
+    pooling: Pooling = "mean",
 ) -> Logits:
-    """[tickets, hidden], mean-pooled and of length 1. `advance` hears each batch's size."""
-    weights = Weights(checkpoint.encoder(), Head("mean", normalize=True))
+    """[tickets, hidden], pooled and of length 1. `advance` hears each batch's size."""
+    weights = Weights(checkpoint.encoder(), Head(pooling, normalize=True))
     engine = float_engine(weights, device, threads or usable_cores())
     with restoring_torch_threads():
         return run_all(engine, tickets, advance)

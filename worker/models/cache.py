@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def cache_folder() -> Path:

@@ -33,16 +33,20 @@ class Checkpoint:
     tensors: dict[str, Tensor]  # as stored
     tokenizer_json: str
     max_tokens: int
+    keeps_end: bool = False  # of a long text: its tokenizer's truncation_side is "left"
 
     @property
     def family(self) -> families.Family | None:
         """None unless the packed engines run it."""
         return families.family_of(self.config)
 
-    def tokenizer(self, max_tokens: int | None = None, tail_share: float = 0) -> TicketTokenizer:
+    def tokenizer(
+        self, max_tokens: int | None = None, tail_share: float | None = None, prompt: str = ""
+    ) -> TicketTokenizer:
         token_limit = min(max_tokens or self.max_tokens, self.max_tokens)
+        share = float(self.keeps_end) if tail_share is None else tail_share
         return TicketTokenizer(
-            Tokenizer.from_str(self.tokenizer_json), token_limit, tail_share=tail_share
+            Tokenizer.from_str(self.tokenizer_json), token_limit, tail_share=share, prompt=prompt
         )
 
     def encoder(self) -> Encoder:
@@ -117,12 +121,12 @@ def open_checkpoint(source: str | Location, *, allow_pickle: bool = False) -> Ch
         )
     config = read_json(location.path / "config.json")
     tensors = _read_weights(location, allow_pickle)
-    tokenizer_json, stated_limit = _read_tokenizer(location, config)
+    tokenizer_json, stated_limit, cut_side = _read_tokenizer(location, config)
     limits = [stated_limit] if stated_limit < _NO_STATED_LIMIT else []
     if positions := config.get("max_position_embeddings") or config.get("n_positions"):
         limits.append(positions - families.first_position(config))
     token_limit = min((limit for limit in limits if limit > 0), default=_DEFAULT_TOKEN_LIMIT)
-    return Checkpoint(location, config, tensors, tokenizer_json, token_limit)
+    return Checkpoint(location, config, tensors, tokenizer_json, token_limit, cut_side == "left")
 
 
 def quiet_transformers() -> ModuleType:
@@ -153,7 +157,7 @@ def _read_weights(location: Location, allow_pickle: bool) -> dict[str, Tensor]:
         ) from None
 
 
-def _read_tokenizer(location: Location, config: dict[str, Any]) -> tuple[str, int]:
+def _read_tokenizer(location: Location, config: dict[str, Any]) -> tuple[str, int, str]:
     """The tokenizer as AutoTokenizer builds it, which can differ from its tokenizer.json."""
     files = [path for name in TOKENIZER_FILES if (path := location.path / name).is_file()]
     key = hashlib.sha256(f"{config.get('model_type')} {config.get('tokenizer_class')}".encode())
@@ -174,7 +178,8 @@ def _read_tokenizer(location: Location, config: dict[str, Any]) -> tuple[str, in
                 f"Cannot load the tokenizer of {location.name} ({brief(error)}). Save it beside "
                 f"the weights, as tokenizer.json."
             ) from None
-        return orjson.dumps([backend.to_str(), int(min(built.model_max_length, _NO_STATED_LIMIT))])
+        limit = int(min(built.model_max_length, _NO_STATED_LIMIT))
+        return orjson.dumps([backend.to_str(), limit, built.truncation_side])
 
-    tokenizer_json, limit = orjson.loads(cached("tokenizer", key.digest(), build))
-    return tokenizer_json, limit
+    tokenizer_json, limit, cut_side = orjson.loads(cached("tokenizer", key.digest(), build))
+    return tokenizer_json, limit, cut_side

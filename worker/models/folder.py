@@ -40,6 +40,7 @@ _SINCE_FORMAT_2: dict[str, Any] = {
     "min_confidence": 0.0,
     "text_fields": [],
     "label_field": None,
+    "prompt": "",
 }
 _OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
@@ -75,6 +76,7 @@ class Manifest:
     # The fields that it was trained on, unless they were the default ones. Not in the digest.
     text_fields: tuple[str, ...] = ()
     label_field: str | None = None  # the first head's
+    prompt: str = ""  # goes before each ticket's text
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,7 @@ _RULES: dict[str, Callable[[Any], bool]] = {
     ),
     "min_confidence": lambda value: type(value) in (int, float) and 0 <= value <= 1,
     "text_fields": lambda value: value == [] or _is_list_of(value, _RULES["name"]),
+    "prompt": lambda value: isinstance(value, str),
     "label_field": lambda value: value is None or _RULES["name"](value),
 }
 

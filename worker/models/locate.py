@@ -33,7 +33,10 @@ TOKENIZER_FILES = (
 )
 SAFE_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 PICKLED_WEIGHTS = "pytorch_model.bin"
-_WANTED = ["config.json", *TOKENIZER_FILES, *SAFE_WEIGHTS]
+MODULES_FILE = "modules.json"  # marks a sentence-transformers model
+_MODULE_FILES = [MODULES_FILE, "*_Pooling/config.json"]
+_MODULE_FILES += ["sentence_*_config.json", "config_sentence_transformers.json"]
+_WANTED = ["config.json", *TOKENIZER_FILES, *SAFE_WEIGHTS, *_MODULE_FILES]
 _WANTED += [MANIFEST_FILE, HEAD_FILE, DELTA_FILE, f"{ENCODER_FOLDER}/*"]
 _HUB_REFERENCE = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
 
@@ -63,6 +66,23 @@ def locate(reference: str, *, allow_pickle: bool = False) -> Location:
     if allow_pickle and not any(path.glob("*.safetensors")):
         path = _download(name, path.name, [*_WANTED, PICKLED_WEIGHTS])
     return Location(path, name, f"{name}@{path.name}")
+
+
+def fetch_module_files(location: Location) -> None:
+    """A snapshot that another program cached, or an earlier release, may be without them."""
+    if not location.pinned or (location.path / MODULES_FILE).exists():
+        return
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(location.name, revision=location.path.name, allow_patterns=_MODULE_FILES)
+    except Exception as error:
+        log.warning(
+            "Cannot ask Hugging Face whether %s declares a pooling, a prompt or a token limit "
+            "(%s). Going on as if it does not.",
+            location.name,
+            brief(error),
+        )
 
 
 def _download(name: str, revision: str | None, wanted: list[str]) -> Path:

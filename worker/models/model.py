@@ -125,7 +125,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
         labels=manifest.labels,
         scoring=Scoring(manifest.temperature, manifest.multi_label, manifest.heads),
         cleaning=settings.cleaning(manifest.cleaning),
-        tokenizer=checkpoint.tokenizer(token_limit, manifest.tail_share),
+        tokenizer=checkpoint.tokenizer(token_limit, manifest.tail_share, manifest.prompt),
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,
@@ -146,7 +146,7 @@ def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
         )
     if config.get("problem_type") == "regression":
         raise UsageError(f"{location.name} predicts a number, not a class. Name a classifier.")
-    labels = _labels(config)
+    labels = _labels(config, location.name)
     # A softmax over one output is always 1, so such a model is a yes-or-no model.
     multi_label = config.get("problem_type") == "multi_label_classification" or len(labels) == 1
     return Model(
@@ -159,7 +159,20 @@ def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
     )
 
 
-def _labels(config: dict[str, Any]) -> tuple[str, ...]:
-    names = config.get("id2label") or {}
-    count = len(names) or config.get("num_labels", 2)
-    return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+def _labels(config: dict[str, Any], model: str) -> tuple[str, ...]:
+    if not (names := config.get("id2label")):
+        return tuple(f"LABEL_{index}" for index in range(config.get("num_labels", 2)))
+    labels: dict[str, int] = {}
+    for index in range(len(names)):
+        name = names.get(str(index)) if isinstance(names, dict) else None
+        if name is None or not str(name).strip():
+            raise StopError(
+                f"The id2label of {model} has no name for output {index}. In its config.json, map "
+                f"each of 0 to {len(names) - 1} to a name."
+            )
+        if (first := labels.setdefault(str(name), index)) != index:
+            raise StopError(
+                f"The id2label of {model} repeats {name!r}, for outputs {first} and {index}. In "
+                "its config.json, give each a name of its own."
+            )
+    return tuple(labels)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from worker.delivery.model import Encoded
+from worker.errors import UsageError
 from worker.models.clipping import Clipper
 from worker.models.tokens import TokenBatch
 from worker.models.wordpiece import checked_wordpiece
@@ -36,10 +37,17 @@ class TicketTokenizer:
     """Safe to call from several threads. It releases the GIL while it splits text."""
 
     def __init__(
-        self, backend: Tokenizer, max_tokens: int, *, tail_share: float = 0, fast: bool = True
+        self,
+        backend: Tokenizer,
+        max_tokens: int,
+        *,
+        tail_share: float = 0,
+        prompt: str = "",
+        fast: bool = True,
     ) -> None:
         """A text over the limit gives `tail_share` of its tokens from its end, and the rest from
-        its start. Without `fast`, WordPiece too stays on `tokenizers`.
+        its start. The `prompt` goes before each text, and is never cut. Without `fast`,
+        WordPiece too stays on `tokenizers`.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -48,7 +56,13 @@ class TicketTokenizer:
         self._backend = backend
         self._before, self._after = _control_tokens_around_text(backend)
         self._room = max_tokens - len(self._before) - len(self._after)
-        self._tail_tokens = round(self._room * tail_share)
+        self._prompt = prompt
+        for_text = self._room - len(backend.encode(prompt, add_special_tokens=False))
+        if prompt and for_text < 1:
+            raise UsageError(
+                f"The model's prompt fills all {max_tokens} tokens. Raise --max-ticket-tokens."
+            )
+        self._tail_tokens = round(for_text * tail_share)
         self._disarmed = _control_tokens_in_vocabulary(backend)
         self._clipper = Clipper(backend, self._room)
         usable = fast and not self._disarmed
@@ -86,9 +100,12 @@ class TicketTokenizer:
         facts = [self._backend.get_vocab(), merges, sample, self.max_tokens]
         if self._tail_tokens:
             facts.append(self._tail_tokens)
+        if self._prompt:
+            facts.append(self._prompt)
         return hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).digest()
 
     def _tokenize(self, texts: Sequence[str]) -> tuple[TokenBatch, list[bool]]:
+        texts = [self._prompt + text for text in texts] if self._prompt else texts
         batch, truncated = self._starts(texts)
         if not (self._tail_tokens and any(truncated)):
             return batch, truncated

@@ -19,7 +19,7 @@ from worker.errors import StopError
 from worker.models import families
 from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
-from worker.models.weights import HeadLayer
+from worker.models.weights import HeadLayer, Pooling
 from worker.training.head import log_losses, stacked, ticket_weights
 
 _STEP_TICKETS = 32
@@ -51,6 +51,7 @@ class Objective:
 
 def fine_tune(
     checkpoint: Checkpoint,
+    pooling: Pooling,
     objectives: Sequence[Objective],
     tickets: Batch,
     schedule: Schedule,
@@ -58,7 +59,7 @@ def fine_tune(
     advance: Callable[[int], None],
 ) -> dict[str, Tensor]:
     """What to add to each matrix, by the name of its module."""
-    network = _Network(checkpoint, stacked([o.layer for o in objectives])).to(device)
+    network = _Network(checkpoint, pooling, stacked([o.layer for o in objectives])).to(device)
     before = {name: weight.detach().cpu().clone() for name, weight in network.matrices.items()}
     dice = random.Random(schedule.seed)
     steps = [step for _ in range(schedule.epochs) for step in _epoch(tickets, dice)]
@@ -106,7 +107,7 @@ def low_rank(changes: dict[str, Tensor], rank: int) -> Delta:
 
 
 class _Network(torch.nn.Module):
-    def __init__(self, checkpoint: Checkpoint, head: HeadLayer) -> None:
+    def __init__(self, checkpoint: Checkpoint, pooling: Pooling, head: HeadLayer) -> None:
         super().__init__()
         # It stays in eval mode: on a CPU, dropping tokens costs far less than dropout does.
         self.encoder = checkpoint.transformers_model(with_head=False).requires_grad_(False)
@@ -117,6 +118,7 @@ class _Network(torch.nn.Module):
                 module.weight = self.matrices[name] = torch.nn.Parameter(module.weight.clone())
         self.weight = torch.nn.Parameter(head.weight.clone())
         self.bias = torch.nn.Parameter(head.bias.clone())
+        self._pooling = pooling
         self._padding_id = checkpoint.config.get("pad_token_id") or 0
 
     def forward(self, tickets: Batch) -> Tensor:
@@ -125,7 +127,8 @@ class _Network(torch.nn.Module):
         lengths = torch.tensor([len(ticket) for ticket in tickets], device=device)
         mask = torch.arange(longest, device=device) < lengths[:, None]  # [tickets, tokens]
         output = self.encoder(input_ids=torch.tensor(padded, device=device), attention_mask=mask)
-        pooled = (output.last_hidden_state * mask[..., None]).sum(dim=1)
+        rows = output.last_hidden_state
+        pooled = rows[:, 0] if self._pooling == "first" else (rows * mask[..., None]).sum(dim=1)
         return functional.linear(functional.normalize(pooled), self.weight, self.bias)
 
 

@@ -20,6 +20,7 @@ from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
+from worker.models.conventions import Conventions, conventions_of
 from worker.models.files import naming_failures
 from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, is_model_folder, write_folder
 from worker.models.locate import TOKENIZER_FILES
@@ -51,7 +52,7 @@ class Trained:
     delta: Delta
     heads: list[FittedHead]
     threshold: Threshold | None  # with a target precision
-    max_tokens: int
+    conventions: Conventions  # as it was fitted
     notes: dict[str, Any]
 
 
@@ -65,9 +66,13 @@ def train(data: Dataset, recipe: Recipe, settings: ModelSettings, stages: Stages
         )
     with naming_failures(recipe.encoder):
         checkpoint = open_checkpoint(recipe.encoder, allow_pickle=settings.allow_pickle)
+        conventions = conventions_of(checkpoint, recipe.pooling, recipe.prompt)
+    if settings.max_ticket_tokens:
+        limit = settings.token_limit(checkpoint.max_tokens)
+        conventions = dataclasses.replace(conventions, max_tokens=limit)
     try:
         with restoring_torch_threads(threads):
-            return _Trainer(data, recipe, settings, stages, checkpoint).run()
+            return _Trainer(data, recipe, settings, stages, checkpoint, conventions).run()
     except torch.OutOfMemoryError:
         raise StopError(
             "The device ran out of memory. Lower --max-ticket-tokens, or use --device cpu."
@@ -95,8 +100,10 @@ def save(
         name=name,
         labels=first.labels,
         encoder=reference,
-        max_tokens=trained.max_tokens,
-        tail_share=TAIL_SHARE,
+        max_tokens=trained.conventions.max_tokens,
+        tail_share=_tail_share(trained.checkpoint),
+        pooling=trained.conventions.pooling,
+        prompt=trained.conventions.prompt,
         normalize=True,
         temperature=first.temperature,
         multi_label=first.multi_label,
@@ -124,11 +131,13 @@ class _Trainer:
         settings: ModelSettings,
         stages: Stages,
         checkpoint: Checkpoint,
+        conventions: Conventions,
     ) -> None:
         self._data, self._recipe, self._settings, self._stages = data, recipe, settings, stages
-        self._base = checkpoint
-        self._token_limit = settings.token_limit(checkpoint.max_tokens)
-        encoded = checkpoint.tokenizer(self._token_limit, TAIL_SHARE).encode(data.texts)
+        self._base, self._conventions = checkpoint, conventions
+        encoded = checkpoint.tokenizer(
+            conventions.max_tokens, _tail_share(checkpoint), conventions.prompt
+        ).encode(data.texts)
         self._tickets: Batch = [ticket.token_ids for ticket in encoded]
         self._truths, self._folds = list(map(_truth, data.tasks)), torch.tensor(data.folds)
 
@@ -152,12 +161,13 @@ class _Trainer:
         threshold = None if target is None else choose_threshold(outcomes[0], target)
         published_as = checkpoint.location.pinned if checkpoint is self._base else None
         notes = self._notes(outcomes, threshold)
-        return Trained(checkpoint, published_as, delta, heads, threshold, self._token_limit, notes)
+        return Trained(checkpoint, published_as, delta, heads, threshold, self._conventions, notes)
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads
         advance = self._stages("Embedding", len(self._tickets))
-        rows = torch.tensor(embed(checkpoint, self._tickets, device, threads, advance))
+        pooling = self._conventions.pooling
+        rows = torch.tensor(embed(checkpoint, self._tickets, device, threads, advance, pooling))
         if not rows.isfinite().all():
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return rows
@@ -198,7 +208,9 @@ class _Trainer:
         )
         device = _device(self._settings.device)
         advance = self._stages(f"Fine-tuning on {device}", schedule.epochs * len(tickets))
-        return finetune.fine_tune(self._base, objectives, tickets, schedule, device, advance)
+        return finetune.fine_tune(
+            self._base, self._conventions.pooling, objectives, tickets, schedule, device, advance
+        )
 
     def _notes(
         self, outcomes: list[metrics.Graded | None], threshold: Threshold | None
@@ -218,6 +230,10 @@ class _Trainer:
         if threshold:
             notes["threshold"] = dataclasses.asdict(threshold)
         return notes
+
+
+def _tail_share(checkpoint: Checkpoint) -> float:
+    return 1.0 if checkpoint.keeps_end else TAIL_SHARE
 
 
 def _truth(task: Task) -> _Truth:

@@ -31,6 +31,8 @@ class Recipe:
     multi_label: tuple[str, ...] = ()  # some of those, or NO_FIELD
     target_precision: float | None = None
     encoder: str = DEFAULT_ENCODER
+    pooling: Literal["first", "mean"] | None = None  # None: as the encoder declares
+    prompt: str | None = None  # None: likewise
     store_encoder: bool | None = None  # None: any but the built-in model's, which the image holds
     mode: Literal["quick", "full"] = "quick"
     seed: int = 0
@@ -42,6 +44,8 @@ class Recipe:
         check_label_fields(self.label_fields)
         if self.mode not in ("quick", "full"):
             raise UsageError(f"--mode: expected quick or full, got {self.mode!r}")
+        if self.pooling not in (None, "first", "mean"):
+            raise UsageError(f"--pooling: expected first or mean, got {self.pooling!r}")
         for name, (low, high) in _LIMITS.items():
             flag, value = "--" + name.replace("_", "-"), getattr(self, name)
             if value is not None and name in _FULL_MODE_ONLY and self.mode != "full":
