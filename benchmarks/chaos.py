@@ -20,7 +20,13 @@ from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient, NewPartitions, PartitionMetadata
 
 from benchmarks import live
-from benchmarks.chaos_records import Traffic, audit, committed_records, ids_in_two_partitions
+from benchmarks.chaos_records import (
+    Traffic,
+    audit,
+    audit_route,
+    committed_records,
+    ids_in_two_partitions,
+)
 from ops.broker.broker import LocalBroker, LocalCluster
 from tests.support.kafka import group_lag, make_topic, unique
 from worker.settings.kafka import KafkaSettings
@@ -34,6 +40,7 @@ _BROKER_FAULTS = (
     "restart_broker",
 )
 FAULTS = (*_WORKER_FAULTS, *_BROKER_FAULTS, "add_partition", "idle")
+_ROUTES = {"money": ("billing", "returns"), "technical": ("technical",)}  # half of the labels
 _PARTITIONS = 12
 _WORKERS = 3
 _SESSION_S = 8
@@ -63,6 +70,7 @@ class Group:
             dlq_topic=make_topic(brokers, "dlq"),
             group=unique(guarantee),
         )
+        self.routed = {name: make_topic(brokers, name, 2) for name in _ROUTES}
         self.least_in_flight = math.inf
         self._stack = stack
         self._flags = [
@@ -72,6 +80,7 @@ class Group:
             *("-X", f"session.timeout.ms={_SESSION_S * 1000}"),
             # Fewer and larger requests, since the brokers share their cores with the workers.
             *("--commit-interval-ms", 1000, "-X", "linger.ms=20", "-X", "fetch.wait.max.ms=500"),
+            *(f"--route={label}={self.routed[n]}" for n in _ROUTES for label in _ROUTES[n]),
         ]
         self.workers = [self._start() for _ in range(_WORKERS)]
 
@@ -254,12 +263,18 @@ class Chaos:
                 raise RuntimeError(f"The run stalled. The workers' logs end:\n{logs}")
             time.sleep(pause_s)
 
-    def _audit(self, group: Group) -> dict[str, float]:
+    def _audit(self, group: Group) -> dict[str, Any]:
         self._report(f"auditing {group.guarantee}")
         labels = committed_records(group.kafka.brokers, group.kafka.output_topic)
         letters = committed_records(group.kafka.brokers, group.kafka.dlq_topic)
         found = audit(self._traffic.sent, labels, letters)
-        return {**found, "least_in_flight_at_a_fault": group.least_in_flight}
+        routes = {
+            name: audit_route(
+                self._traffic.sent, _ROUTES[name], committed_records(group.kafka.brokers, topic)
+            )
+            for name, topic in group.routed.items()
+        }
+        return {**found, "least_in_flight_at_a_fault": group.least_in_flight, "routes": routes}
 
     def _report(self, step: str) -> None:
         seconds, sent = time.monotonic() - self._started_s, len(self._traffic.sent)
@@ -277,10 +292,11 @@ def violations(result: dict[str, Any]) -> list[str]:
     always = ("lost", "wrong", "sound_tickets_blamed")
     checked = {"at-least-once": always, "exactly-once": (*always, "repeated", "out_of_order")}
     return [
-        f"{guarantee}: {name}"
-        for guarantee, found in result["guarantees"].items()
+        f"{guarantee}, {topic}: {name}"
+        for guarantee, results in result["guarantees"].items()
+        for topic, found in {"results": results, **results["routes"]}.items()
         for name in checked[guarantee]
-        if found[name]
+        if found.get(name)
     ]
 
 

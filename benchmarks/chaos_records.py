@@ -9,7 +9,7 @@ import random
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -27,6 +27,7 @@ class Sent(NamedTuple):
     key: bytes
     partition: int
     outcome: str | None  # a label, a dead letter's reason, or None for a tombstone
+    checksum: int = 0  # of its value
 
 
 class Traffic:
@@ -67,7 +68,7 @@ class Traffic:
             partition = zlib.crc32(key) % self.partitions
             headers = {_SEQUENCE: str(sequence)}
             self._producer.produce(self._topic, value, key, partition, headers=headers)
-            self.sent.append(Sent(key, partition, outcome))
+            self.sent.append(Sent(key, partition, outcome, zlib.crc32((value or "").encode())))
 
     def flush(self) -> None:
         if self._producer.flush(TIMEOUT_S) or self._failures:
@@ -81,34 +82,62 @@ class Traffic:
         return added
 
 
+class _Tally:
+    """Order is judged for an ID within its input partition: Kafka has none across partitions."""
+
+    def __init__(self, sent: list[Sent]) -> None:
+        self.found: Counter[str] = Counter(out_of_order=0, wrong=0)
+        self._sent = sent
+        self._times = [0] * len(sent)
+        self._newest: dict[tuple[bytes, int], int] = {}
+
+    def count(self, record: Message, outcome: str | None, *, in_order: bool = True) -> Sent:
+        """Returns the record that this one came from."""
+        self._times[sequence := int(dict(record.headers())[_SEQUENCE])] += 1
+        origin = self._sent[sequence]
+        self.found["wrong"] += (record.key(), outcome) != (origin.key, origin.outcome)
+        if in_order:
+            newest = self._newest.get(place := (origin.key, origin.partition), 0)
+            self.found["out_of_order"] += sequence < newest
+            self._newest[place] = max(sequence, newest)
+        return origin
+
+    def result(self, is_due: Callable[[Sent], bool]) -> dict[str, int]:
+        lost = sum(is_due(one) and not n for one, n in zip(self._sent, self._times, strict=True))
+        return {"lost": lost, "repeated": sum(n - 1 for n in self._times if n), **self.found}
+
+
 def audit(
     sent: list[Sent], labels: Iterator[Message], letters: Iterator[Message]
 ) -> dict[str, int]:
-    """Order is judged for an ID within its input partition: Kafka has none across partitions."""
-    times = [0] * len(sent)
-    newest: dict[tuple[bytes, int], int] = {}
-    found: Counter[str] = Counter(out_of_order=0, wrong=0, sound_tickets_blamed=0)
+    tally, blamed = _Tally(sent), 0
     for record in labels:
-        times[sequence := int(dict(record.headers())[_SEQUENCE])] += 1
-        key, partition, outcome = sent[sequence]
-        label = record.value() and json.loads(record.value())["label"]
-        found["wrong"] += (record.key(), label) != (key, outcome)
-        found["out_of_order"] += sequence < newest.get((key, partition), 0)
-        newest[key, partition] = max(sequence, newest.get((key, partition), 0))
+        tally.count(record, record.value() and json.loads(record.value())["label"])
     for record in letters:
         headers = dict(record.headers())
-        times[sequence := int(headers[_SEQUENCE])] += 1
-        key, _, outcome = sent[sequence]
-        found["wrong"] += (record.key(), headers["dlq.reason"].decode()) != (key, outcome)
-        found["sound_tickets_blamed"] += headers["dlq.stage"] == b"failed"
-    lost = times.count(0)
-    return {"lost": lost, "repeated": sum(times) - len(sent) + lost, **found}
+        tally.count(record, headers["dlq.reason"].decode(), in_order=False)
+        blamed += headers["dlq.stage"] == b"failed"
+    return {**tally.result(lambda _: True), "sound_tickets_blamed": blamed}
+
+
+def audit_route(
+    sent: list[Sent], labels: Collection[str], copies: Iterator[Message]
+) -> dict[str, int]:
+    """A routed topic is due the tickets with its labels, and every tombstone."""
+    tally, due, records = _Tally(sent), {*labels, None}, 0
+    for record in copies:
+        label = dict(record.headers()).get("label")
+        origin = tally.count(record, label and label.decode())
+        is_intact = zlib.crc32(record.value() or b"") == origin.checksum
+        tally.found["wrong"] += not (is_intact and origin.outcome in due)
+        records += 1
+    return {"records": records, **tally.result(lambda one: one.outcome in due)}
 
 
 def ids_in_two_partitions(sent: list[Sent]) -> int:
     """Those whose order the audit can judge only in parts, since a new partition moved them."""
     first: dict[bytes, int] = {}
-    return len({key for key, partition, _ in sent if first.setdefault(key, partition) != partition})
+    return len({s.key for s in sent if first.setdefault(s.key, s.partition) != s.partition})
 
 
 def committed_records(brokers: str, topic: str) -> Iterator[Message]:

@@ -4,7 +4,7 @@ Every step takes one enabled action at random, so any stage can be arbitrarily l
 """
 
 import random
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 from worker.batching.scheduler import Limits, Scheduler
@@ -13,16 +13,22 @@ from worker.delivery.commit_point import CommitPoint
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.job import Prepared, one_by_one
 from worker.delivery.ledger import Ledger
-from worker.delivery.model import Encoded, Prediction
+from worker.delivery.model import Encoded, ModelIdentity, Prediction
 from worker.delivery.partition_ledgers import PartitionLedgers
 from worker.delivery.records import DecodedChunk, Record, Records, Rejection, Ticket, Tombstone
+from worker.delivery.review import Review
+from worker.delivery.routing import Routes
+from worker.settings.kafka import KafkaSettings
 from worker.settings.lanes import Lane
+from worker.settings.messages import MessageSettings
 
 TOPIC = "tickets"
 LANES = (Lane("vip", match=("plan", "vip"), max_wait_ms=0), Lane("default", share=0.2))
 KINDS = ["sound"] * 40 + ["malformed", "tombstone", "raises"] * 2
 RIGHT_OUTCOME = {"malformed": "invalid_json", "raises": "inference_failed"}
 RIGHT_OUTCOME |= {"kills": "crashed_worker", "tombstone": "tombstone"}
+RESULTS, REVIEW, ROUTED = "results", "review", ("queue0", "queue1")
+DOUBTS = Review(MessageSettings(min_confidence=0.9))
 MAX_STEPS = 60_000
 MAX_PARTITIONS = 4
 GENTLE_FAULTS = ["revoke"] * 4 + ["leader", "idle", "partition"]
@@ -33,6 +39,10 @@ def places_of(jobs):
     return [(job.ledger.partition, offset) for job in jobs for offset in job.offsets]
 
 
+def label_of(place):
+    return f"label of {place}"
+
+
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
@@ -41,12 +51,15 @@ class World:
         self.now = self.leaderless_until = 0.0
         self.seen = Counter()
         self.records = {}  # (partition, offset): what it is
+        self.routed = (*ROUTED, REVIEW) if seed % 5 < 2 else ()
         self.logs = [self._make_log(partition) for partition in range(rng.randint(1, 3))]
         if not self.gentle and rng.random() < 0.3:
             rng.choice(list(self.records.values())).kind = "kills"
         self.commits = {}  # partition: (offset, metadata)
-        self.output = []  # (partition, offset)
-        self.written = Counter()
+        self.output = defaultdict(list)  # topic: [(partition, offset)]
+        self.written = Counter()  # (topic, (partition, offset))
+        self.blamed = set()  # a dead letter has no copy, and none is due if it is committed
+        self.routes = self._make_routes()
         self.struck = Counter()  # kills from outside while a record was the named suspect
         self.owner = dict.fromkeys(range(len(self.logs)))
         self.workers = [SimulatedWorker(self) for _ in range(rng.randint(1, 3))]
@@ -60,10 +73,38 @@ class World:
                 id=f"{partition}-{self.rng.randint(0, 9)}",
                 tokens=self.rng.choice([3, 12, 30, 100, 512]),
                 lane=self.rng.choice(["vip", "default", "default"]),
+                route=self.rng.choice([*ROUTED, None]),
+                is_doubtful=self.rng.random() < 0.2,
             )
             offsets.append(offset)
             offset += 1
         return SimpleNamespace(offsets=offsets, end=offset + self.rng.choice([0, 1]))
+
+    def _make_routes(self):
+        """Each record has a label of its own, and so a route of its own."""
+        if not self.routed:
+            return Routes(KafkaSettings())
+        routes = [(label_of(at), one.route) for at, one in self.records.items() if one.route]
+        kafka = KafkaSettings(
+            route=(*routes, *zip(ROUTED, ROUTED, strict=True)), review_topic=REVIEW
+        )
+        return Routes(kafka)
+
+    def due_topics(self, place):
+        record = self.records[place]
+        if record.kind == "tombstone":
+            return [RESULTS, *self.routed]
+        topic = REVIEW if record.is_doubtful else record.route
+        return [RESULTS, topic] if record.kind == "sound" and topic in self.routed else [RESULTS]
+
+    def outputs_of(self, jobs):
+        """(job, topic, the records of it that go there), in the order of producing."""
+        copies = [
+            (job, topic, job.take(places))
+            for job in (jobs if self.routed else ())
+            for topic, places in self.routes.of(job, DOUBTS).items()
+        ]
+        return [(job, RESULTS, job) for job in jobs] + copies
 
     def run(self):
         faulty_steps = self.rng.randint(100, 700)
@@ -112,6 +153,7 @@ class World:
         if len(self.logs) < MAX_PARTITIONS:
             self.owner[len(self.logs)] = None
             self.logs.append(self._make_log(len(self.logs)))
+            self.routes = self._make_routes()
 
     def strike(self, worker):
         for partition in self._owned_by(worker):
@@ -140,25 +182,32 @@ class World:
     def commit_point(self, partition):
         return CommitPoint.from_commit(*self.commits.get(partition, (0, None)))
 
-    def write(self, job):
+    def write(self, topic, job):
         for single in one_by_one([job]):
-            self._write_record(single)
+            self._write_record(topic, single)
 
-    def _write_record(self, job):
+    def _write_record(self, topic, job):
         (place,) = places_of([job])
+        assert topic in self.due_topics(place), f"misrouted: {place} went to {topic}"
         if isinstance(job.unlabelled, Rejection):
             outcome = job.unlabelled.reason
         else:
             outcome = "tombstone" if job.unlabelled else job.predictions[0].top[0][0]
         excused = outcome == "crashed_worker" and self.struck[place] >= 2
-        right = RIGHT_OUTCOME.get(self.records[place].kind, f"label of {place}")
+        right = RIGHT_OUTCOME.get(self.records[place].kind, label_of(place))
         assert outcome == right or excused, f"independent: {place} got {outcome}"
-        self.seen[outcome.partition(" ")[0]] += 1
-        self.written[place] += 1
+        self.seen[outcome.partition(" ")[0] if topic == RESULTS else topic] += 1
+        self.written[topic, place] += 1
         if self.exactly_once or self.gentle:
-            assert self.written[place] == 1, f"repeated: {place}"
-        if not isinstance(job.unlabelled, Rejection):
-            self.output.append(place)
+            assert self.written[topic, place] == 1, f"repeated: {place} in {topic}"
+        if isinstance(job.unlabelled, Rejection):
+            self.blamed.add(place)
+        else:
+            self.output[topic].append(place)
+
+    def _is_accounted_for(self, place):
+        due = [RESULTS] if place in self.blamed else self.due_topics(place)
+        return all(self.written[topic, place] for topic in due)
 
     def store(self, partition, commit_point):
         metadata = commit_point.metadata()
@@ -170,20 +219,22 @@ class World:
         for offset in self.logs[partition].offsets:
             record = self.records[partition, offset]
             if offset < stored.offset or offset in stored.done:
-                assert self.written[partition, offset], f"accounted for: {partition}:{offset}"
+                place = partition, offset
+                assert self._is_accounted_for(place), f"accounted for: {place}"
                 stale = record.kind != "malformed" and record.id in to_be_redone
                 assert not stale, f"order: an older result would end up last: {partition}:{offset}"
             elif record.kind != "malformed":
                 to_be_redone.add(record.id)
 
     def _check_order(self):
-        newest = {}
-        for place in dict.fromkeys(self.output):  # a repeat may come late, a first may not
-            ticket_id = self.records[place].id
-            if self.exactly_once or self.gentle:
-                assert newest.get(ticket_id, place) <= place, f"order: {place}"
-            newest[ticket_id] = place
-        assert set(self.written) == set(self.records)
+        for topic, places in self.output.items():
+            newest = {}
+            for place in dict.fromkeys(places):  # a repeat may come late, a first may not
+                ticket_id = self.records[place].id
+                if self.exactly_once or self.gentle:
+                    assert newest.get(ticket_id, place) <= place, f"order: {place} in {topic}"
+                newest[ticket_id] = place
+        assert all(map(self._is_accounted_for, self.records))
 
 
 class SimulatedWorker:
@@ -195,6 +246,7 @@ class SimulatedWorker:
         self.coordinator = Coordinator(self.partitions, Scheduler(self.limits, LANES), self.model)
         self.preparing = deque()
         self.running = []
+        self.waiting = deque()  # for room in the producer
         self.producing = deque()  # handed to the producer
         self.acknowledging = []  # written, and the worker does not know yet
         self.acknowledgements = Acknowledgements()
@@ -210,7 +262,9 @@ class SimulatedWorker:
 
     def _new_model(self):
         traits = SimpleNamespace(concurrency=self.rng.randint(1, 3))
-        return SimpleNamespace(traits=traits, identity=object())
+        return SimpleNamespace(
+            traits=traits, identity=ModelIdentity("", str(self.rng.random()), "")
+        )
 
     def step(self):
         if self.dropped and self.rng.random() < 0.05:
@@ -315,23 +369,30 @@ class SimulatedWorker:
             self.coordinator.failed(batch, "SlowDownError", out_of_memory=True)
         else:
             # A model may list more classes for some tickets than for others.
+            scores = [0.5 if truth.is_doubtful else 1.0 for truth in self._truths(batch.jobs)]
             results = [
-                Prediction([(f"label of {place}", 1.0)] * (1 + (place[1] % 5 == 0)))
-                for place in places_of(batch.jobs)
+                Prediction([(label_of(place), score)] * (1 + (place[1] % 5 == 0)))
+                for place, score in zip(places_of(batch.jobs), scores, strict=True)
             ]
             self.coordinator.completed(batch, results, 0.01)
 
     def produce(self):
-        jobs, room = self.partitions.take_results(), self.rng.randint(0, 8)
-        self.producing += jobs[:room]
-        for job in jobs[:room]:
-            self.acknowledgements.produced(job)
-        self.partitions.send_again(jobs[room:])
+        if not self.waiting:
+            self.waiting += self.world.outputs_of(self.partitions.take_results())
+            for job, _, _ in self.waiting:
+                self.acknowledgements.expect(job)
+        for _ in range(min(len(self.waiting), self.rng.randint(0, 8))):
+            job, _, _ = output = self.waiting.popleft()
+            if self.partitions.holds(job.ledger):
+                self.producing.append(output)
+            else:
+                self.acknowledgements.withdraw(job)
         if self.world.now < self.world.leaderless_until:
             return
         for _ in range(min(len(self.producing), self.rng.randint(0, 8))):
-            self.world.write(self.producing[0])
-            self.acknowledging.append(self.producing.popleft())
+            job, topic, records = self.producing.popleft()
+            self.world.write(topic, records)
+            self.acknowledging.append(job)
 
     def acknowledge(self):
         """In any order, since each job's records go to brokers of their own."""
@@ -359,8 +420,8 @@ class SimulatedWorker:
             self.forgotten = False
             self.commit.landed = self.commit.generation == self.generation and not unlucky
             if self.commit.landed:
-                for job in self.commit.made.jobs:
-                    world.write(job)
+                for _, topic, records in world.outputs_of(self.commit.made.jobs):
+                    world.write(topic, records)
                 for ledger, commit_point in self.commit.made.commit_points.items():
                     world.store(ledger.partition, commit_point)
         elif self.misses_an_answer:

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tests.delivery.simulation import World
+from tests.delivery.simulation import REVIEW, ROUTED, World
 from worker.delivery.acknowledgements import Acknowledgements
 from worker.delivery.ledger import Ledger
 
@@ -21,7 +21,7 @@ def simulate(seeds):
 def test_a_thousand_worlds_keep_the_invariants():
     seen = simulate(range(1000))
     exercised = ["crash", "lose", "revoke", "out of order", "crashed_worker", "inference_failed"]
-    exercised += ["leader", "coordinator", "landed unheard", "idle", "partition"]
+    exercised += ["leader", "coordinator", "landed unheard", "idle", "partition", *ROUTED, REVIEW]
     assert all(seen[event] >= 100 for event in exercised), seen
 
 
@@ -60,9 +60,19 @@ def test_ignoring_the_order_of_an_id_is_caught(monkeypatch):
 
 def test_finishing_jobs_in_the_order_of_their_acknowledgements_is_caught(monkeypatch):
     def jump_the_queue(self, job):
-        self._acknowledged[job] = True
-        self._acknowledged.move_to_end(job, last=False)
+        self._awaited[job] = self._awaited.get(job, 1) - 1
+        self._awaited.move_to_end(job, last=False)
 
     monkeypatch.setattr(Acknowledgements, "acknowledged", jump_the_queue)
     with pytest.raises(AssertionError, match="older result would end up last"):
         simulate(range(0, 200, 2))
+
+
+def test_a_commit_before_the_copy_is_acknowledged_is_caught(monkeypatch):
+    def first_will_do(self, job):
+        if job in self._awaited:
+            self._awaited[job] = 0
+
+    monkeypatch.setattr(Acknowledgements, "acknowledged", first_will_do)
+    with pytest.raises(AssertionError, match="accounted for"):
+        simulate(range(0, 200, 10))

@@ -35,7 +35,8 @@ def letter(original, max_bytes=1 << 20, **settings):
 
 def test_a_label():
     output = label(headers=[("traceparent", b"old"), ("other", b"x"), *TRACE])
-    assert (output.topic, output.key, output.headers) == ("labels", "T-é".encode(), TRACE)
+    assert (output.topic, output.key) == ("labels", "T-é".encode())
+    assert output.headers == [*TRACE, ("label", b"billing")]
     assert check_label(output.value) == {
         "schema": 1,
         "id": "T-é",
@@ -77,7 +78,7 @@ def test_nothing_in_a_ticket_makes_its_label_large():
     output = label(ticket, headers=[*TRACE * 5000, ("tracestate", b"x" * 900_000)])
     written = check_label(output.value)
     assert (written["fields"], written["fields_dropped"]) == ({"team": "eu"}, ["big", "deep"])
-    assert output.headers == TRACE[:1]
+    assert output.headers == [TRACE[0], ("label", b"billing")]
 
 
 def test_a_tombstone():
@@ -170,4 +171,5 @@ def test_labels_written_together_are_the_bytes_that_a_json_library_writes(rows, 
                 for key in ("topic", "partition", "offset", "timestamp_ms")
             },
         }
-        assert found == (ticket_id.encode(), orjson.dumps(expected), None)
+        headers = [("label", expected["label"].encode())]
+        assert found == (ticket_id.encode(), orjson.dumps(expected), headers)

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import zlib
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.chaos import FAULTS, Chaos, new_cluster, violations
-from benchmarks.chaos_records import Sent, audit
+from benchmarks.chaos_records import Sent, audit, audit_route
 from tests.support.kafka import started
 
 
@@ -17,6 +18,7 @@ def test_chaos_loses_nothing():
         result = Chaos(stack, cluster, tickets=9000, faults=len(FAULTS), seed=1).run()
     assert violations(result) == [], result
     assert set(result["faults"]) == set(FAULTS)
+    assert all(found["routes"]["money"]["records"] for found in result["guarantees"].values())
 
 
 @pytest.mark.parametrize(
@@ -40,3 +42,30 @@ def test_the_audit_finds_each_kind_of_damage(sequences, label, found):
         for sequence in sequences
     ]
     assert {name: count for name, count in audit(sent, labels, []).items() if count} == found
+
+
+@pytest.mark.parametrize(
+    ("sequences", "value", "found"),
+    [
+        ([0, 2], b"text", {}),
+        ([0], b"text", {"lost": 1}),  # the tombstone
+        ([0, 0, 2], b"text", {"repeated": 1}),
+        ([2, 0], b"text", {"out_of_order": 1}),
+        ([0, 1, 2], b"text", {"wrong": 1}),  # a ticket of another queue
+        ([0, 2], b"text ", {"wrong": 1}),
+    ],
+)
+def test_the_audit_finds_each_kind_of_damage_to_a_routed_topic(sequences, value, found):
+    sent = [Sent(b"id", 0, label, zlib.crc32(b"text")) for label in ("billing", "other")]
+    sent.append(Sent(b"id", 0, None))
+    labels = [b"billing", b"other", None]
+    copies = [
+        SimpleNamespace(
+            key=lambda: b"id",
+            value=lambda n=n: labels[n] and value,
+            headers=lambda n=n: [("tracestate", b"%d" % n), ("label", labels[n])],
+        )
+        for n in sequences
+    ]
+    counts = audit_route(sent, ["billing"], copies)
+    assert {name: n for name, n in counts.items() if n} == found | {"records": len(sequences)}

@@ -32,7 +32,8 @@ def test_each_record_reaches_its_topic_once(brokers, make_rig, guarantee):
     rig.assert_labelled_once([*sound, ticket("t")])
     for key, value in sound:
         assert check_label(output[key].value())["label"] == label_of(json.loads(value)["text"])
-    assert output["t"].headers() == [("traceparent", b"00-ab")]
+    traced_label = label_of("where is my parcel").encode()
+    assert output["t"].headers() == [("traceparent", b"00-ab"), ("label", traced_label)]
     (letter,) = read_topic(brokers, rig.kafka.dlq_topic)
     assert (letter.key(), letter.value(), letter.headers()[:2]) == tuple(bad.values())
     assert check_dead_letter(letter.headers())["dlq.reason"] == "invalid_json"
@@ -224,9 +225,9 @@ def test_a_newer_result_is_not_committed_before_an_older_one_of_its_id(rig, monk
     held, released = [], threading.Event()
 
     class SlowForB(Producer):
-        def produce(self, topic, value, key, partition, report):
+        def produce(self, topic, value, key, partition, report, *rest):
             hold = lambda *answer: held.append(partial(report, *answer))  # noqa: E731
-            super().produce(topic, value, key, partition, hold if key == b"B" else report)
+            super().produce(topic, value, key, partition, hold if key == b"B" else report, *rest)
 
         def poll(self, timeout):
             while held and released.is_set():

@@ -9,6 +9,7 @@ from worker.app.core import build_coordinator
 from worker.app.reload import Reloader, load_model
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.model import Classifier
+from worker.delivery.routing import Routes
 from worker.errors import StopError
 from worker.files.hints import hint_for_model
 from worker.kafka.client.cluster import Cluster
@@ -96,6 +97,7 @@ class Worker:
             # A GPU with no room for a second model must refuse it, and not send it to the CPU.
             wanted = dataclasses.replace(wanted, device=self._coordinator.model.traits.device)
         model = self._load_model(wanted)
+        Routes(self.settings.kafka).check(model.labels)
         if hint := hint_for_model(self.settings.messages, model.identity.text_fields):
             _log.warning("%s", hint)
         self._governor.study(model, saved)
@@ -108,13 +110,13 @@ class Worker:
         cluster = Cluster(kafka)
         if self.settings.run.create_topics:
             cluster.create_topics(inputs, self.settings.messages.max_value_bytes)
-        cluster.require_topics([*inputs, kafka.output_topic, kafka.dlq_topic])
+        cluster.require_topics([*inputs, *kafka.written_topics])
         return cluster
 
     def _serve(self, coordinator: Coordinator, cluster: Cluster) -> bool:
         """Whether the sources ended before a stop came."""
         exactly_once = self.settings.run.guarantee == "exactly-once"
-        outputs = Outputs(self.settings, cluster)
+        outputs = Outputs(self.settings, cluster, self._observer)
         failures = self.health.commit_failures
         committer = (ExactlyOnce if exactly_once else AtLeastOnce)(
             self.settings, coordinator, outputs, self._mailbox, self._observer, failures

@@ -8,6 +8,7 @@ from itertools import chain
 import orjson
 from rich.text import Text
 
+from worker.delivery.routing import Routes
 from worker.errors import UsageError
 from worker.files.hints import hint_for_model
 from worker.kafka.tools.checkup import Finding, attempt, check_cluster
@@ -64,6 +65,7 @@ def _check_model(settings: Settings) -> Iterator[Finding]:
     from worker.engines.load import load_classifier
 
     classifier = load_classifier(settings.model)
+    Routes(settings.kafka).check(classifier.labels)
     model, device = classifier.identity, classifier.traits.device
     detail = f"{model.name}, digest {model.digest}, {len(classifier.labels)} labels."
     hint = hint_for_model(settings.messages, model.text_fields)

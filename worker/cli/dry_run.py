@@ -6,6 +6,7 @@ from worker.app.local import Result, label_records
 from worker.app.reload import load_model
 from worker.delivery.model import language_code
 from worker.delivery.records import Record, Rejection, Skipped, Ticket
+from worker.delivery.routing import Routes
 from worker.files.hints import hint_for_model, hint_for_records
 from worker.kafka.tools.sample import sample_records
 from worker.messages.decode import Decoder
@@ -17,7 +18,8 @@ Preview = tuple[Record, Result]
 
 
 def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
-    sample = sample_records(settings, count)
+    settings.check_topics()
+    sample, routes = sample_records(settings, count), Routes(settings.kafka)
     if not sample.records:
         print(f"There are no records in {', '.join(settings.input_topics)}.")
         return 0
@@ -26,7 +28,7 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
     counts: Counter[str] = Counter()
     for record, result in _previews(sample.records, settings):
         content = result.content
-        kind, detail = _describe(result)
+        kind, detail = _describe(result, routes)
         counts[kind] += 1
         print(one_line(f"{record.topic}:{record.partition}:{record.offset} {kind}: {detail}", 600))
         if show_text and isinstance(content, Ticket):
@@ -49,6 +51,8 @@ def _previews(records: list[Record], settings: Settings) -> list[Preview]:
         # With a wrong --text-field, the answer need not wait for a model.
         return list(zip(records, map(Result, decoded), strict=True))
     previews: list[Preview] = []
+    model = load_model(settings.model)
+    Routes(settings.kafka).check(model.labels)
     with progress() as bar:
         task = bar.add_task("Labelling", total=len(records))
 
@@ -56,11 +60,11 @@ def _previews(records: list[Record], settings: Settings) -> list[Preview]:
             previews.append((record, result))
             bar.advance(task)
 
-        label_records(records, settings, load_model(settings.model), keep)
+        label_records(records, settings, model, keep)
     return previews
 
 
-def _describe(result: Result) -> tuple[str, str]:
+def _describe(result: Result, routes: Routes) -> tuple[str, str]:
     content, prediction = result.content, result.prediction
     if isinstance(content, Rejection):
         return f"dead letter {content.reason}", content.detail
@@ -74,4 +78,6 @@ def _describe(result: Result) -> tuple[str, str]:
         details.append(f"language {language}")
     if result.review_reasons:
         details.append(review_note(result.review_reasons))
+    if topic := routes.topic_for(label, result.review_reasons):
+        details.append(f"copied to {topic}")
     return f"label {label}", ", ".join(details)

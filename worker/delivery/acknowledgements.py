@@ -6,30 +6,32 @@ from worker.delivery.job import Job
 
 
 class Acknowledgements:
-    """Jobs finish in the order in which they were produced.
+    """A job finishes when all of its outputs are acknowledged, and all earlier jobs have finished.
 
     A job's records go to several partitions, so a later job can be acknowledged first. Were that
     committed, the next owner would repeat an ID's older result and skip its newer one.
     """
 
     def __init__(self) -> None:
-        self._acknowledged: OrderedDict[Job, bool] = OrderedDict()
+        self._awaited: OrderedDict[Job, int] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._acknowledged)
+        return len(self._awaited)
 
-    def produced(self, job: Job) -> None:
-        self._acknowledged[job] = False
+    def expect(self, job: Job) -> None:
+        """Call for each of its outputs, before any of them is acknowledged."""
+        self._awaited[job] = self._awaited.get(job, 0) + 1
 
     def acknowledged(self, job: Job) -> None:
-        self._acknowledged[job] = True
+        if job in self._awaited:
+            self._awaited[job] -= 1
 
     def withdraw(self, job: Job) -> None:
-        """It was refused, and will be produced again."""
-        del self._acknowledged[job]
+        """Its partition has gone, so the rest of it will not be produced."""
+        self._awaited.pop(job, None)
 
     def take_finished(self) -> list[Job]:
         finished = []
-        while next(iter(self._acknowledged.values()), False):
-            finished.append(self._acknowledged.popitem(last=False)[0])
+        while next(iter(self._awaited.values()), None) == 0:
+            finished.append(self._awaited.popitem(last=False)[0])
         return finished

@@ -1,6 +1,6 @@
 """All ledgers together: the results that wait to be sent, and what the next commit holds."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from worker.delivery.commit_point import CommitPoint
@@ -58,15 +58,15 @@ class PartitionLedgers:
             job.ledger.finish(job)
 
     def take_results(self) -> list[Job]:
-        """All that may be sent, in order. Report each to `finish` or `send_again`."""
+        """All that may be sent, in order. Report each to `finish`."""
         jobs, self._outbox = self._outbox, []
         return jobs
 
     def close(self, ledgers: Collection[Ledger]) -> None:
         """Forget partitions, with those of their results that no producer has yet."""
-        for ledger in filter(self._holds, ledgers):
+        for ledger in filter(self.holds, ledgers):
             del self.by_partition[ledger.topic, ledger.partition]
-        self._outbox = [job for job in self._outbox if self._holds(job.ledger)]
+        self._outbox = [job for job in self._outbox if self.holds(job.ledger)]
 
     def settled(self, ledgers: Collection[Ledger]) -> bool:
         """Whether the broker knows all that was done for these partitions."""
@@ -97,15 +97,12 @@ class PartitionLedgers:
             ledger.committed, ledger.committed_offset = commit_point, commit_point.offset
 
     def refused(self, commit: Commit) -> None:
-        self.send_again(commit.jobs)
+        # They go ahead of later results, so that the order holds.
+        self._outbox[:0] = [job for job in commit.jobs if self.holds(job.ledger)]
         for ledger in commit.commit_points:
             ledger.committed = None  # a commit that timed out may have landed all the same
 
-    def send_again(self, jobs: Sequence[Job]) -> None:
-        """They go ahead of later results, so that the order holds."""
-        self._outbox[:0] = [job for job in jobs if self._holds(job.ledger)]
-
-    def _holds(self, ledger: Ledger) -> bool:
+    def holds(self, ledger: Ledger) -> bool:
         return self.by_partition.get((ledger.topic, ledger.partition)) is ledger
 
     def _changed(self, topics: Collection[str], *, with_sent: bool) -> dict[Ledger, CommitPoint]:

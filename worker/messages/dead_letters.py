@@ -9,8 +9,8 @@ PREFIX = "dlq."
 _RECORD_OVERHEAD_BYTES = 128
 _HEADER_OVERHEAD_BYTES = 10
 _MAX_DETAIL_CHARS = 1000
-# librdkafka cannot read a record with over 100,000 headers, and a dead letter adds some.
-_MAX_HEADERS = 99_000
+# librdkafka cannot read a record with over 100,000 headers, and the worker adds some.
+MAX_HEADERS = 99_000
 _CUT: Headers = [("dlq.truncated", b"true")]
 _HEADERS_DROPPED: Headers = [("dlq.headers_dropped", b"true")]
 
@@ -35,7 +35,7 @@ class DeadLetterWriter:
         if not self._keeps_payload:
             return Output(self._topic, None, None, [*ours, ("dlq.payload", b"none")])
         theirs = [header for header in record.headers or () if not header[0].startswith(PREFIX)]
-        if record.headers_dropped or len(theirs) > _MAX_HEADERS:
+        if record.headers_dropped or len(theirs) > MAX_HEADERS:
             theirs, ours = [], ours + _HEADERS_DROPPED
         if record_bytes(record.key, record.value, theirs + ours) <= max_bytes:
             return Output(self._topic, record.key, record.value, theirs + ours)

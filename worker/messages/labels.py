@@ -63,8 +63,11 @@ class LabelWriter:
         assert jobs[0].model
         model = jobs[0].model.identity
         values = self._values(ids, predictions, languages, truncated, fields, model, source)
-        carried = map(_trace_headers, headers) if any(headers) else repeat(None)
-        return list(zip(map(str.encode, ids), values, carried, strict=False))
+        written = list(map(_label_header, predictions.names[0]))
+        if any(headers):
+            traces = map(_trace_headers, headers)
+            written = [(trace or []) + own for trace, own in zip(traces, written, strict=True)]
+        return list(zip(map(str.encode, ids), values, written, strict=False))
 
     def value(
         self,
@@ -119,6 +122,15 @@ def _after_top(reasons: Reasons, truncated: bool, language: str | None) -> bytes
     return b"}]," + orjson.dumps(keys)[1:-1]
 
 
+@lru_cache(maxsize=_CACHED)
+def _label_header(name: str) -> Headers:
+    return [("label", name.encode())]
+
+
+def written_scores(scores: Sequence[float]) -> list[bytes]:
+    return _each_as_json(_rounded([scores])[0].tolist())
+
+
 def _rounded(scores: Sequence[Sequence[float]]) -> NDArray[np.float64]:
     """Six decimals are all that fp32 holds."""
     rounded: NDArray[np.float64] = np.floor(np.array(scores) * 1e6 + 0.5) / 1e6
@@ -131,7 +143,7 @@ def _heads(heads: Mapping[str, Predictions]) -> Iterator[_Piece]:
         yield b'%b%b:{"label":' % (before, _quoted(name))
         yield map(_quoted, head.names[0])
         yield b',"confidence":'
-        yield _each_as_json(_rounded(head.scores)[0].tolist())
+        yield written_scores(head.scores[0])
         if head.labels:
             yield from (b',"labels":', map(orjson.dumps, head.labels))
         before = b"},"

@@ -34,6 +34,11 @@ class Settings:
                 "The input, output and dead-letter topics must all differ, or the worker would "
                 "read or mix its own results. Check --input-topic, --output-topic and --dlq-topic."
             )
+        if taken := [topic for topic in self.kafka.routed_topics if topic in topics]:
+            raise UsageError(
+                f"--route or --review-topic names {taken[0]}, which is an input, output or "
+                "dead-letter topic, so the worker would read or mix its own results. Name another."
+            )
         for topic, partition, offset in self.run.skip:
             if topic not in self.input_topics:
                 raise UsageError(f"--skip {topic}:{partition}:{offset} names no input topic.")

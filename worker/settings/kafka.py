@@ -1,6 +1,7 @@
 import re
 from dataclasses import dataclass
 
+from worker.errors import UsageError
 from worker.settings.declare import setting
 
 
@@ -8,6 +9,13 @@ def topic_name(raw: object) -> str:
     if isinstance(raw, str) and re.fullmatch(r"[A-Za-z0-9._-]{1,249}", raw) and raw.strip("."):
         return raw
     raise ValueError(f"a topic's name has 1 to 249 letters, digits, `.`, `_` and `-`, got {raw!r}")
+
+
+def _route(raw: object) -> tuple[str, str]:
+    label, _, topic = str(raw).rpartition("=")
+    if not label:
+        raise ValueError(f"expected LABEL=TOPIC, got {raw!r}")
+    return label, topic_name(topic)
 
 
 def _brokers(raw: object) -> str:
@@ -73,6 +81,34 @@ class KafkaSettings:
         minimum=1,
         maximum=32_767,
     )
+    route: tuple[tuple[str, str], ...] = setting(
+        (), "Copy each ticket with this label to this topic.", metavar="LABEL=TOPIC", parse=_route
+    )
+    review_topic: str | None = setting(
+        None,
+        "Copy tickets that need review here, instead of to their route.",
+        metavar="TOPIC",
+        parse=topic_name,
+    )
+
+    def __post_init__(self) -> None:
+        last = dict(self.route)
+        for label, topic in self.route:
+            if topic != last[label]:
+                raise UsageError(
+                    f"--route sends {label!r} to both {topic} and {last[label]}. A label has one "
+                    "topic, which any number of consumer groups can read."
+                )
+
+    @property
+    def routed_topics(self) -> tuple[str, ...]:
+        """Those that get copies of tickets."""
+        topics = [*(topic for _, topic in self.route), self.review_topic]
+        return tuple(dict.fromkeys(filter(None, topics)))
+
+    @property
+    def written_topics(self) -> tuple[str, ...]:
+        return self.output_topic, self.dlq_topic, *self.routed_topics
 
 
 # What any command that talks to Kafka takes.

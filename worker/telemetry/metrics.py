@@ -36,6 +36,9 @@ class Metrics:
             "The same, by each of their reasons: low_confidence, language or truncated.",
             "reason",
         )
+        self.routed = counter(
+            "routed_total", "Copies of tickets that the broker has, by routed topic.", "topic"
+        )
         self.truncated = counter(
             "truncated_total", "Labels of tickets cut to the model's token limit."
         )

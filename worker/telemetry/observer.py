@@ -34,6 +34,8 @@ class Observer:
         metrics.latency_budget.set(self._budget_s)
         for reason in REASONS:
             metrics.review_reasons.labels(reason)
+        for topic in settings.kafka.routed_topics:
+            metrics.routed.labels(topic)
 
     def warn(self, kind: str, message: str, **fields: object) -> None:
         """At most one line of a kind every few seconds; the metrics have the counts."""
@@ -83,7 +85,7 @@ class Observer:
             self._time(labelled)
         for job in jobs:
             if isinstance(job.unlabelled, Rejection):
-                self._dead_letter(job, job.unlabelled)
+                self.dead_letter(job, job.unlabelled)
             elif isinstance(job.unlabelled, Skipped):
                 self.metrics.skipped.labels(job.unlabelled.reason).inc()
             elif job.unlabelled:
@@ -138,7 +140,7 @@ class Observer:
         for lane, latencies_s in by_lane.items():
             self._end_to_end[lane].observe_all(latencies_s)
 
-    def _dead_letter(self, job: Job, rejection: Rejection) -> None:
+    def dead_letter(self, job: Job, rejection: Rejection) -> None:
         self.metrics.dead_letters.labels(rejection.stage, rejection.reason).inc()
         record = job.first_record
         if not record.topic:

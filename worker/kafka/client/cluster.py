@@ -36,7 +36,7 @@ _KAFKA_DEFAULT_MESSAGE_BYTES = 1_048_588
 _SEE_ACLS = "docs/security.md lists the least ACLs."
 _NOT_ALLOWED = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "use a topic. It needs Read on the input topics and "
-    "Write on the output and dead-letter topics",
+    "Write on the output, dead-letter and routed topics",
     KafkaError.GROUP_AUTHORIZATION_FAILED: "use the consumer group. It needs Read on the group",
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "use its transactional ID. It needs Write "
     "on the transactional IDs that start with the group's name",
@@ -151,10 +151,10 @@ class Cluster:
             )
 
     def create_topics(self, inputs: Sequence[str], max_value_bytes: int) -> None:
-        """Create the input, output and dead-letter topics that are missing."""
+        """Create the input, output, dead-letter and routed topics that are missing."""
         sizes = dict.fromkeys(inputs, max_value_bytes + INPUT_HEADROOM_BYTES)
         # A label can carry fields copied from its ticket, so it gets the same room.
-        for name in (self._kafka.output_topic, self._kafka.dlq_topic):
+        for name in self._kafka.written_topics:
             sizes[name] = max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
         if missing := self._missing(sizes):
             for name in missing:

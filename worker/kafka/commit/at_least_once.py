@@ -1,6 +1,7 @@
 """Results go out at once, and a commit covers those that the broker has acknowledged."""
 
 import time
+from collections import deque
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -9,7 +10,6 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 
 from worker.delivery.acknowledgements import Acknowledgements
 from worker.delivery.coordinator import Coordinator
-from worker.delivery.job import Job
 from worker.delivery.partition_ledgers import Commit
 from worker.errors import StopError
 from worker.kafka.commit.committer import Committer, offsets_by_topic
@@ -28,26 +28,20 @@ _Report = tuple[JobOutput, KafkaError | None]
 
 
 class _Delivery:
-    """Reports a job once all of its records are acknowledged, and each refusal as it comes."""
+    """Reports an output once all of its records are acknowledged, and each refusal as it comes."""
 
-    __slots__ = ("_left", "_output", "_reports")
+    __slots__ = ("_left", "_reports", "output")
 
     def __init__(self, output: JobOutput, reports: list[_Report]) -> None:
-        self._output, self._reports, self._left = output, reports, len(output.records)
+        self.output, self._reports, self._left = output, reports, len(output.records)
 
     def report(self, error: KafkaError | None, _: Message | None = None) -> None:
         if error is not None:
-            self._reports.append((self._output, error))
+            self._reports.append((self.output, error))
             return
         self._left -= 1
         if not self._left:
-            self._reports.append((self._output, None))
-
-    def keep_first(self, count: int) -> Job:
-        """The producer took only these. Returns a job of the rest."""
-        self._left = count
-        self._output.job, rest = self._output.job.split(count)
-        return rest
+            self._reports.append((self.output, None))
 
 
 class AtLeastOnce(Committer):
@@ -64,13 +58,13 @@ class AtLeastOnce(Committer):
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
         self._reports: list[_Report] = []
+        self._waiting: deque[_Delivery] = deque()  # for room in the producer's queue
         self._unfinished = Acknowledgements()
         self._wave_s = 0.0
         self._broken = False
         # By topic: the asynchronous commit and its start, or None once a later one replaced it.
         self._unanswered: dict[str, tuple[Commit, float] | None] = {}
-        kafka = settings.kafka
-        for topic in (kafka.output_topic, kafka.dlq_topic):
+        for topic in settings.kafka.written_topics:
             self._learn_leaders(topic)
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
@@ -100,33 +94,36 @@ class AtLeastOnce(Committer):
         self._poll(self._producer)
         self._read_reports()
         now = time.monotonic()
-        if self._unfinished and now < self._wave_s + _WAVE_PATIENCE_S:
+        if self._waiting:
+            self._produce()
+        elif self._unfinished and now < self._wave_s + _WAVE_PATIENCE_S:
             return
-        if jobs := self._partitions.take_results():
+        elif jobs := self._partitions.take_results():
             self._wave_s = now
             with self._metrics.stage.labels("produce").time():
-                self._partitions.send_again(self._produce(jobs))
+                for output in self._outputs.of(jobs, self._coordinator.model.identity.digest):
+                    self._unfinished.expect(output.job)
+                    self._waiting.append(_Delivery(output, self._reports))
+                self._produce()
 
-    def _produce(self, jobs: list[Job]) -> list[Job]:
-        """Returns those that must wait, in order, for acknowledgements to make room."""
-        outputs = self._outputs.of(jobs, self._coordinator.model.identity.digest)
-        for place, output in enumerate(outputs):
-            delivery = _Delivery(output, self._reports)
+    def _produce(self) -> None:
+        """In order, until the producer is full or refuses one."""
+        while self._waiting:
+            delivery = self._waiting.popleft()
+            output = delivery.output
+            if not self._partitions.holds(output.job.ledger):
+                self._unfinished.withdraw(output.job)
+                continue
             try:
                 output.produce(self._producer, delivery.report)
             except BufferError:
-                if output.produced:
-                    jobs[place] = delivery.keep_first(output.produced)
-                    self._unfinished.produced(output.job)
-                return jobs[place:]
+                self._waiting.appendleft(delivery)
+                return
             except KafkaException as error:
-                self._unfinished.produced(output.job)
                 delivery.report(error.args[0])
-                return jobs[place + 1 :]
-            self._unfinished.produced(output.job)
+                return
             if not output.records:
                 self._unfinished.acknowledged(output.job)
-        return []
 
     def _read_reports(self) -> None:
         reports, self._reports[:] = self._reports.copy(), []
@@ -134,10 +131,10 @@ class AtLeastOnce(Committer):
             for output, error in reports:
                 if error is None:
                     self._unfinished.acknowledged(output.job)
+                    self._outputs.delivered(output)
                 else:
-                    self._outputs.refused(output, error)  # which returns only for a dead letter
-                    self._unfinished.withdraw(output.job)
-                    self._partitions.send_again([output.job])
+                    dead_letter = self._outputs.refused(output, error)
+                    self._waiting.append(_Delivery(dead_letter, self._reports))
         except Exception:
             self._broken = True  # no later result may overtake the refused one
             raise

@@ -170,13 +170,15 @@ class ExactlyOnce(Committer):
         try:
             self._producer.begin_transaction()
             with self._metrics.stage.labels("produce").time():
-                for output in self._outputs.of(commit.jobs, digest):
+                for output in (outputs := self._outputs.of(commit.jobs, digest)):
                     self._produce(output)
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction
                 self._insist(partial(send, offsets, memberships[topic]))
             asked_to_commit = True
             self._insist(self._producer.commit_transaction)
+            for output in outputs:
+                self._outputs.delivered(output)
             return None
         except CallTimeoutError:
             refusal = None

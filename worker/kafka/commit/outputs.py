@@ -1,14 +1,17 @@
-"""A finished job as the record to write, and what a refusal of that record means."""
+"""A finished job as the records to write, and what a refusal of one means."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 from confluent_kafka import KafkaError, Producer
 
+from worker.delivery.columns import Places
 from worker.delivery.job import Job
 from worker.delivery.records import Payload, Rejection, Tombstone
+from worker.delivery.review import Review
+from worker.delivery.routing import Routes
 from worker.errors import StopError
 from worker.kafka.client.cluster import (
     DEAD_LETTER_HEADROOM_BYTES,
@@ -17,12 +20,14 @@ from worker.kafka.client.cluster import (
     explain,
 )
 from worker.kafka.client.config import client_config
-from worker.messages.dead_letters import DeadLetterWriter
+from worker.messages.copies import copies_of
+from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.labels import LabelWriter
 from worker.settings import Settings
+from worker.telemetry.observer import Observer
 
 _SMALLEST_LETTER_BYTES = 1024
-_ANY_PARTITION = -1
+_ANY_PARTITION, _NOW = -1, 0
 _BATCH_BYTES = 256 << 10
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _RECREATE = "Create it again, or start the worker with --create-topics"
@@ -36,9 +41,14 @@ _NO_TOPIC = (
 
 @dataclass(slots=True, eq=False)
 class JobOutput:
+    """What one topic gets of a job."""
+
     job: Job
     topic: str
-    records: list[Payload]  # one for each of the job's, or none if that is only counted
+    records: list[Payload]  # none for a job that is only counted
+    # For one ticket's copy, or for the dead letter that stands in for it.
+    ticket: Job | None = None
+    rejection: Rejection | None = None
     produced: int = 0
 
     def produce(self, producer: Producer, on_delivery: Callable[..., None] | None) -> None:
@@ -47,10 +57,8 @@ class JobOutput:
         topic, produced = self.topic, self.produced
         try:
             for key, value, headers in self.records[produced:]:
-                if headers:
-                    produce(topic, value, key, on_delivery=on_delivery, headers=headers)
-                else:  # the client takes longer to read keywords than to queue the record
-                    produce(topic, value, key, _ANY_PARTITION, on_delivery)
+                # The client takes longer to read keywords than to queue the record.
+                produce(topic, value, key, _ANY_PARTITION, on_delivery, None, _NOW, headers)
                 produced += 1
         finally:
             self.produced = produced
@@ -61,51 +69,106 @@ def _label_shape(job: Job) -> object:
 
 
 class Outputs:
-    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster, observer: Observer) -> None:
         self._kafka = kafka = settings.kafka
         self._cluster = cluster
+        self._observer = observer
+        self._routes = Routes(kafka)
+        self._review = Review(settings.messages)
         self._labels = LabelWriter(settings.messages)
         self._letters = DeadLetterWriter(settings.messages, kafka.dlq_topic, kafka.group)
-        assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
-        self._letter_bytes = cluster.max_message_bytes(kafka.dlq_topic) or assumed
-        label_bytes = cluster.max_message_bytes(kafka.output_topic) or assumed
-        wanted = {"message.max.bytes": min(max(assumed, self._letter_bytes), MAX_MESSAGE_BYTES)}
-        # The service or the user may allow a request less.
-        allowed = str(client_config("producer", kafka, wanted)["message.max.bytes"])
-        if allowed.isdecimal():
-            self._letter_bytes = min(self._letter_bytes, int(allowed))
-        self.producer_sizes = wanted | {
-            # A topic's limit applies to a whole batch, and librdkafka never splits one.
-            "batch.size": min(_BATCH_BYTES, self._letter_bytes, label_bytes),
+        self._digest = ""  # of the model in use
+        configs = {topic: cluster.topic_config(topic) for topic in kafka.written_topics}
+        self._compacted = {
+            t for t, c in configs.items() if "compact" in c.get("cleanup.policy", "")
         }
+        assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
+        limits = {t: int(c.get("max.message.bytes") or assumed) for t, c in configs.items()}
+        largest = max(assumed, *(limits[t] for t in (kafka.dlq_topic, *kafka.routed_topics)))
+        wanted = {"message.max.bytes": min(largest, MAX_MESSAGE_BYTES)}
+        # The service or the user may allow a request less.
+        allowed = self._producer_number("message.max.bytes", wanted)
+        self._max_bytes = {topic: min(limit, allowed) for topic, limit in limits.items()}
+        # A topic's limit applies to a whole batch, and librdkafka never splits one.
+        self.producer_sizes = wanted | {"batch.size": min(_BATCH_BYTES, *self._max_bytes.values())}
+        self._batch_bytes = self._producer_number("batch.size", self.producer_sizes)
+
+    def _producer_number(self, name: str, defaults: dict[str, int]) -> int:
+        value = str(client_config("producer", self._kafka, defaults)[name])
+        return int(value) if value.isdecimal() else defaults[name]
 
     def of(self, jobs: Sequence[Job], digest: str) -> list[JobOutput]:
-        """`digest` is of the model in use."""
-        outputs = []
+        """At least one for each job, and each topic's in order. `digest` is of the model in use."""
+        self._digest = digest
+        outputs: list[JobOutput] = []
         for shape, alike in groupby(jobs, _label_shape):
             if shape is None:
-                outputs += [self._unlabelled(job, digest) for job in alike]
+                outputs += map(self._unlabelled, alike)
                 continue
             labels, start = self._labels.labels(labelled := list(alike)), 0
             for job in labelled:
                 own = labels[start : (start := start + job.size)]
                 outputs.append(JobOutput(job, self._kafka.output_topic, own))
+        for job in jobs if self._routes.topics else ():
+            if routed := self._routes.of(job, self._review):
+                copies = copies_of(job)
+                for topic, places in routed.items():
+                    outputs += self._routed(job, topic, places, copies)
         return outputs
 
-    def _unlabelled(self, job: Job, digest: str) -> JobOutput:
+    def delivered(self, output: JobOutput) -> None:
+        """The broker has it for good. The observer counts all else from the finished job."""
+        if output.ticket and output.rejection:
+            self._observer.dead_letter(output.ticket, output.rejection)
+        elif output.topic in self._routes.topics and not output.job.unlabelled:
+            self._observer.metrics.routed.labels(output.topic).inc(len(output.records))
+
+    def _unlabelled(self, job: Job) -> JobOutput:
         if isinstance(job.unlabelled, Tombstone):
             tombstone = self._labels.tombstone(job.first_record, job.unlabelled)
             return JobOutput(job, self._kafka.output_topic, [tombstone])
         if isinstance(job.unlabelled, Rejection):
-            letter = self._letters.letter(
-                job.first_record,
-                job.unlabelled,
-                max_bytes=self._letter_bytes,
-                digest=job.model.identity.digest if job.model else digest,
-                attempts=job.attempts,
-            )
-            return JobOutput(job, letter.topic, [(letter.key, letter.value, letter.headers)])
+            return JobOutput(job, self._kafka.dlq_topic, [self._letter(job, job.unlabelled)])
         return JobOutput(job, self._kafka.output_topic, [])
+
+    def _routed(
+        self, job: Job, topic: str, places: Places, copies: list[Payload]
+    ) -> list[JobOutput]:
+        own = [copies[place] for place in places]
+        lacks_key = topic in self._compacted and any(key is None for key, _, _ in own)
+        usual_bytes = min(self._batch_bytes, self._max_bytes[topic])
+        if not lacks_key and max(starmap(record_bytes, own)) <= usual_bytes:
+            return [JobOutput(job, topic, own)]
+        return [self._copy(job, job.take([place]), topic, copies[place]) for place in places]
+
+    def _copy(self, job: Job, ticket: Job, topic: str, copy: Payload) -> JobOutput:
+        """On its own, so that a refusal names its ticket."""
+        if record_bytes(*copy) > self._max_bytes[topic]:
+            reason = "too_large"
+            remedy = f"is too large for {topic}; raise that topic's max.message.bytes"
+        elif copy[0] is None and topic in self._compacted:
+            reason = "missing_key"
+            remedy = f"has no key, which the compacted topic {topic} needs; stop compacting it"
+        else:
+            return JobOutput(job, topic, [copy], ticket)
+        detail = f"The result went out, but the routed copy {remedy}, restart, then replay it."
+        return self._in_place_of_copy(
+            job, ticket, Rejection(reason, detail, ticket.ids[0], "failed")
+        )
+
+    def _in_place_of_copy(self, job: Job, ticket: Job, rejection: Rejection) -> JobOutput:
+        letter = self._letter(ticket, rejection)
+        return JobOutput(job, self._kafka.dlq_topic, [letter], ticket, rejection)
+
+    def _letter(self, job: Job, rejection: Rejection) -> Payload:
+        letter = self._letters.letter(
+            job.first_record,
+            rejection,
+            max_bytes=self._max_bytes[self._kafka.dlq_topic],
+            digest=job.model.identity.digest if job.model else self._digest,
+            attempts=job.attempts,
+        )
+        return letter.key, letter.value, letter.headers
 
     def check_topics(self) -> bool:
         """Whether every broker that holds a part of the topics is there.
@@ -113,7 +176,7 @@ class Outputs:
         Records for a deleted topic may only time out, which looks like an outage, so that raises.
         """
         served = True
-        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+        for topic in self._kafka.written_topics:
             try:
                 described = self._cluster.describe(topic)
             except StopError:
@@ -132,17 +195,11 @@ class Outputs:
         lasting = (KafkaError.INVALID_RECORD, KafkaError.INVALID_TIMESTAMP, *_TOO_LARGE, *_NO_TOPIC)
         return error.code() in lasting or explain(error) is not None
 
-    def refused(self, output: JobOutput, error: KafkaError) -> None:
-        """Return if building the record again can help; else raise why it cannot."""
+    def refused(self, output: JobOutput, error: KafkaError) -> JobOutput:
+        """What to write in its place, as `of` will from now on. Raises if nothing can help."""
         too_large = error.code() in _TOO_LARGE
-        if too_large and output.topic == self._kafka.dlq_topic:
-            # The topic's limit could not be read, or has been lowered.
-            ((key, value, headers),) = output.records
-            size = len(key or b"") + len(value or b"")
-            size += sum(len(name) + len(text or b"") for name, text in headers or ())
-            if size > _SMALLEST_LETTER_BYTES:
-                self._letter_bytes = min(self._letter_bytes, max(size // 2, _SMALLEST_LETTER_BYTES))
-                return
+        if too_large and (smaller := self._within_lower_limit(output)):
+            return smaller
         if too_large:
             remedy = "Raise its max.message.bytes, or set -X producer.batch.size below that"
         elif error.code() in _NO_TOPIC:
@@ -153,3 +210,19 @@ class Outputs:
             f"Kafka refused a record for {output.topic} ({error.str()}). Its ticket is not "
             f"committed. {remedy}."
         )
+
+    def _within_lower_limit(self, output: JobOutput) -> JobOutput | None:
+        """The topic's limit could not be read, or has been lowered."""
+        topic, job, ticket = output.topic, output.job, output.ticket
+        size = record_bytes(*output.records[0])
+        if topic == self._kafka.dlq_topic and size > _SMALLEST_LETTER_BYTES:
+            half = max(size // 2, _SMALLEST_LETTER_BYTES)
+            self._max_bytes[topic] = min(self._max_bytes[topic], half)
+            if ticket and output.rejection:
+                return self._in_place_of_copy(job, ticket, output.rejection)
+            return self._unlabelled(job)
+        # A smaller copy may have been refused for the size of its batch, and not for its own.
+        if topic != self._kafka.dlq_topic and ticket and size > self._batch_bytes:
+            self._max_bytes[topic] = min(self._max_bytes[topic], size - 1)
+            return self._copy(job, ticket, topic, output.records[0])
+        return None

@@ -56,14 +56,18 @@ class _Checkup:
         yield self._connection()
         for topic in self._settings.input_topics:
             yield from attempt("topics", partial(self._topic, topic, AclOperation.READ))
-        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+        for topic in self._kafka.written_topics:
             yield from attempt("topics", partial(self._topic, topic, AclOperation.WRITE))
         yield from attempt("group", self._group)
         if self._settings.run.guarantee == "exactly-once":
             yield from attempt("transactions", self._transactions)
         yield from self._partitions_against_replicas()
         yield from attempt("copies", self._copies)
-        yield from self._sizes()
+        yield from self._sizes(
+            self._kafka.dlq_topic, "dead letter would be cut and could not be replayed"
+        )
+        for topic in self._kafka.routed_topics:
+            yield from self._sizes(topic, "copy would be a dead letter")
         if all(topic in self._partitions for topic in self._settings.input_topics):
             yield Finding("records", *check_records(self._settings))
 
@@ -127,7 +131,7 @@ class _Checkup:
 
     def _copies(self) -> Iterator[Finding]:
         """Once a ticket is committed, its label or dead letter is all that is left of the work."""
-        for topic in (self._kafka.output_topic, self._kafka.dlq_topic):
+        for topic in self._kafka.written_topics:
             if topic not in self._partitions or not (described := self._cluster.describe(topic)):
                 continue
             config = self._cluster.topic_config(topic)
@@ -140,31 +144,40 @@ class _Checkup:
                 yield Finding("copies", "warn", detail)
             else:
                 yield Finding("copies", "ok", f"{topic}: {in_sync} copies in sync.")
-            if topic == self._kafka.dlq_topic and "compact" in config.get("cleanup.policy", ""):
+            is_compacted = "compact" in config.get("cleanup.policy", "")
+            if is_compacted and topic in self._kafka.routed_topics:
+                detail = (
+                    f"{topic} is compacted, so a ticket with no key would become a dead letter."
+                )
+                yield Finding("copies", "warn", f"{detail} Give every ticket a key.")
+            if is_compacted and topic == self._kafka.dlq_topic:
                 raise StopError(
                     f"{topic} is compacted, so it refuses dead letters with no key and drops "
                     "older ones. Set cleanup.policy=delete on it."
                 )
 
-    def _sizes(self) -> Iterator[Finding]:
-        dlq, limit = self._kafka.dlq_topic, self._settings.messages.max_value_bytes
-        inputs = [topic for topic in self._settings.input_topics if topic in self._partitions]
-        if dlq not in self._partitions or not inputs:
+    def _sizes(self, topic: str, harm: str) -> Iterator[Finding]:
+        """Of a topic that takes whole tickets."""
+        limit = self._settings.messages.max_value_bytes
+        inputs = [name for name in self._settings.input_topics if name in self._partitions]
+        if topic not in self._partitions or not inputs:
             return
-        room = self._cluster.max_message_bytes(dlq)
+        room = self._cluster.max_message_bytes(topic)
         largest = min(limit, max(self._cluster.max_message_bytes(t) or limit for t in inputs))
-        remedy = f"max.message.bytes={limit + DEAD_LETTER_HEADROOM_BYTES} on {dlq}"
+        remedy = f"max.message.bytes={limit + DEAD_LETTER_HEADROOM_BYTES} on {topic}"
         if room is None:
             detail = f"Not checked without DescribeConfigs. Make sure of {remedy}."
             yield Finding("size limits", "warn", detail)
         elif room < largest + _DEAD_LETTER_HEADER_BYTES:
             detail = (
-                f"A ticket may have {largest:,} bytes and {dlq} takes {room:,} with headers, so a "
-                f"large dead letter would be cut and could not be replayed. Set {remedy}."
+                f"A ticket may have {largest:,} bytes and {topic} takes {room:,} with headers, so "
+                f"a large {harm}. Set {remedy}."
             )
             yield Finding("size limits", "warn", detail)
         else:
-            yield Finding("size limits", "ok", f"{dlq} has room for tickets of {largest:,} bytes.")
+            yield Finding(
+                "size limits", "ok", f"{topic} has room for tickets of {largest:,} bytes."
+            )
 
 
 def _require(operation: AclOperation, allowed: Container[object] | None, resource: str) -> None:
