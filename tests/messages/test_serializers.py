@@ -188,6 +188,26 @@ def test_avro_with_its_id_in_a_header(url):
         assert read(url, value, [("__value_schema_id", header)]).reason == "unknown_schema"
 
 
+def test_on_a_topic_each_deletion_follows_its_label_under_one_id(url, rig):
+    value, of_value = protobuf(url, "Second.Inner", ROW, IN_HEADER, rig.topic)
+    key, of_key = protobuf(url, "Second.Key", {"id": 41}, IN_HEADER, rig.topic, "key")
+    wrapped = json.dumps({"schema": {}, "payload": ROW | {"id": "T-1"}})
+    rig.send(
+        [
+            {"key": key, "value": value, "headers": of_key + of_value},
+            {"key": key, "value": None, "headers": of_key},
+            ('"T-1"', wrapped),
+            ('"T-1"', None),
+            ('{"customer": 7}', None),
+        ]
+    )
+    rig.drain(schema_registry_url=url)
+    written = [(record.key(), record.value() is not None) for record in rig.output()]
+    in_order_by_id = sorted(written, key=lambda record: record[0])
+    assert in_order_by_id == [(b"41", True), (b"41", False), (b"T-1", True), (b"T-1", False)]
+    assert ["--key-id-field" in letter["dlq.detail"] for letter in rig.dead_letters()] == [True]
+
+
 def test_one_id_means_a_schema_in_each_context(url):
     row, in_context = {"id": "41", "text": "Héllo"}, f"{url}/contexts/.eu"
     usual, _ = avro(url, avro_record("T", id="string", text="string"), row)

@@ -63,6 +63,7 @@ class Decoder:
         )
         self._lanes = [(lane.name, *_conditions([lane.match])[0]) for lane in lanes if lane.match]
         self._deadline = FieldPath(settings.deadline_field) if settings.deadline_field else None
+        self._takes_all = not (self._read_event or self._only)
         self._reads_numbers = bool(self._copied or self._only or self._lanes)
         self._reads_only_text = not (self._reads_numbers or self._deadline or self._is_debezium)
 
@@ -147,6 +148,11 @@ class Decoder:
         if type(document) is not dict:
             detail = f"The value is {kind_of(document)}; send one JSON object for each ticket."
             raise RefusalError("not_an_object", detail)
+        if self._takes_all and document.keys().isdisjoint(_EVENT_MARKS):
+            ticket_id = self._id.find(document)
+            is_plain = type(ticket_id) is str and ticket_id.isascii()
+            if is_plain and 0 < len(ticket_id) <= _ALWAYS_SHORT_ENOUGH:
+                return self._ticket(ticket_id, document, document)
         if (event := self._event(document)) is None:
             return self._null(origin)
         if event.kind == "other" or (self._only and not self._is_wanted(event)):
@@ -158,17 +164,16 @@ class Decoder:
             ticket_id = None
         if event.kind == "delete":
             return self._deletion(ticket_id, event, origin)
-        is_plain = type(ticket_id) is str and ticket_id.isascii()
-        if not (is_plain and 0 < len(ticket_id) <= _ALWAYS_SHORT_ENOUGH):
-            ticket_id = self._identify(ticket_id, event, origin, fallback_id)
+        ticket_id = self._identify(ticket_id, event, origin, fallback_id)
+        return self._ticket(ticket_id, event.content, event.fields)
+
+    def _ticket(self, ticket_id: str, content: Document, fields: Document) -> Ticket | Rejection:
         try:
-            return self._ticket(ticket_id, event)
+            ticket = Ticket(ticket_id, self._text.read(fields if self._names_text else content))
+            if self._deadline:
+                ticket.deadline_s = to_deadline_s(self._deadline.find(fields), self._deadline)
         except RefusalError as refusal:
             return Rejection(refusal.reason, refusal.detail, ticket_id)
-
-    def _ticket(self, ticket_id: str, event: Event) -> Ticket:
-        fields = event.fields
-        ticket = Ticket(ticket_id, self._text.read(fields if self._names_text else event.content))
         if self._copied:
             ticket.fields = {}
             for path in self._copied:
@@ -178,8 +183,6 @@ class Decoder:
             if path.has_any(fields, values):
                 ticket.lane = name
                 break
-        if self._deadline:
-            ticket.deadline_s = to_deadline_s(self._deadline.find(fields), self._deadline)
         return ticket
 
     def _is_wanted(self, event: Event) -> bool:
