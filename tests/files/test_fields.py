@@ -53,6 +53,8 @@ def test_one_line_says_what_was_read(run, save):
         (f"id,Subject,What happened\n1,Hi,{BODY}", "Not read: 'What happened'"),
         (json.dumps({"id": 1, "text": "Hi", "description": BODY}), "Not read: 'description'"),
         ("Ticket ID,Case Number,text\n1,2,Hi", "The ID could be 'Ticket ID'"),
+        ("id,Subject,Name,Notes\n1,Hi,Ines Roy,charged twice", "Not read: 'Notes';"),
+        ("Tkt,text\nA-1,Hi", "The ID could be 'Tkt'"),
         ("Order ID,text\nA-1,Hi", "IDs from row numbers. The ID could be 'Order ID'"),
     ],
 )

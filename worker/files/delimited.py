@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from worker.files import names
 from worker.files.header import MAX_ROWS_ABOVE_HEADER, Wanted, width
+from worker.files.notes import looks_like_an_id
 from worker.files.record import FileError, Row, Table
 from worker.messages.jsonvalue import without_surrogates
 
@@ -105,6 +106,17 @@ def _unmarked(cells: list[str]) -> list[str]:
     return cells
 
 
+def _carry_on(ids: list[str]) -> bool:
+    """Whether these could be the IDs of consecutive rows."""
+    if len(set(map(len, ids))) == 1 and len(ids[0]) > 2 and all(map(looks_like_an_id, ids)):
+        return True
+    parts = [found for one in ids if (found := _NUMBERED_ID.fullmatch(one))]
+    if len(parts) < len(ids) or len({found[1] for found in parts}) != 1:
+        return False
+    steps = {int(b[2]) - int(a[2]) for a, b in pairwise(parts)}
+    return min(steps) > 0 or steps == {-1}
+
+
 class _Rows:
     """Strictly quoted rows: a lenient reader lets one stray quote swallow the rows after it."""
 
@@ -117,6 +129,7 @@ class _Rows:
         self._id_column = header.cells.index(ids[0]) if ids else None
         self._row_lines: list[str] = []
         self._row_chars = 0
+        self._has_warned = False
         self._put_back: deque[str] = deque()
 
     def read(self) -> Iterator[Row]:
@@ -127,7 +140,7 @@ class _Rows:
             self._row_lines, self._row_chars = [], 0
             try:
                 cells = next(reader, None)
-                if len(self._row_lines) > 1 and self._has_swallowed_rows():
+                if len(self._row_lines) > 1 and self._has_swallowed_rows(number):
                     raise csv.Error
             except csv.Error:
                 cells = self._without_quoting(number)
@@ -147,23 +160,34 @@ class _Rows:
             raise csv.Error
         return line
 
-    def _has_swallowed_rows(self) -> bool:
+    def _has_swallowed_rows(self, number: int) -> bool:
         """A later stray quote can close an earlier one. Each line is then a whole row."""
-        rows = [line.split(self._delimiter) for line in self._row_lines if line.strip()]
+        rows = [self._cells_at_sight(line) for line in self._row_lines if line.strip()]
         if len(rows) < 2 or any(len(cells) != len(self._header.cells) for cells in rows):
             return False
         if rows[0][0].startswith('"') and self._delimiter != "\t":
             return False  # its writer knew of quoting
-        if self._id_column is None:
-            return self._delimiter == "\t"
+        ids = [] if self._id_column is None else [cells[self._id_column].strip() for cells in rows]
+        if self._delimiter == "\t":
+            return not any(" " in one for one in ids)
         # Prose has commas too, so the IDs must carry on from this row's.
-        ids = [_NUMBERED_ID.fullmatch(cells[self._id_column].strip()) for cells in rows]
-        if not all(found and ids[0] and found[1] == ids[0][1] for found in ids):
-            return self._delimiter == "\t" and not any(" " in r[self._id_column] for r in rows)
-        digits = [found[2] for found in ids if found]
-        steps = {int(b) - int(a) for a, b in pairwise(digits)}
-        is_alike = len(set(map(len, digits))) == 1 and len(digits[0]) > 2
-        return self._delimiter == "\t" or min(steps) > 0 or steps == {-1} or is_alike
+        if _carry_on(ids):
+            return True
+        if not self._has_warned and not any(cell[:1] == " " for r in rows[1:] for cell in r):
+            self._has_warned = True
+            _log.warning(
+                "Row %d has a quoted cell whose %d lines each look like a row. If they are rows, "
+                "remove the stray quote.",
+                *(number, len(rows)),
+            )
+        return False
+
+    def _cells_at_sight(self, line: str) -> list[str]:
+        """With no regard to quotes. If there are too many, a comma before a space is prose."""
+        cells = line.split(self._delimiter)
+        if len(cells) > len(self._header.cells) and self._delimiter != "\t":
+            return re.split(f"{re.escape(self._delimiter)}(?! )", line)
+        return cells
 
     def _without_quoting(self, number: int) -> list[str]:
         """Many programs write TSV with no quoting, so a cell may simply start with a quote."""

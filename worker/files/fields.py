@@ -1,5 +1,6 @@
 """Which fields hold the ID and the text, where the settings don't say."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -16,6 +17,8 @@ SAMPLE_SIZE = 1000
 DEFAULT_TEXTS = ("subject", "text")
 _LONG_CHARS = 30  # the mean of a field that is worth a mention
 _MAX_ID_CHARS = 64
+_WORDS = re.compile(r"[^\W\d] [a-z]{2}")  # in a person's name, each word has a capital
+_CODE = re.compile(r"[A-Za-z#]{1,10}[-_]?\d+")
 
 # The values of each field in the first records, less the empty ones.
 Sample = Mapping[str, Sequence[str]]
@@ -78,6 +81,8 @@ def find_fields(
         texts = own
     others = [name for name in (*subjects, *bodies) if sample[name]]
     others += [name for name, values in free.items() if _is_long_text(values)]
+    if subject and not body:  # then even short sentences may be the body
+        others += [name for name, values in free.items() if any(map(_WORDS.search, values))]
     others = [] if settings.text_field else [name for name in others if name not in texts]
     ids = _ids({name: sample[name] for name in sample if name not in texts}, settings)
     return Fields(
@@ -150,9 +155,13 @@ def _ids(sample: Sample, settings: MessageSettings) -> list[str]:
 
 
 def _like_ids(sample: Sample) -> list[str]:
-    """Such as "Order ID", which only the user can vouch for."""
-    endings = ("id", "number", "key", "ref", "nr", "nummer", "#")
-    named = [name for name in sample if names.loose(name).endswith(endings)]
+    """Such as "Order ID", or a column of codes, which only the user can vouch for."""
+    endings = ("id", "number", "no", "key", "ref", "nr", "nummer", "#")
+    named = [
+        name
+        for name, values in sample.items()
+        if names.loose(name).endswith(endings) or all(map(_CODE.fullmatch, values))
+    ]
     return [n for n in named if _are_ids(sample[n]) and len(set(sample[n])) == len(sample[n])]
 
 

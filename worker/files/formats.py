@@ -30,7 +30,8 @@ _BINARY_FORMATS = {
     b"%PDF": f"it is a PDF. {_EXPORT}",
 }
 _TEXT_FORMATS = {
-    r"(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|meta|table|style|div)\b|mime-version:": (
+    r"(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|meta|table|style|div)\b|mime-version:"
+    r"|<[^?](?s:.{0,5000}?)<(html|table)\b": (
         "it is HTML, whatever its name says. Export CSV, or open it in a spreadsheet and save "
         "it as xlsx"
     ),

@@ -9,7 +9,7 @@ from worker.files.names import Names
 from worker.files.record import FileError, Row
 
 MAX_ROWS_ABOVE_HEADER = 50
-_SURE = 2  # a ticket's row hardly ever names two columns by chance
+SURE = 2  # a ticket's row hardly ever names two columns by chance
 _NUMBER_OR_PROSE = re.compile(r"[\d\W]*\d[\d\W]*$|(\S+\s+){3}\S")
 
 
@@ -38,7 +38,7 @@ class Wanted:
             return 0
         known = {found[0] for group in self._groups if (found := group.among(short))}
         known.update(cell for cell in short if names.loose(cell) in self._needed)
-        if len(known) < _SURE and not is_exact and any(map(_NUMBER_OR_PROSE.match, cells)):
+        if len(known) < SURE and not is_exact and any(map(_NUMBER_OR_PROSE.match, cells)):
             return 0  # a ticket whose type is "Question", or whose channel is "Message"
         return len(known) + is_exact / 2
 
@@ -49,9 +49,9 @@ class Wanted:
             fit = self.fit(row.cells)
             if fit and (best is None or _replaces(rows[best:], place - best, fit - best_fit)):
                 best, best_fit = place, fit
-            elif best_fit >= _SURE and best == place - 1 and _follows(rows[best], row):
+            elif best_fit >= SURE and best == place - 1 and _follows(rows[best], row):
                 break  # its rows have begun
-        if best is not None and best_fit < _SURE and _is_above_another_header(rows[best:]):
+        if best is not None and best_fit < SURE and _is_above_another_header(rows[best:]):
             return None
         return best
 

@@ -8,7 +8,10 @@ from functools import lru_cache
 MAX_NAME_CHARS = 200
 CONTAINERS = ("fields", "properties", "source", "ticket")  # as in Jira's `fields.summary`
 _NOT_IN_NAMES = re.compile(r"[^\w#]|_")
-_CONTAINER = re.compile(rf"^(?:{'|'.join(CONTAINERS)})\.", re.IGNORECASE)
+_QUALIFIERS = re.compile(  # as in "Description (plain text)"
+    rf"^(?:{'|'.join(CONTAINERS)})\.|[(\[](plain ?text|plain|text|html|full|original)[)\]]",
+    re.IGNORECASE,
+)
 _NAME = re.compile(r"(?=.{1,40}$)([^\W\d]|#)[\w.#°/()-]*(\s+[\w#/().-]+){0,2}")
 _LISTED = 20
 
@@ -31,7 +34,7 @@ class Names:
         self.ranks = {name: n for n, name in enumerate(dict.fromkeys(map(loose, written)))}
 
     def rank(self, name: str) -> int | None:
-        return self.ranks.get(loose(name), self.ranks.get(loose(_CONTAINER.sub("", name))))
+        return self.ranks.get(loose(name), self.ranks.get(loose(_QUALIFIERS.sub("", name))))
 
     def among(self, names: Iterable[str]) -> list[str]:
         ranks = {name: rank for name in names if (rank := self.rank(name)) is not None}
@@ -57,7 +60,9 @@ IDS = Names(
 # These may mean something else, so their values must look the part too.
 POSSIBLE_IDS = Names(
     "number,key,ticket,case,issue,incident,reference,ref,nummer,numéro,schlüssel,номер,番号,编号",
-    "번호,sys_id,uuid,no,nr,n°,#",
+    "번호,sys_id,uuid",
+    _pairs("ref,reference,task,chat,thread,interaction,query,call,sr,work item", "id,number,no,#"),
+    "no,nr,n°,#",
 )
 SUBJECTS = Names(
     "subject,summary,short description",

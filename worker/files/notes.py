@@ -16,9 +16,12 @@ _TOTAL = re.compile(
 _FIGURE = re.compile(r"[\d\W]*|count|sum|avg|average", re.IGNORECASE)
 _SMALL_PRINT = re.compile(
     r"copyright \(c\)|©|confidential information\b|(report )?(generated|exported|printed) "
-    r"(by|on|at|from)\b|page \d+ of \d+$|\(?\d+ (rows?|records?|tickets?)( \w+)?\)?\.?$|```$",
+    r"(by|on|at|from)\b|page \d+ of \d+$|\(?\d+ (rows?|records?|tickets?)( \w+)?\)?\.?$|```$|"
+    r"\W*end of (report|export|file|list)\W*$",
     re.IGNORECASE,
 )
+_CAPTION = re.compile(r"[^\W\d][^\d:]{0,30}:")
+_RULE = re.compile(r"[\s:]*[-=]{2}[-=+:|\s]*")  # under the header, from a database or Markdown
 
 
 def is_small_print(cell: str) -> bool:
@@ -45,19 +48,20 @@ class Notes:
 
     def marked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, bool]]:
         """Each row, and whether it is a note."""
-        held: list[Row] = []  # lone cells, which are a footer if nothing else follows
+        held: list[Row] = []  # lone cells and captions, which are a footer if nothing else follows
         last_number = self._header.number
         for row in rows:
-            filled = [column for column, cell in enumerate(row.cells) if cell.strip()]
-            is_lone = len(filled) == 1 and filled[0] <= self._first_column
-            if is_lone and not self._is_one_column:
+            filled = _filled(row)
+            is_set_apart = row.number > last_number + len(held) + 1
+            may_end = len(filled) == 1 or (is_set_apart and self._is_caption(row, filled))
+            if may_end and filled[0] <= self._first_column and not self._is_one_column:
                 held.append(row)
                 if len(held) > _MAX_FOOTER_ROWS:
-                    last_number = (lone := held.pop(0)).number
-                    yield lone, self._is_note(lone, [_lone_column(lone)])
+                    last_number = (oldest := held.pop(0)).number
+                    yield oldest, self._is_note(oldest, _filled(oldest))
                 continue
-            for lone in held:
-                yield lone, self._is_note(lone, [_lone_column(lone)])
+            for earlier in held:
+                yield earlier, self._is_note(earlier, _filled(earlier))
             held, last_number = [], row.number
             yield row, self._is_note(row, filled)
         yield from self._marked_at_end(held, last_number)
@@ -65,7 +69,7 @@ class Notes:
     def _marked_at_end(self, rows: list[Row], last_number: int) -> Iterator[tuple[Row, bool]]:
         in_footer = False
         for place, row in enumerate(rows):
-            column, is_set_apart = _lone_column(row), row.number > last_number + 1
+            column, is_set_apart = _filled(row)[0], row.number > last_number + 1
             last_number = row.number
             # Without IDs, a ticket that has only its text looks just the same.
             is_short = self._is_text and len(row.cells) < len(self._names)
@@ -74,10 +78,21 @@ class Notes:
             is_an_id = column == self._id_column and looks_like_an_id(row.cells[column])
             in_footer |= is_set_apart and is_sure and not is_an_id
             in_footer |= is_small_print(row.cells[column])
-            yield row, in_footer or self._is_note(row, [column])
+            yield row, in_footer or self._is_note(row, _filled(row))
+
+    def _is_caption(self, row: Row, filled: list[int]) -> bool:
+        """As in `Exported by,Mira` or `Filter:,Open`."""
+        first = row.cells[filled[0]].strip()
+        if self._id_column is None:
+            is_ticket = len(filled) >= sum(map(bool, self._names))
+        else:
+            is_ticket = self._id_column in filled and looks_like_an_id(row.cells[self._id_column])
+        return not is_ticket and (is_small_print(first) or bool(_CAPTION.fullmatch(first)))
 
     def _is_note(self, row: Row, filled: list[int]) -> bool:
         first = row.cells[filled[0]].strip()
+        if row.number == self._header.number + 1 and _RULE.fullmatch("".join(row.cells)):
+            return True
         if self._is_one_column:
             return first == "```"
         if self._is_header_again(row):
@@ -106,5 +121,5 @@ class Notes:
         return False
 
 
-def _lone_column(row: Row) -> int:
-    return next(column for column, cell in enumerate(row.cells) if cell.strip())
+def _filled(row: Row) -> list[int]:
+    return [column for column, cell in enumerate(row.cells) if cell.strip()]

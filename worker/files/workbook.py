@@ -11,7 +11,7 @@ from typing import IO
 
 from worker.errors import UsageError
 from worker.files import names
-from worker.files.header import MAX_ROWS_ABOVE_HEADER, Wanted
+from worker.files.header import MAX_ROWS_ABOVE_HEADER, SURE, Wanted
 from worker.files.record import FileError, Row, Table
 from worker.files.source import Source
 from worker.files.xlsx import Sheet, Workbook
@@ -50,11 +50,13 @@ def table(book: Workbook, wanted: Wanted, sheet_name: str | None) -> Table | Non
     sheets = [_named(book, sheet_name)] if sheet_name else [s for s in book.sheets if s.is_visible]
     found: list[tuple[tuple[bool, float], Table]] = []
     other_rows: list[Row] = []
+    other_tables: list[str] = []  # whose columns are unknown
     for sheet in sheets:
         rows = _rows(book, sheet)
         first = list(islice(rows, MAX_ROWS_ABOVE_HEADER + 2))
         if (place := wanted.header_among(first)) is None:
             other_rows += first[:10]
+            other_tables += [sheet.name] * (len(first) > 1)
             continue
         header, below = first[place], first[place + 1 :]
         one = Table(first[:place], header, chain(below, rows), sheet=sheet.name)
@@ -66,7 +68,10 @@ def table(book: Workbook, wanted: Wanted, sheet_name: str | None) -> Table | Non
     if not found:
         return None
     best = max(found, key=lambda pair: pair[0])[1]
-    if unread := [str(one.sheet) for (has_rows, _), one in found if has_rows and one is not best]:
+    unread = [str(one.sheet) for (has_rows, _), one in found if has_rows and one is not best]
+    if wanted.fit(best.header.cells) < SURE:  # as a key to the columns, with a "Description"
+        unread += other_tables
+    if unread:
         _log.warning(
             "Reading the sheet %r only, though %s could be meant too. Choose with --sheet.",
             best.sheet,

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"\d{1,19}([.,]\d+)?")
 _PACKED_DATE = re.compile(r"((?:19|20)\d\d[01]\d[0-3]\d)[T _-]?(\d\d|\d{4}|\d{6})?(Z?)")
 _PACKED_CLOCK = re.compile(r"([01]\d|2[0-3])([0-5]\d)([0-5]\d)?")
 _OTHER_CLOCK = re.compile(r"(^|\s)(\d\d?)[.h](\d\d)(?:\.(\d\d))?( Uhr)?$")
+_PERIOD = re.compile(r"((?:.*\D)?(\d\d?):(\d\d))\s*(?:[-–]|to)\s*(\d\d?):(\d\d)")
 _HAS_DATE = re.compile(
     r"\d[/-]\d+[/-]\d|\d\.\d+\.\d{4}|\d{8}|[A-Za-z]{3}\.? \d|\d [A-Za-z]{3}.* \d"
 )
@@ -61,14 +62,15 @@ def minutes_of(rows: Sequence[When]) -> tuple[np.ndarray, int]:
     seen = set()
     for row, cell, minute in zip(rows, cells, minutes, strict=True):
         if minute in seen:
-            raise CellError(row.row, cell, "That minute came before: give each one row, in UTC")
+            remedy = "give each one row, in UTC, or name the column of times with --time-field"
+            raise CellError(row.row, cell, f"That minute came before: {remedy}")
         seen.add(minute)
     return np.array(minutes), starts_at_s
 
 
 def _whole_times(rows: Sequence[When]) -> list[str]:
     """Each with its date, if it has one, and with colons in its clock."""
-    clocks, cells, date = _unpacked_clocks(rows), [], ""
+    clocks, cells, date = _unpacked_clocks(rows) or _starts_of_periods(rows), [], ""
     for place, row in enumerate(rows):
         time = clocks[place] if clocks else row.time
         date = row.date or date  # a pivot table writes it once for all of its rows
@@ -102,6 +104,13 @@ def _unpacked_clocks(rows: Sequence[When]) -> list[str] | None:
     if has_zeros or skips_to_an_hour or is_named_so or rows[0].date:
         return [f"{clock[1]}:{clock[2]}" for clock in found]
     return None
+
+
+def _starts_of_periods(rows: Sequence[When]) -> list[str] | None:
+    """If each is as 09:00-09:15, and as long as the others. Otherwise that is a time zone."""
+    found = [period for row in rows if (period := _PERIOD.fullmatch(row.time))]
+    lengths = {(60 * (int(p[4]) - int(p[2])) + int(p[5]) - int(p[3])) % 1440 for p in found}
+    return [p[1] for p in found] if len(found) == len(rows) and len(lengths) == 1 else None
 
 
 def _date(cell: str) -> str:

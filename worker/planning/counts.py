@@ -16,7 +16,7 @@ from worker.planning.count_times import CellError, When, minutes_of
 from worker.planning.day import MAX_DAYS, MAX_SPAN_S, Floats
 from worker.settings.messages import MessageSettings
 
-TIME_FIELD = "minute|time|timestamp|datetime|hour|date"
+TIME_FIELD = "minute|time|timestamp|datetime|start time|interval|hour|date"
 COUNT_FIELD = "count|tickets"
 
 DecimalMark = Literal["point", "comma"]
@@ -86,7 +86,9 @@ def _rows(file: RowFile, time_field: str, count_field: str) -> Iterator[_Row]:
             time = f"{hour}:{time:0>2}"
         count = _cell(counts, row).lower()
         first = date or time or str(next(iter(row.values()), ""))
-        is_note = not count and not re.match(r"\W*\d", first)
+        is_note = not re.match(r"\W*\d", first) and (
+            not count or not re.search(r"\d", time + count)
+        )
         if not (is_note or _SUMMARY.match(first) or is_small_print(first)):
             yield _Row(When(number, date, time, name), count)
 
