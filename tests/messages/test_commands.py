@@ -107,6 +107,18 @@ def test_tail(brokers, run):
     assert "newer release" in run(*tail, "--until", "end", status=1).err
 
 
+def test_a_topic_that_is_empty_or_of_another_kind_is_named(brokers, run, tmp_path):
+    topic, saved = make_topic(brokers), tmp_path / "fix.jsonl"
+    tail = ("tail", "--until", "end", "--output-topic", topic)
+    assert "no labels" in run(*tail).err
+    produce(brokers, topic, [b'{"id":1,"text":"Hi"}'] * 3)
+    out, err = run(*tail, status=1)
+    assert not out and err.count("not labels") == 1 and "Check --output-topic" in err
+    for action in (["list"], ["export", saved]):
+        out, err = run("dlq", *action, "--dlq-topic", topic, status=1)
+        assert not out and "Check --dlq-topic" in err and not saved.exists()
+
+
 def test_reading_stops_at_the_ends_that_it_first_saw(brokers):
     topic, kafka = make_topic(brokers, partitions=2), KafkaSettings(brokers=brokers)
     producer = Producer({"bootstrap.servers": brokers, "transactional.id": unique()})

@@ -99,14 +99,18 @@ def _selected(
 ) -> Generator[DeadLetter, None, None]:
     others: Counter[str] = Counter()
     found = False
+    are_ours: set[bool] = set()
     records = read_topic(kafka, cluster, kafka.dlq_topic, selection.since_ms or "earliest")
     with progress() as bar:
         for letter in map(DeadLetter, bar.track(records, description="Reading dead letters")):
+            are_ours.add("reason" in letter.facts)
             if selection.holds(letter):
                 found = True
                 yield letter
             else:
                 others[letter.reason] += 1
+    if are_ours == {False}:
+        raise StopError(f"No record in {kafka.dlq_topic} is a dead letter. Check --dlq-topic.")
     if others and not found:
         _tell(f"The filters match none of these dead letters: {_counted(others)}.")
 
@@ -170,7 +174,8 @@ def _export(letters: Iterator[DeadLetter], path: str) -> int:
             record = letter.record
             file.write(exported.line(about, record.key, record.value, letter.replay_headers()))
             count += 1
-    _tell(f"Exported {count:,}. Fix each `value`, then publish the file with `send`.")
+    next_step = " Fix each `value`, then publish the file with `send`." if count else ""
+    _tell(f"Exported {count:,}.{next_step}")
     return _report_refused(refused)
 
 

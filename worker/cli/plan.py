@@ -88,7 +88,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         [args.out, args.page], [args.file, args.sample, args.config, *args.profile]
     )
     offers = _offers(args.profile, args.price_per_hour)
-    day, digest = _counted(args, settings) if args.sample else _recorded(args)
+    day, digest = _counted(args, settings) if args.sample else _recorded(args, settings)
     for offer in offers:
         if offer.profile.subject.digest != digest:
             warning = f"{offer.source} is for another model than the one that counted the tokens"
@@ -139,19 +139,22 @@ def _offers(paths: list[str], prices: list[float]) -> list[Offer]:
     return [Offer(path, load_profile(path), price) for path, price in pairs]
 
 
-def _recorded(args: argparse.Namespace) -> tuple[Day, str]:
+def _recorded(args: argparse.Namespace, settings: Settings) -> tuple[Day, str]:
     is_table = Path(args.file).suffix.lower() in (".csv", ".tsv", ".xlsx")
     if is_table or args.time_field or args.count_field:
+        _read_counts(args, settings)  # a wrong file is the first thing to fix
         raise UsageError("Counts say nothing of tickets' lengths. Add --sample FILE.")
     trace = load_trace(args.file)
     return trace.day(args.scale), trace.digest
 
 
-def _counted(args: argparse.Namespace, settings: Settings) -> tuple[Day, str]:
+def _read_counts(args: argparse.Namespace, settings: Settings) -> counts.Counts:
     fields = args.time_field or counts.TIME_FIELD, args.count_field or counts.COUNT_FIELD
-    starts_at_s, per_second = counts.read_counts(
-        args.file, *fields, args.decimal_mark, settings.messages
-    )
+    return counts.read_counts(args.file, *fields, args.decimal_mark, settings.messages)
+
+
+def _counted(args: argparse.Namespace, settings: Settings) -> tuple[Day, str]:
+    starts_at_s, per_second = _read_counts(args, settings)
     tokenizing = texts.open_tokenizing(settings.model)
     messages = replace(settings.messages, sheet=None)  # that one is the counts'
     sample = texts.sample_texts(args.sample, messages, tokenizing.cleaning)

@@ -55,7 +55,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     records = read_topic(kafka, Cluster(kafka), kafka.output_topic, start, follow=not args.until)
     earlier_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        for record, label in islice(_labels(records), args.limit):
+        for record, label in islice(_labels(records, kafka.output_topic), args.limit):
             line = _json_line(record, label) if as_json else _readable_line(record, label).encode()
             sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
@@ -64,8 +64,10 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _labels(records: Iterator[Record]) -> Iterator[tuple[Record, dict[str, Any]]]:
+def _labels(records: Iterator[Record], topic: str) -> Iterator[tuple[Record, dict[str, Any]]]:
+    count = others = 0
     for record in records:
+        count += 1
         if record.value is None:
             yield record, {"id": (record.key or b"").decode(errors="replace"), "deleted": True}
             continue
@@ -76,9 +78,15 @@ def _labels(records: Iterator[Record]) -> Iterator[tuple[Record, dict[str, Any]]
                 raise StopError(f"The label at {place} is from a newer release. Upgrade.")
             _readable_line(record, label)
         except (KeyError, TypeError, ValueError):
-            _log.warning("Passed over a record that is not a label", extra={"place": place})
+            if not others:
+                _log.warning("Passing over records that are not labels", extra={"first": place})
+            others += 1
         else:
             yield record, label
+    if not count:
+        print(f"There are no labels in {topic} from that start.", file=sys.stderr)
+    elif others == count:
+        raise StopError(f"No record in {topic} is a label. Check --output-topic.")
 
 
 def _json_line(record: Record, label: dict[str, Any]) -> bytes:
