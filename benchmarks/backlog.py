@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import orjson
@@ -21,7 +21,11 @@ class QuietRig(live.Rig):
     """A label's time is when the broker appended it."""
 
     def __init__(
-        self, stack: contextlib.ExitStack, kafka: KafkaSettings, process: live.Process
+        self,
+        stack: contextlib.ExitStack,
+        kafka: KafkaSettings,
+        process: live.Process,
+        sending: Mapping[str, object] = {},
     ) -> None:
         super().__init__(stack, kafka, process)
         self.cpu_s_per_ticket: list[float] = []  # of each backlog
@@ -32,6 +36,7 @@ class QuietRig(live.Rig):
         self._reader = stack.enter_context(contextlib.closing(Consumer(shared | reading)))
         # With a shorter linger, the sender's requests alone fill a broker that shares two cores.
         self._sending = shared | {"queue.buffering.max.messages": 0, "linger.ms": 10}
+        self._sending |= sending
         topics = self._reader.list_topics(kafka.output_topic, live.TIMEOUT_S).topics
         self._partitions = list(topics[kafka.output_topic].partitions)
 
