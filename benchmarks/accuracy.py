@@ -2,6 +2,9 @@
 
 python -m benchmarks.accuracy builtin CATEGORIES.jsonl
 python -m benchmarks.accuracy banking77 FOLDER [--per-class 10] [--mode full]
+python -m benchmarks.accuracy clinc150 FOLDER [--target-precision 0.95]
+python -m benchmarks.accuracy multidogo FOLDER
+python -m benchmarks.accuracy nlupp banking.jsonl
 python -m benchmarks.accuracy cfpb COMPLAINTS.csv
 """
 
@@ -23,8 +26,9 @@ from benchmarks.common import describe_hardware
 HELD_OUT = Path(__file__).parents[1] / "examples" / "builtin" / "heldout.jsonl"
 KINDS = ("multi-paragraph", "sarcastic", "off-topic")
 _CFPB_TEST_SHARE = 0.25
+_NLUPP_TEST_FOLDS = 4  # of 20
 
-Row = dict[str, str]
+Row = dict[str, Any]
 
 
 def ticket_worker(*arguments: object) -> str:
@@ -37,16 +41,26 @@ def ticket_worker(*arguments: object) -> str:
 
 def evaluate(file: Path, *options: object) -> dict[str, Any]:
     report = json.loads(ticket_worker("eval", file, "--json", *options))
-    shown = {key: round(report[key], 4) for key in ("accuracy", "macro_f1", "ece")}
-    return {"tickets": report["tickets"], **shown, "model": report["model"]}
+    shown = _figures(report) | {
+        key: report[key] for key in ("threshold", "all_heads") if report.get(key)
+    }
+    if heads := report.get("heads"):
+        shown["heads"] = {name: _figures(part) for name, part in heads.items()}
+    return shown | {"model": report["model"]}
+
+
+def _figures(report: dict[str, Any]) -> dict[str, Any]:
+    return {key: round(report[key], 4) for key in ("tickets", "accuracy", "macro_f1", "ece")}
 
 
 def train_and_evaluate(
-    train: Path, test: Path, label_field: str, args: argparse.Namespace
+    train: Path, test: Path, label_fields: list[str], args: argparse.Namespace
 ) -> dict[str, Any]:
-    model, field = args.keep or args.scratch / "model", ("--label-field", label_field)
+    model, field = args.keep or args.scratch / "model", [f"--label-field={f}" for f in label_fields]
+    options = ["--mode", args.mode, "--seed", args.seed]
+    options += ["--target-precision", args.target_precision] if args.target_precision else []
     started_s, cpu_before_s = time.monotonic(), _children_cpu_s()
-    ticket_worker("train", train, *field, "--out", model, "--mode", args.mode, "--seed", args.seed)
+    ticket_worker("train", train, *field, "--out", model, *options)
     cost = {
         "train_s": round(time.monotonic() - started_s),
         "train_cpu_s": round(_children_cpu_s() - cpu_before_s),
@@ -66,7 +80,7 @@ def banking77(args: argparse.Namespace) -> dict[str, Any]:
         classes = _shuffled_classes(train, "category", args.seed)
         rows = [row for group in classes for row in group[: args.per_class]]
         train = _write(args.scratch / "train.jsonl", rows)
-    return train_and_evaluate(train, args.data / "test.csv", "category", args)
+    return train_and_evaluate(train, args.data / "test.csv", ["category"], args)
 
 
 def cfpb(args: argparse.Namespace) -> dict[str, Any]:
@@ -78,7 +92,29 @@ def cfpb(args: argparse.Namespace) -> dict[str, Any]:
     seen = {row["text"] for row in train_rows}
     train = _write(args.scratch / "train.jsonl", train_rows)
     test = _write(args.scratch / "test.jsonl", [r for r in test_rows if r["text"] not in seen])
-    return train_and_evaluate(train, test, "product", args)
+    return train_and_evaluate(train, test, ["product"], args)
+
+
+def clinc150(args: argparse.Namespace) -> dict[str, Any]:
+    return train_and_evaluate(args.data / "train.jsonl", args.data / "test.jsonl", ["label"], args)
+
+
+def multidogo(args: argparse.Namespace) -> dict[str, Any]:
+    """Each label is `trade/intent`, which makes two heads."""
+    heads, files = ["trade", "intent"], []
+    for name in ("train.jsonl", "test.jsonl"):
+        rows = _read(args.data / name)
+        rows = [row | dict(zip(heads, row["label"].split("/"), strict=True)) for row in rows]
+        files.append(_write(args.scratch / name, rows))
+    return train_and_evaluate(*files, heads, args)
+
+
+def nlupp(args: argparse.Namespace) -> dict[str, Any]:
+    rows = _read(args.data)
+    train_rows = [row for row in rows if row["fold"] >= _NLUPP_TEST_FOLDS]
+    train = _write(args.scratch / "train.jsonl", train_rows)
+    test = _write(args.scratch / "test.jsonl", [r for r in rows if r["fold"] < _NLUPP_TEST_FOLDS])
+    return train_and_evaluate(train, test, ["label"], args)
 
 
 def _shuffled_classes(path: Path, label_field: str, seed: int) -> list[list[Row]]:
@@ -88,6 +124,10 @@ def _shuffled_classes(path: Path, label_field: str, seed: int) -> list[list[Row]
             classes[row[label_field]].append(row)
     dice = random.Random(seed)
     return [dice.sample(rows, len(rows)) for rows in classes.values()]
+
+
+def _read(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def _write(path: Path, rows: list[Row]) -> Path:
@@ -101,7 +141,7 @@ def _children_cpu_s() -> float:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (builtin, banking77, cfpb)}
+    cases = {case.__name__: case for case in (builtin, banking77, cfpb, clinc150, multidogo, nlupp)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -112,6 +152,7 @@ def main() -> None:
         if name != "builtin":
             command.add_argument("--mode", choices=("quick", "full"), default="quick")
             command.add_argument("--seed", type=int, default=0)
+            command.add_argument("--target-precision", type=float)
             command.add_argument("--keep", type=Path, metavar="DIR", help="Keep the model here.")
         if name == "banking77":
             command.add_argument("--per-class", type=int, help="Train on this many of each class.")

@@ -1,22 +1,35 @@
 """The Python API. Settings are keyword arguments, named as in the config file."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
-
-import orjson
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 from worker.app.local import Result, label_records
 from worker.app.reload import load_model
 from worker.app.service import Worker
 from worker.delivery.model import ModelIdentity, language_code
-from worker.delivery.records import Record, Rejection
+from worker.delivery.records import Record, Rejection, Ticket
 from worker.errors import StopError, UsageError
+from worker.messages import presets
+from worker.messages.mappings import as_value
+from worker.settings import Settings
 from worker.settings.declare import settings_of
 from worker.settings.load import SETTINGS, load_settings, unknown_setting
 from worker.settings.model import ModelSettings
+from worker.training.examples import LabelledFile
+from worker.training.recipe import (
+    DEFAULT_ENCODER,
+    EVAL_SETTINGS,
+    TRAIN_SETTINGS,
+    Recipe,
+    check_label_fields,
+)
 
 __all__ = [
+    "HeadLabel",
     "Label",
     "Refused",
     "StopError",
@@ -25,16 +38,36 @@ __all__ = [
     "Worker",
     "classify",
     "create_worker",
+    "evaluate",
+    "train",
 ]
 
-_TEXT_SETTINGS = {setting.name for setting in settings_of(ModelSettings)} | {
+FilePath: TypeAlias = str | os.PathLike[str]
+Tickets: TypeAlias = FilePath | Iterable[Mapping[str, Any]]
+
+_CLASSIFY_SETTINGS = {setting.name for setting in settings_of(ModelSettings)} | {
+    "preset",
+    "id_field",
+    "text_field",
     "min_confidence",
     "review_on",
     "max_value_bytes",
+    "max_depth",
     "max_batch_size",
     "max_batch_tokens",
     "max_attempts",
 }
+
+_log = logging.getLogger("worker")
+
+
+@dataclass(frozen=True)
+class HeadLabel:
+    """The answer of a head after the first."""
+
+    label: str
+    confidence: float
+    labels: list[str] | None = None  # from multi-label heads only
 
 
 @dataclass(frozen=True)
@@ -47,54 +80,119 @@ class Label:
     labels: list[str] | None = None  # from multi-label models only
     language: str | None = None
     review_reasons: tuple[str, ...] = ()
+    heads: dict[str, HeadLabel] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Refused:
-    """A text that the worker would dead-letter, such as a blank one."""
+    """A ticket that the worker would not label, such as a blank one."""
 
     reason: str
     detail: str
 
 
 class TextClassifier:
-    """Loads a model once, and gives texts the answers that the worker would."""
+    """Loads a model once, and gives tickets the answers that the worker would."""
 
     def __init__(self, **settings: Any) -> None:
-        for name in settings.keys() - _TEXT_SETTINGS:
-            if name in SETTINGS:
-                raise UsageError(f"The setting {name} does not apply to plain texts.")
-            raise unknown_setting(name, _TEXT_SETTINGS)
-        self._settings = load_settings(settings)
+        self._settings = _settings(settings, _CLASSIFY_SETTINGS, "classifying in Python")
+        self._text_paths = presets.text_paths(self._settings.messages)
         self._model = load_model(self._settings.model)
         self.model: ModelIdentity = self._model.identity
 
-    def classify(self, texts: Iterable[str]) -> list[Label | Refused]:
-        """One result for each text, in order."""
-        if isinstance(texts, str):
-            raise TypeError("Pass a list of texts, not one text.")
-        records = (Record("", 0, n, None, b"text", _as_ticket(t)) for n, t in enumerate(texts))
+    def classify(self, texts: Iterable[str | Mapping[str, Any]]) -> list[Label | Refused]:
+        """One result for each text or mapping, in order."""
+        if isinstance(texts, str) or (isinstance(texts, Mapping) and self._has_text(texts)):
+            raise TypeError("Pass a list of texts or tickets, not one.")
+        _refuse_data_frame(texts)
+        # The key stands in for a missing ID.
+        records = (Record("", 0, n, None, b"text", self._value(t)) for n, t in enumerate(texts))
         results: list[Label | Refused] = []
         label_records(
             records,
             self._settings,
             self._model,
-            lambda _, found: results.append(self._result(found)),
+            lambda _, found: results.append(_result(found)),
         )
         return results
 
-    def _result(self, result: Result) -> Label | Refused:
-        if isinstance(result.content, Rejection):
-            return Refused(result.content.reason, result.content.detail)
-        assert result.prediction
-        top, labels = result.prediction[:2]
-        language, reasons = language_code(result.language), result.review_reasons
-        return Label(*top[0], top, bool(reasons), result.truncated, labels, language, reasons)
+    def _has_text(self, ticket: Mapping[Any, Any]) -> bool:
+        return any(isinstance(path.find(dict(ticket)), str) for path in self._text_paths)
+
+    def _value(self, ticket: str | Mapping[str, Any]) -> bytes:
+        if isinstance(ticket, str):
+            return as_value({self._text_paths[-1].choices[-1]: ticket})
+        if not isinstance(ticket, Mapping):
+            raise TypeError(f"Expected a text or a mapping, got {type(ticket).__name__}.")
+        return as_value(ticket)
 
 
-def classify(texts: Iterable[str], **settings: Any) -> list[Label | Refused]:
+def classify(texts: Iterable[str | Mapping[str, Any]], **settings: Any) -> list[Label | Refused]:
     """Loads the model on every call. Keep a TextClassifier for more than one."""
     return TextClassifier(**settings).classify(texts)
+
+
+def train(
+    tickets: Tickets,
+    out: FilePath,
+    *,
+    label_field: str | Sequence[str] = "label",
+    multi_label: str | Sequence[str] = (),
+    target_precision: float | None = None,
+    name: str | None = None,
+    encoder: FilePath = DEFAULT_ENCODER,
+    pooling: Literal["first", "mean"] | None = None,
+    prompt: str | None = None,
+    store_encoder: bool | None = None,
+    mode: Literal["quick", "full"] = "quick",
+    seed: int = 0,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    rank: int | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """As `ticket-worker train`, on a file or on mappings. Gives the `notes` that it stores."""
+    from worker.training.run import train_to_folder
+
+    known = _settings(settings, TRAIN_SETTINGS, "training")
+    recipe = Recipe(
+        label_fields=_fields(label_field),
+        multi_label=_fields(multi_label),
+        target_precision=target_precision,
+        encoder=os.fspath(encoder),
+        pooling=pooling,
+        prompt=prompt,
+        store_encoder=store_encoder,
+        mode=mode,
+        seed=seed,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        rank=rank,
+    )
+    file, folder = _labelled(tickets, known, recipe.label_fields), Path(out).expanduser()
+    return train_to_folder(file, folder, name, recipe, known.model, _log_stage, _warn)[1]
+
+
+def evaluate(
+    tickets: Tickets,
+    *,
+    label_field: str | Sequence[str] = "label",
+    against: FilePath | None = None,
+    page: FilePath | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """As `ticket-worker eval --json`, on a file or on mappings."""
+    from worker.reports.pages import check_page_path
+    from worker.training.assess import assess
+
+    known, fields = _settings(settings, EVAL_SETTINGS, "evaluating"), _fields(label_field)
+    check_label_fields(fields)
+    file, page_path = _labelled(tickets, known, fields), Path(page).expanduser() if page else None
+    if page_path:
+        check_page_path(page_path, file.name)
+    old = None if against is None else os.fspath(against)
+    has_truth = old is None or file.has_labels()
+    return assess(file, known, _log_stage, _warn, has_truth=has_truth, against=old, page=page_path)
 
 
 def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
@@ -102,10 +200,56 @@ def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
     return Worker(load_settings(settings, config_path=config))
 
 
-def _as_ticket(text: str) -> bytes:
-    if not isinstance(text, str):
-        raise TypeError(f"Expected a text, got {type(text).__name__}.")
-    whole = text.encode("utf-16", "surrogatepass").decode(
-        "utf-16", "replace"
-    )  # an unpaired surrogate
-    return orjson.dumps({"text": whole})
+def _settings(given: Mapping[str, Any], known: Collection[str], purpose: str) -> Settings:
+    for name in given.keys() - set(known):
+        if name in SETTINGS:
+            raise UsageError(f"The setting {name} does not apply to {purpose}.")
+        raise unknown_setting(name, known)
+    return load_settings(given)
+
+
+def _result(result: Result) -> Label | Refused:
+    if isinstance(result.content, Rejection):
+        return Refused(result.content.reason, result.content.detail)
+    if not isinstance(result.content, Ticket):
+        return Refused("no_ticket", "This change event is a deletion, or is not about a row.")
+    assert result.prediction
+    top, labels, further = result.prediction[:3]
+    heads = {name: HeadLabel(*head.top[0], head.labels) for name, head in (further or {}).items()}
+    language, reasons = language_code(result.language), result.review_reasons
+    return Label(*top[0], top, bool(reasons), result.truncated, labels, language, reasons, heads)
+
+
+def _fields(given: str | Sequence[str]) -> tuple[str, ...]:
+    fields = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(path, str) for path in fields):
+        raise TypeError(f"Expected a field's path or a list of them, got {given!r}.")
+    return tuple(map(str, fields))
+
+
+def _labelled(tickets: Tickets, settings: Settings, fields: Sequence[str]) -> LabelledFile:
+    if isinstance(tickets, str | os.PathLike):
+        return LabelledFile(str(Path(tickets).expanduser()), settings.messages, fields)
+    _refuse_data_frame(tickets)
+    values = []
+    for ticket in tickets:
+        if not isinstance(ticket, Mapping):
+            raise TypeError(f"Expected a mapping for each ticket, got {type(ticket).__name__}.")
+        values.append(as_value(ticket))
+    return LabelledFile(values, settings.messages, fields)
+
+
+def _refuse_data_frame(tickets: object) -> None:
+    """Iterating over one gives the names of its columns."""
+    if hasattr(type(tickets), "columns"):
+        raise TypeError('Pass a data frame\'s rows, such as frame.to_dict("records").')
+
+
+def _log_stage(name: str, _: int) -> Callable[[int], None]:
+    _log.info("%s", name)
+    return lambda _: None
+
+
+def _warn(lines: Iterable[str]) -> None:
+    for line in lines:
+        _log.warning("%s", line)

@@ -104,6 +104,14 @@ def test_a_delta_of_full_rank_is_the_tuned_encoder(cli, evaluate, encoder, ticke
     assert len(read_folder(tmp_path / "delta").delta) == 6
 
 
+def test_it_learns_from_the_end_of_a_long_ticket(cli, evaluate, encoder, write_rows, tmp_path):
+    pairs = [(a, b) for a in ("please", "help", "my", "order") for b in ("invoice", "parcel")]
+    training = write_rows([{"text": f"{a} " * 99 + f"{b} " * 30, "label": b} for a, b in pairs])
+    assert cli("train", training, "--encoder", encoder, "--out", tmp_path)[0] == 0
+    report = evaluate(training, "--model", tmp_path, "--engine", "packed-fp32")
+    assert (report["truncated"], report["accuracy"]) == (8, 1)
+
+
 def test_the_seed_decides_every_byte(cli, encoder, tickets, tmp_path):
     def trained(seed):
         options = ["--encoder", encoder, "--mode", "full", "--epochs", 1, "--seed", seed]

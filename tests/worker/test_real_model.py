@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -144,7 +145,14 @@ def test_the_api_classifies_texts(loaded_once):
         api.classify([None])
 
 
-def test_the_api_runs_a_worker(rig, loaded_once):
+def test_the_manuals_worker_runs(rig, loaded_once, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+    code = manual.rpartition("```python")[2].partition("```")[0]
+    create = api.create_worker
+    # The manual's broker and topics give way to the test's.
+    monkeypatch.setattr(api, "create_worker", lambda **given: create(**given | rig.given()))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     rig.send([ticket(1, "I forgot my password")])
-    api.create_worker(**rig.given(until="end")).run()
+    exec(code, {})
     assert [label["label"] for label in rig.labels()] == ["account"]
+    assert float(capsys.readouterr().out) == 1

@@ -5,26 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from worker.cli.labelled import READING_SETTINGS, add_file_arguments, label_fields, warn
+from worker.cli.labelled import add_file_arguments, label_fields, warn
 from worker.cli.stages import StageProgress
 from worker.reports import pages
 from worker.reports.terminal import console, one_line, print_table, progress
 from worker.settings import Settings
 from worker.training import tables
 from worker.training.examples import LabelledFile
-from worker.training.recipe import check_label_fields
+from worker.training.recipe import EVAL_SETTINGS, check_label_fields
 
-SETTINGS = (
-    *READING_SETTINGS,
-    "min_confidence",
-    "model",
-    "engine",
-    "device",
-    "threads",
-    "max_ticket_tokens",
-    "expect_digest",
-    "allow_pickle",
-)
+SETTINGS = EVAL_SETTINGS
 EXAMPLES = """\
   ticket-worker eval test.csv --model my-model --page report.html
   ticket-worker eval test.csv --model my-model --label-field Group --label-field Priority

@@ -6,10 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from worker.reports.terminal import one_line
-from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
-from worker.settings.model import CLEANING_SETTINGS
-
-READING_SETTINGS = (*TEXT_SETTINGS, *FILE_SETTINGS, *CLEANING_SETTINGS)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from worker.cli.labelled import READING_SETTINGS, add_file_arguments, label_fields, warn
+from worker.cli.labelled import add_file_arguments, label_fields, warn
 from worker.cli.repeats import Switch
 from worker.cli.stages import StageProgress
 from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
 from worker.training.dataset import Dataset
 from worker.training.examples import LabelledFile
-from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, NO_FIELD, Recipe
+from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, NO_FIELD, TRAIN_SETTINGS, Recipe
 from worker.training.run import train_to_folder
 
-SETTINGS = (*READING_SETTINGS, "device", "threads", "max_ticket_tokens", "allow_pickle")
+SETTINGS = TRAIN_SETTINGS
 EXAMPLES = """\
   ticket-worker train tickets.jsonl --out my-model
   ticket-worker train export.csv --text-field Description --label-field Group --out my-model

@@ -85,7 +85,7 @@ def figures(scored: Scored, min_confidence: float | None) -> dict[str, Any]:
     in_force = metrics.coverage(outcome, [min_confidence])[0]._asdict() if min_confidence else None
     return {
         **headline,
-        "accuracy_interval": metrics.margin_of_error(headline["accuracy"], len(scored.rows)),
+        "accuracy_interval": [*metrics.margin_of_error(headline["accuracy"], len(scored.rows))],
         "threshold": in_force,
         "unknown_labels": scored.unknown_labels,
         "classes": [
@@ -129,7 +129,7 @@ def comparison(new: Scored, old: Scored, *, has_truth: bool) -> dict[str, Any]:
         "model": old.model.described(),
         "compared": len(pairs),
         "changed": len(changed),
-        "moves": [{"old": a, "new": b, "tickets": n} for (a, b), n in moves.most_common()],
+        "moves": [{"old": [*a], "new": [*b], "tickets": n} for (a, b), n in moves.most_common()],
         "changes": [
             {
                 "record": new.rows[i].record,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.errors import UsageError
-from worker.files import read_records
+from worker.files import FileRecord, read_records
 from worker.messages.decode import Decoder
 from worker.messages.paths import fields_found
 from worker.messages.values import ValueReader
@@ -44,11 +44,18 @@ class Examples:
 class LabelledFile:
     """Read once, since it may be a pipe, and decoded for each model by that model's rules."""
 
-    def __init__(self, path: str, settings: MessageSettings, label_fields: Sequence[str]) -> None:
-        self.name = "standard input" if path == "-" else path
+    def __init__(
+        self, source: str | list[bytes], settings: MessageSettings, label_fields: Sequence[str]
+    ) -> None:
+        """`source` is a path, or each ticket's JSON."""
         self.label_fields = tuple(label_fields)
-        tickets = read_records(path, settings, label_fields)
-        settings, self._records = tickets.settings, list(tickets)
+        if isinstance(source, str):
+            self.name = "standard input" if source == "-" else source
+            tickets = read_records(source, settings, label_fields)
+            settings, self._records = tickets.settings, list(tickets)
+        else:
+            self.name = "<tickets>"
+            self._records = [FileRecord(n, None, value) for n, value in enumerate(source, start=1)]
         self._settings = dataclasses.replace(settings, id_field=_NO_ID)
         if not self._records:
             raise UsageError(f"There are no tickets in {self.name}.")

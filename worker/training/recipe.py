@@ -6,12 +6,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 from worker.errors import UsageError
+from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
+from worker.settings.model import CLEANING_SETTINGS
 from worker.training.examples import head_name, loose
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 DEFAULT_EPOCHS = 4
 MAX_HEADS = 32
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
+
+TRAIN_SETTINGS = (
+    *TEXT_SETTINGS,
+    *FILE_SETTINGS,
+    *CLEANING_SETTINGS,
+    "device",
+    "threads",
+    "max_ticket_tokens",
+    "allow_pickle",
+)
+EVAL_SETTINGS = (*TRAIN_SETTINGS, "min_confidence", "model", "engine", "expect_digest")
 
 _FULL_MODE_ONLY = ("epochs", "learning_rate", "rank")
 _LIMITS = {
@@ -69,7 +82,7 @@ class Recipe:
     def summary(self) -> dict[str, Any]:
         tuning = {name: getattr(self, name) for name in _FULL_MODE_ONLY}
         tuning["epochs"] = self.epochs or DEFAULT_EPOCHS
-        chosen = {"label_fields": self.label_fields, "mode": self.mode, "seed": self.seed}
+        chosen = {"label_fields": [*self.label_fields], "mode": self.mode, "seed": self.seed}
         return chosen | (tuning if self.mode == "full" else {})
 
 
