@@ -48,7 +48,13 @@ services:
   # It publishes no port and has no fixed name, so that `--scale worker=3` works.
   worker:
     <<: *product
-    command: [run, --create-topics]
+    command:
+      - run
+      - --create-topics
+      - --route=billing=tickets.billing
+      - --route=technical=tickets.technical
+      - --route=escalation=tickets.escalation
+      - --review-topic=tickets.review
     restart: unless-stopped
     stop_grace_period: 35s # longer than --drain-timeout-s
     depends_on:

@@ -6,10 +6,11 @@ import time
 import pytest
 from confluent_kafka import Producer
 
-from tests.messages.helpers import record, write_label
+from tests.messages.helpers import PREDICTION, record, write_label
 from tests.support.kafka import make_topic, produce, read_topic, unique
 from tests.support.raw_produce import produce_with_header_keys
 from worker.cli import main
+from worker.delivery.model import Prediction
 from worker.delivery.records import Rejection, Ticket
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
@@ -94,13 +95,17 @@ def test_send_names_the_lines_that_are_too_large_and_sends_the_rest(brokers, run
 
 def test_tail(brokers, run):
     topic, ticket = make_topic(brokers), Ticket("\x1b[2Ja", "Hi")
-    label = write_label(LabelWriter(MessageSettings(min_confidence=1)), record(), ticket)
+    prediction = PREDICTION._replace(heads={"mood": Prediction([("sad", 0.8)])})
+    label = write_label(
+        LabelWriter(MessageSettings(min_confidence=1)), record(), ticket, prediction
+    )
     produce(brokers, topic, [(label.key, label.value), b"[not a label]", (b"gone", None)])
     tail = ("tail", "--output-topic", topic)
     lines = run(*tail, "--limit", 2).out.splitlines()
     assert lines == [label.value.decode(), '{"id":"gone","deleted":true}']
     first, second = run(*tail, "--until", "end", "--no-json").out.splitlines()
-    assert " ".join(first.split()[2:]) == "[2Ja billing 97% en needs review (low confidence)"
+    shown = "[2Ja billing 97% mood=sad en needs review (low confidence)"
+    assert " ".join(first.split()[2:]) == shown
     assert second.split()[2:] == ["gone", "(deleted)"]
     assert run(*tail, "--until", "end", "--start-from", "latest").out == ""
     produce(brokers, topic, [b'{"schema":2}'])

@@ -21,6 +21,10 @@ def label_of(text):
     return LABELS[sum(tokens_of(text)) % len(LABELS)]
 
 
+def text_for(label, start="where is my parcel"):
+    return next(text for n in range(999) if label_of(text := f"{start} {n}") == label)
+
+
 class FakeModel:
     labels = LABELS
     cleaning = Cleaning()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -109,6 +110,7 @@ def test_the_demo_accounts_for_every_sample(loaded_once, capsys):
     assert f"All {len(SAMPLE_TICKETS.read_bytes().splitlines())} records came out" in out
     assert "invalid_json" in out
     assert "0% padding" in out
+    assert re.search(r"tickets\.billing +[1-9]", out)
 
 
 def test_the_demo_paces_more_than_the_embedded_cluster_holds(loaded_once, tmp_path, capsys):

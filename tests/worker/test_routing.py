@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from confluent_kafka import Producer
 
-from tests.support.fake_model import LABELS, FakeModel, label_of
+from tests.support.fake_model import LABELS, FakeModel, text_for
 from tests.support.kafka import make_topic, read_topic, unique
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
 from tests.support.schemas import check_dead_letter
@@ -19,10 +19,6 @@ from worker.settings.load import load_settings
 
 either_guarantee = pytest.mark.parametrize("guarantee", GUARANTEES)
 GERMAN = "Wo bleibt mein Paket?"
-
-
-def text_for(label, start="where is my parcel"):
-    return next(text for n in range(999) if label_of(text := f"{start} {n}") == label)
 
 
 def all_to(topic):

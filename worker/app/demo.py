@@ -13,13 +13,13 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from worker.app.embedded import embedded_worker
 from worker.delivery.model import Classifier
 from worker.delivery.records import Record
+from worker.delivery.routing import Routes
 from worker.errors import StopError
 from worker.files import FileRecord
 from worker.kafka.client.config import client_config
 from worker.kafka.client.records import to_record
 from worker.kafka.tools.publisher import Publisher
 from worker.settings import Settings
-from worker.settings.kafka import KafkaSettings
 from worker.telemetry.metrics import Metrics
 
 KEPT = 200  # labels and dead letters kept for showing
@@ -38,6 +38,7 @@ class DemoResult:
     dead_letters: list[dict[str, str]] = field(default_factory=list)  # their headers
     classes: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
+    copies: Counter[str] = field(default_factory=Counter)  # by routed topic
     tombstones: int = 0
 
     @property
@@ -55,12 +56,12 @@ def run_demo(
     model: Classifier,
     on_progress: Callable[[int], object],
 ) -> DemoResult:
-    """Raises StopError unless every record that was sent came out, once."""
+    """Raises StopError unless every record that was sent came out once, with its copy."""
     with contextlib.ExitStack() as stack:
         worker, check_worker = stack.enter_context(embedded_worker(settings, model))
-        kafka = worker.settings.kafka
-        reader = stack.enter_context(contextlib.closing(_Reader(kafka, DemoResult(worker.metrics))))
-        publisher = Publisher(kafka, settings.messages)
+        reader = _Reader(worker.settings, DemoResult(worker.metrics))
+        stack.callback(reader.close)
+        publisher = Publisher(worker.settings.kafka, settings.messages)
         outcome, started = reader.outcome, time.monotonic()
         for batch in _rounds(records):
             for record in batch:
@@ -85,15 +86,17 @@ def _rounds(records: Iterable[FileRecord]) -> Iterator[list[FileRecord]]:
 
 
 class _Reader:
-    def __init__(self, kafka: KafkaSettings, outcome: DemoResult) -> None:
-        self.outcome = outcome
+    def __init__(self, settings: Settings, outcome: DemoResult) -> None:
+        self.outcome, kafka = outcome, settings.kafka
+        self._routes = Routes(settings.kafka)
+        self._due_copies: Counter[str] = Counter()
         self._dlq_topic = kafka.dlq_topic
         self._sources: set[tuple[int, int]] = set()  # partition and offset, in this round
         self._consumer = Consumer(client_config("consumer", kafka, {"group.id": "demo-reader"}))
         self._consumer.assign(
             [
                 TopicPartition(topic, number, OFFSET_BEGINNING)
-                for topic in (kafka.output_topic, kafka.dlq_topic)
+                for topic in kafka.written_topics
                 for number in self._consumer.list_topics(topic, 10).topics[topic].partitions
             ]
         )
@@ -104,7 +107,7 @@ class _Reader:
     def catch_up(self, check: Callable[[], None], on_progress: Callable[[int], object]) -> None:
         self._sources.clear()
         done, heard_s = -1, 0.0
-        while done < self.outcome.sent:
+        while done < self.outcome.sent or self.outcome.copies != self._due_copies:
             check()
             for message in self._consumer.consume(1000, 0.02):
                 if not message.error():
@@ -113,7 +116,10 @@ class _Reader:
                 done, heard_s = now_done, time.monotonic()
                 on_progress(done)
             elif time.monotonic() - heard_s > _SILENCE_S:
-                raise StopError(f"Only {done} of {self.outcome.sent} records came out.")
+                raise StopError(
+                    f"{done} of {self.outcome.sent} records came out, and "
+                    f"{self.outcome.copies.total()} of {self._due_copies.total()} copies."
+                )
 
     def _count(self, record: Record) -> None:
         outcome = self.outcome
@@ -122,6 +128,8 @@ class _Reader:
             self._first_time(int(headers["dlq.partition"]), int(headers["dlq.offset"]))
             outcome.reasons[headers["dlq.reason"]] += 1
             outcome.dead_letters += [headers] * (len(outcome.dead_letters) < KEPT)
+        elif record.topic in self._routes.topics:
+            outcome.copies[record.topic] += record.value is not None
         elif record.value is None:
             outcome.tombstones += 1
         else:
@@ -129,6 +137,9 @@ class _Reader:
             self._first_time(label["source"]["partition"], label["source"]["offset"])
             outcome.classes[label["label"]] += 1
             outcome.labels += [label] * (len(outcome.labels) < KEPT)
+            reasons = tuple(label.get("review_reasons", ()))
+            if topic := self._routes.topic_for(label["label"], reasons):
+                self._due_copies[topic] += 1
 
     def _first_time(self, partition: int, offset: int) -> None:
         if (partition, offset) in self._sources:

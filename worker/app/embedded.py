@@ -25,8 +25,11 @@ def embedded_worker(
     """
     # The classic protocol takes 3 s to form a group there.
     properties = (f"fetch.wait.max.ms={fetch_wait_ms}", "consumer.group.protocol=consumer")
-    kafka = KafkaSettings(kafka_property=properties)
-    with embedded_cluster([*kafka.input_topic, kafka.output_topic, kafka.dlq_topic]) as brokers:
+    given = settings.kafka
+    kafka = KafkaSettings(
+        kafka_property=properties, route=given.route, review_topic=given.review_topic
+    )
+    with embedded_cluster([*kafka.input_topic, *kafka.written_topics]) as brokers:
         settings = dataclasses.replace(
             settings,
             kafka=dataclasses.replace(kafka, brokers=brokers),

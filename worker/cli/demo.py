@@ -1,8 +1,9 @@
 import argparse
 import itertools
 import logging
+from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -17,19 +18,25 @@ from worker.models.trained_fields import trained_fields
 from worker.reports.terminal import console, one_line, progress
 from worker.samples import SAMPLE_TICKETS
 from worker.settings import Settings
+from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
 
 if TYPE_CHECKING:
     from worker.app.demo import DemoResult
 
-SETTINGS = (MessageSettings, ModelSettings, "max_batch_size", "max_batch_tokens", "max_wait_ms")
+SETTINGS = (
+    *(MessageSettings, ModelSettings, "route", "review_topic"),
+    *("max_batch_size", "max_batch_tokens", "max_wait_ms"),
+)
 EXAMPLES = """\
   ticket-worker demo
-  ticket-worker demo export.csv
+  ticket-worker demo export.csv --route returns=returns --review-topic unsure --min-confidence 0.8
   ticket-worker demo --model distilbert/distilbert-base-uncased-finetuned-sst-2-english"""
 
 _SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
+_SHOWN_FOR_REVIEW = 3
+_EXAMPLE_ROUTES = ("billing", "technical", "escalation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +56,7 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     out.print("Loading the model. The first run downloads it.")
     model = load_model(settings.model)
     out.print(f"{model.identity.name} on {model.traits.device}, engine {model.identity.engine}.")
+    settings = replace(settings, kafka=_with_routes(settings.kafka, model.labels))
     logging.getLogger("worker").setLevel(logging.ERROR)  # the tables say it better
     with progress() as bar:
         task = bar.add_task("Labelling", total=None)
@@ -56,7 +64,12 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
         outcome = run_demo(records, settings, model, lambda n: bar.update(task, completed=n))
     decoder = Decoder(settings.messages)
     decoded = (decoder.decode(row.key, row.value, row.row_id) for row in first)
-    _show_labels(out, outcome, {t.id: t.text for t in decoded if isinstance(t, Ticket)})
+    texts = {ticket.id: ticket.text for ticket in decoded if isinstance(ticket, Ticket)}
+    order = {ticket_id: index for index, ticket_id in enumerate(texts)}
+    outcome.labels.sort(key=lambda label: order.get(label["id"], len(order)))
+    _show_labels(out, outcome, texts)
+    _show_review(out, outcome, texts)
+    _show_routes(out, outcome, settings.kafka)
     _show_dead_letters(out, outcome)
     _show_batches(out, outcome)
     _show_totals(out, outcome)
@@ -66,24 +79,62 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
+def _with_routes(kafka: KafkaSettings, labels: Collection[str]) -> KafkaSettings:
+    """The user's own, or else some examples."""
+    if kafka.routed_topics:
+        return kafka
+    routes = tuple((label, f"tickets.{label}") for label in _EXAMPLE_ROUTES if label in labels)
+    return replace(kafka, route=routes, review_topic="tickets.review")
+
+
 def _table(out: Console, title: str, *columns: str) -> Table:
     out.print(f"\n{title}", style="bold")
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
 
 
-def _show_labels(out: Console, outcome: "DemoResult", texts: dict[str, str]) -> None:
-    if not outcome.labels:
-        return
-    order = {ticket_id: index for index, ticket_id in enumerate(texts)}
-    labels = sorted(outcome.labels, key=lambda label: order.get(label["id"], len(order)))
-    table = _table(out, "Labels", "ID", "Label", "Confidence", "Ticket")
-    for label in labels[:_SHOWN_LABELS]:
-        text = one_line(texts.get(label["id"], ""), max(20, min(out.width, 120) - 42))
-        confidence = f"{label['confidence']:.2f}"
-        table.add_row(one_line(label["id"], 12), one_line(label["label"], 24), confidence, text)
+def _show_tickets(
+    out: Console, title: str, header: list[str], rows: list[list[str]], texts: dict[str, str]
+) -> None:
+    """Each row starts with an ID, and gains as much of that ticket's text as fits."""
+    header, *cells = [[one_line(cell, 24) for cell in row] for row in (header, *rows)]
+    used = sum(max(map(len, column)) + 2 for column in zip(header, *cells, strict=True))
+    table, room = _table(out, title, *header, "Ticket"), max(10, min(out.width, 120) - used)
+    for row, line in zip(rows, cells, strict=True):
+        table.add_row(*line, one_line(texts.get(row[0], ""), room))
     out.print(table)
-    counts = ", ".join(f"{name} {count}" for name, count in outcome.classes.most_common(12))
-    out.print(one_line(f"In all: {counts}", 500))
+
+
+def _answers(label: dict[str, Any]) -> list[str]:
+    heads = [head["label"] for head in label.get("heads", {}).values()]
+    return [label["id"], label["label"], f"{label['confidence']:.2f}", *heads]
+
+
+def _show_labels(out: Console, outcome: "DemoResult", texts: dict[str, str]) -> None:
+    if labels := outcome.labels[:_SHOWN_LABELS]:
+        header = ["ID", "Label", "Confidence", *map(str.capitalize, labels[0].get("heads", ()))]
+        _show_tickets(out, "Labels", header, list(map(_answers, labels)), texts)
+        counts = ", ".join(f"{name} {count}" for name, count in outcome.classes.most_common(12))
+        out.print(one_line(f"In all: {counts}", 500))
+
+
+def _show_review(out: Console, outcome: "DemoResult", texts: dict[str, str]) -> None:
+    rows = [
+        [label["id"], ", ".join(reasons), label["language"] or ""]
+        for label in outcome.labels
+        if (reasons := label.get("review_reasons"))
+    ]
+    if rows:
+        _show_tickets(out, "For review", ["ID", "Why", "Language"], rows[:_SHOWN_FOR_REVIEW], texts)
+
+
+def _show_routes(out: Console, outcome: "DemoResult", kafka: KafkaSettings) -> None:
+    table = _table(out, "Routing", "Topic", "Copies", "Of tickets")
+    for topic in kafka.routed_topics:
+        labels = [label for label, to in kafka.route if to == topic]
+        takes = [f"labelled {' or '.join(labels)}"] * bool(labels)
+        takes += ["that need review"] * (topic == kafka.review_topic)
+        table.add_row(topic, f"{outcome.copies[topic]:,}", one_line(", or ".join(takes)))
+    out.print(table)
 
 
 def _show_dead_letters(out: Console, outcome: "DemoResult") -> None:

@@ -74,6 +74,7 @@ def _describe(result: Result, routes: Routes) -> tuple[str, str]:
         return "tombstone", f"ID {content.id}"
     label, confidence = prediction.top[0]
     details = [f"ID {content.id}", f"confidence {confidence:.2f}"]
+    details += [f"{name} {head.top[0][0]}" for name, head in (prediction.heads or {}).items()]
     if language := language_code(result.language):
         details.append(f"language {language}")
     if result.review_reasons:

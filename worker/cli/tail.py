@@ -100,7 +100,10 @@ def _readable_line(record: Record, label: dict[str, Any]) -> str:
     if record.value is None:
         return f"{start}  (deleted)"
     names = ", ".join(label.get("labels") or [label["label"]])
-    notes = [one_line(str(label["language"]), 8)] if label.get("language") else []
+    heads = dict(label.get("heads") or ())
+    notes = [one_line(f"{name}={head['label']}", 60) for name, head in heads.items()]
+    if label.get("language"):
+        notes.append(one_line(str(label["language"]), 8))
     if label.get("needs_review"):
         notes.append(review_note(label.get("review_reasons") or ()))
     if label.get("truncated"):
