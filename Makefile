@@ -34,10 +34,10 @@ bench-install: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python .venv-bench/bin/python --override constraints.txt \
 		--group bench
 
+# DATA holds the public data sets that examples/builtin/README.md lists.
 model: install
-	$(BIN)/ticket-worker train examples/builtin/train.jsonl --out worker/models/builtin \
-		--name support-tickets --mode full --rank 48 --device cpu --threads 1 \
-		--cleaning-rules basic
+	$(BIN)/python -m examples.builtin.fit $(DATA) builtin
+	$(BIN)/python -m examples.builtin.fit $(DATA) builtin-multilingual
 
 # `make kafka BROKERS=3` runs a cluster with replication 3.
 kafka:

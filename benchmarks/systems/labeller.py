@@ -23,7 +23,8 @@ def load_labeller(name: str) -> Callable[[str], str]:
     @torch.inference_mode()
     def label(text: str) -> str:
         token_ids = torch.tensor([model.tokenizer.encode([text])[0].token_ids])
-        pooled = encoder(input_ids=token_ids).last_hidden_state.mean(1)
+        states = encoder(input_ids=token_ids).last_hidden_state
+        pooled = states[:, 0] if model.head.pooling == "first" else states.mean(1)
         return model.labels[int(model.head(pooled)[..., : len(model.labels)].argmax())]
 
     return label

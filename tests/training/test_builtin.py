@@ -1,28 +1,75 @@
 from pathlib import Path
 
+import pytest
+
+from worker.api import TextClassifier
+from worker.errors import StopError
 from worker.models.folder import BUILTIN_FOLDER, read_folder
 from worker.training.examples import loose
 from worker.training.recipe import DEFAULT_ENCODER
 
 HELD_OUT = Path(__file__).parents[2] / "examples" / "builtin" / "heldout.jsonl"
+FIRST_DIGEST = "1af26f91680d"
 CATEGORIES = {
     *("billing", "technical", "account", "shipping", "returns", "product_info"),
     *("complaint", "compliment", "escalation", "other"),
 }
+ENGINE = {"engine": "packed-fp32", "device": "cpu", "threads": 1}
 
 
-def test_the_shipped_folder_is_small_pinned_and_fitted_to_the_shipped_examples(examples):
-    manifest = read_folder(BUILTIN_FOLDER).manifest
-    assert (manifest.name, manifest.encoder) == ("support-tickets", DEFAULT_ENCODER)
+@pytest.fixture(scope="module")
+def classifier():
+    return TextClassifier(**ENGINE)
+
+
+@pytest.mark.parametrize("name", ["builtin", "builtin-multilingual"])
+def test_a_shipped_folder_is_small_and_pinned_and_has_the_three_heads(name):
+    folder = BUILTIN_FOLDER.with_name(name)
+    manifest = read_folder(folder).manifest
+    assert len(manifest.encoder.partition("@")[2]) == 40
     assert set(manifest.labels) == CATEGORIES
-    assert manifest.notes["tickets"] == len(examples["train"]), "run `make model`"
-    assert sum(file.stat().st_size for file in BUILTIN_FOLDER.iterdir()) < 5_000_000
+    assert [head.name for head in manifest.heads] == ["sentiment", "urgency"]
+    assert "en" in manifest.languages
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 5_000_000
+
+
+def test_the_default_shares_its_encoder_with_what_train_writes():
+    assert read_folder(BUILTIN_FOLDER).manifest.encoder == DEFAULT_ENCODER
 
 
 def test_no_held_out_ticket_is_among_the_examples(examples):
-    fitted, held_out = ({loose(r["text"]) for r in examples[name]} for name in ("train", "heldout"))
-    assert held_out
-    assert not fitted & held_out
+    def texts(*names):
+        return {loose(row["text"]) for name in names for row in examples[name]}
+
+    assert not texts("train", "social", "languages") & texts("heldout", "heldout-languages")
+
+
+def test_a_deployment_that_pinned_the_first_model_keeps_it(classifier):
+    assert classifier.model.digest != FIRST_DIGEST
+    assert TextClassifier(expect_digest=FIRST_DIGEST, **ENGINE).model.digest == FIRST_DIGEST
+    with pytest.raises(StopError, match=classifier.model.digest):
+        TextClassifier(expect_digest="0" * 12, **ENGINE)
+
+
+def test_the_request_decides_wherever_it_stands(classifier):
+    request = "My parcel has not arrived and the tracking page has shown nothing for a week."
+    story = "We spent the summer by the lake, and the children finally learned to row. " * 60
+    thread = "On 3 March 2026, Support <help@example.com> wrote:\n> Your invoice is overdue."
+    forms = [request, f"{story}\n\n{request}", f"{request}\n\n{story}", f"{request}\n\n{thread}"]
+    labels = classifier.classify(forms)
+    assert [label.label for label in labels] == ["shipping"] * 4
+    assert [label.truncated for label in labels] == [False, True, True, False]
+
+
+def test_another_language_is_for_review_or_for_the_multilingual_model(classifier, examples):
+    rows = examples["heldout-languages"][::4]
+    texts = [row["text"] for row in rows]
+    marked = ["language" in label.review_reasons for label in classifier.classify(texts)]
+    assert sum(marked) >= 0.97 * len(rows)
+    labels = TextClassifier(model="builtin-multilingual", **ENGINE).classify(texts)
+    fits = [x.label in (r["label"], *r.get("also", ())) for x, r in zip(labels, rows, strict=True)]
+    assert sum(fits) >= 0.85 * len(rows)
+    assert sum(label.needs_review for label in labels) <= 0.05 * len(rows)
 
 
 def test_it_labels_long_sarcastic_and_off_topic_tickets(evaluate):
