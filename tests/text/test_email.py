@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from worker.messages.decode import Decoder
 from worker.settings.cleaning import FOR_NEW_MODELS, Cleaning
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
+from worker.text.email.lines import any_of, folded
 
 ASK = "The app crashes."
 OLD = "Your parcel is on its way and should arrive on Friday."
@@ -232,6 +234,11 @@ def test_greetings_and_banners_go(opening):
         "ref:_00D1a2B3c._5001x2Y3z:ref",
         "thread::aB3dE5fG7hI9jK1lM3nO5pQ::",
         "[cid:image001.png@01DC0000.00000000]",
+        "<mailto:ann@shop.example>",
+        f"data:image/png;base64,{BLOB}",
+        f"Content-Disposition: attachment; a.pdf\nContent-Transfer-Encoding: base64\n{BLOB}",
+        f"-----BEGIN PGP SIGNATURE-----\n{BLOB}",
+        f"{BLOB}-----END PGP SIGNATURE-----",
         "https://eur01.safelinks.protection.outlook.com/?url=https%3A%2F%2Fx.example&data=05",
         "https://shop.example/sale?utm_source=mail",
         BLOB,
@@ -413,6 +420,19 @@ def test_time_is_linear_in_hostile_text(unit):
         return time.thread_time() - start_s
 
     assert cpu_s(30_000) < 30 * cpu_s(3_000) + 0.05  # quadratic time would make it 100 times
+
+
+@given(st.lists(st.text("ab.", min_size=1, max_size=4), min_size=1), st.text("ab.", max_size=6))
+def test_a_list_of_phrases_matches_the_longest_that_lets_the_rest_match(choices, text):
+    for rest in ("", "a"):
+        fitting = [choice for choice in choices if text.startswith(choice + rest)]
+        found = re.match(f"({any_of(choices)}){rest}", text)
+        assert (found and found[1]) == max(fitting, key=len, default=None)
+
+
+@given(st.text("aÉ’ \t\n\x1f\x85\xa0\u2003\u200b"))
+def test_folding_leaves_one_space_between_words(text):
+    assert folded(text) == " ".join(text.lower().replace("’", "'").split())
 
 
 def test_a_very_long_mail_loses_only_its_marks():

@@ -19,15 +19,20 @@ _BLOB = re.compile(
     r"(?<![\w+/-])[\w+/-]{60,}+={0,2}(?:\n(?:[\w+/]{2,}+={1,2}|(?=[A-Za-z]*+[\d+/])[\w+/]{12,}+)$)?",
     re.ASCII | re.MULTILINE,
 )
-_REFERENCES = re.compile(
-    r"[\[<](?:cid|image|mailto|tel):[^\[\]<>\n]{1,200}+[\]>]"
-    r"|data:[\w/+.-]{1,60}+;base64,"
-    r"|Content-Transfer-Encoding: base64|Content-Disposition: (?:attachment|inline);.*"
-    r"|-----(?:BEGIN|END) [A-Z ]{3,40}+-----"
-    r"|Ref:MSG\d\w*+"  # ServiceNow
-    r"|(?:\[ ?)?(?:ref:[_!]00D[\w.!]{1,60}+:ref|thread::[\w-]{1,60}+::)(?: ?\])?"  # Salesforce
-    r"|\n\[[A-Z\d]{6}-[A-Z\d]{4,5}\]"  # Zendesk
-)
+_BLOB_BYTES = bytes(chr(byte).isalnum() or byte in b"_+/-" for byte in range(256))
+# Each with the words that it cannot match without, which are 20 times as quick to search for.
+_REFERENCES = {
+    r"[\[<](?:cid|image|mailto|tel):[^\[\]<>\n]{1,200}+[\]>]": ("[", "<"),
+    r"data:[\w/+.-]{1,60}+;base64,": (";base64,",),
+    r"Content-Transfer-Encoding: base64|Content-Disposition: (?:attachment|inline);.*": (
+        "Content-",
+    ),
+    r"-----(?:BEGIN|END) [A-Z ]{3,40}+-----": ("-----BEGIN", "-----END"),
+    r"Ref:MSG\d\w*+": ("Ref:MSG",),  # ServiceNow
+    # Salesforce
+    r"(?:\[ ?)?(?:ref:[_!]00D[\w.!]{1,60}+:ref|thread::[\w-]{1,60}+::)(?: ?\])?": (":ref", "::"),
+    r"\n\[[A-Z\d]{6}-[A-Z\d]{4,5}\]": ("\n[",),  # Zendesk
+}
 
 
 def with_words_decoded(text: str) -> str:
@@ -39,8 +44,9 @@ def without_machine_text(text: str) -> str:
     if "://" in text:
         text = _LINK.sub(_unless_tracking, text)
     if ":" in text or "[" in text or "-----" in text:
-        text = _REFERENCES.sub("", text)
-    if max(map(len, text.split()), default=0) >= 60:
+        possible = [kind for kind, clues in _REFERENCES.items() if any(c in text for c in clues)]
+        text = re.sub("|".join(possible), "", text) if possible else text
+    if b"\1" * 60 in text.encode(errors="ignore").translate(_BLOB_BYTES):
         text = _BLOB.sub(_unless_blob, text)
     return text
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 from worker.text.email import phrases
 
@@ -27,13 +28,18 @@ _POSTSCRIPT = re.compile(r"\W{0,3}(?:p\.?\s?p?\.?s\b|p\.?d[.:]|n\.?b[.:]|追伸|
 
 
 def any_of(choices: Iterable[str]) -> str:
-    """A pattern that tries the longest first."""
-    return "(?:" + "|".join(map(re.escape, sorted(choices, key=lambda x: (-len(x), x)))) + ")"
+    """A pattern that tries the longest first. It is a tree, as `re` tries each branch in turn."""
+    branches = []
+    for first, alike in groupby(sorted(set(choices), reverse=True), lambda choice: choice[:1]):
+        rests = [choice[1:] for choice in alike]
+        branches.append(re.escape(first) + (any_of(rests) if rests[1:] else re.escape(rests[0])))
+    return f"(?:{'|'.join(branches)})"
 
 
 def folded(text: str) -> str:
     """As the phrases are written."""
-    return " ".join(text.lower().replace("’", "'").split())
+    text = text.strip().lower().replace("’", "'")
+    return text if text.isprintable() and "  " not in text else " ".join(text.split())
 
 
 def bare(line: str) -> str:

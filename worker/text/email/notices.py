@@ -39,8 +39,11 @@ class _Phrases:
         return list(filter(text.__contains__, self._ascii if text.isascii() else self._all))
 
 
-_NOTICES = _Phrases(phrases.NOTICES)
-_THIS_MESSAGE = _Phrases(phrases.THIS_MESSAGE)
+_NOTICE_OPENING = re.compile(any_of(phrases.NOTICE_OPENINGS))
+_NOTICE = re.compile(any_of(phrases.NOTICES))
+_THIS_MESSAGE = re.compile(any_of(phrases.THIS_MESSAGE))
+# Either of those two, less its first word: a search that stops only at spaces is much quicker.
+_HINT = re.compile(any_of(x[max(0, x.find(" ")) :] for x in phrases.NOTICES + phrases.THIS_MESSAGE))
 _ABOUT_THIS_MESSAGE = _Phrases(phrases.ABOUT_THIS_MESSAGE)
 _CONFIDENTIAL = _Phrases(phrases.CONFIDENTIAL)
 _LEGAL_TERMS = _Phrases(phrases.LEGAL_TERMS)
@@ -73,7 +76,7 @@ def _sentences_to_keep(text: str) -> list[str]:
             continue
         is_notice = 8 <= len(plain) <= _MAX_SENTENCE_CHARS and (
             _is_notice(plain, follows_words)
-            or (is_signed and bool(_THIS_MESSAGE.within(plain) or _CONFIDENTIAL.within(plain)))
+            or (is_signed and bool(_THIS_MESSAGE.search(plain) or _CONFIDENTIAL.within(plain)))
             or (needed < _NEVER and needed <= len(terms.within(plain)))
         )
         is_own = (is_notice or is_signed) and (is_personal(sentence) or _OWN_MATTER.search(plain))
@@ -99,11 +102,13 @@ def _sentences_to_keep(text: str) -> list[str]:
 
 def _is_notice(plain: str, follows_words: bool) -> bool:
     lead_in = _LEAD_IN.match(plain)
-    if plain.startswith(phrases.NOTICE_OPENINGS, lead_in.end() if lead_in else 0):
+    if _NOTICE_OPENING.match(plain, lead_in.end() if lead_in else 0):
         return True
-    if _THIS_MESSAGE.within(plain) and (
+    if not _HINT.search(plain):
+        return False
+    if _THIS_MESSAGE.search(plain) and (
         _ABOUT_THIS_MESSAGE.within(plain)
         or (_CONFIDENTIAL.within(plain) and len(_LEGAL_TERMS.within(plain)) >= 3 - follows_words)
     ):
         return True
-    return len(plain) > 40 and bool(_NOTICES.within(plain))
+    return len(plain) > 40 and bool(_NOTICE.search(plain))

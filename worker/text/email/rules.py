@@ -20,7 +20,7 @@ _INVISIBLE = re.compile(r"[\u200b\u200e\u200f\u202a-\u202e\u034f\ufeff]")
 _FORWARDS = re.compile(
     rf"(?:\[[^\]]{{1,30}}\] ?)?(?:{any_of(phrases.FORWARD_PREFIXES)}|i) ?[:：]", re.IGNORECASE
 )
-_BLANK_LINES = re.compile(r"\n{3,}")
+_BLANK_LINES = re.compile(r"\n\n\n+")  # a search skips ahead to a literal start, but not to \n{3}
 
 
 class EmailRules:

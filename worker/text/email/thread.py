@@ -86,7 +86,8 @@ class Message:
 
 def _lines(text: str) -> list[str]:
     """With each mark on a line of its own."""
-    text = _WRAPPED_ADDRESS.sub(r"\1>", text)
+    if ">" in text:
+        text = _WRAPPED_ADDRESS.sub(r"\1>", text)
     if "--" in text or "##" in text:
         text = "\n".join(map(_break_at_separators, text.split("\n")))
     if ":" in text:
@@ -155,7 +156,7 @@ def _break_at_separators(line: str) -> str:
 def _break_at_headers(line: str) -> str:
     if len(line) < 40 or ":" not in line or _is_quoted(line):
         return line
-    if ADDRESS.search(line) and len(set(_RUN_IN_HEADER.findall(line))) >= 3:
+    if "@" in line and ADDRESS.search(line) and len(set(_RUN_IN_HEADER.findall(line))) >= 3:
         return _RUN_IN_HEADER.sub("\n\\g<0>", line)
     if not _WROTE.search(line):
         return line
