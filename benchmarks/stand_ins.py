@@ -14,6 +14,7 @@ class NullEngine:
     """It does nothing. Like any plug-in that doesn't ask otherwise, it is handed Python lists."""
 
     name = "null"
+    all_heads = True  # or labels would lack the default model's further heads
     pads = False
     concurrency = 2
     max_batch_size = 512
@@ -21,7 +22,7 @@ class NullEngine:
     max_wait_ms = 10
 
     def __init__(self, context: EngineContext) -> None:
-        self._classes = len(context.labels)
+        self._classes = len(context.labels) + sum(len(head.labels) for head in context.heads)
 
     def run(self, batch: Batch) -> Logits:
         return np.zeros((len(batch), self._classes), np.float32)
