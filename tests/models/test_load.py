@@ -31,7 +31,7 @@ def test_a_prediction_lists_the_best_classes_in_order(tiny):
     tickets = classifier.encode(["hello"])
     (prediction,), (scores,) = classifier.predict(tickets), classifier.scores(tickets)
     ranked = sorted(zip(TINY_LABELS, scores, strict=True), key=lambda pair: -pair[1])
-    assert prediction == (ranked[:2], None)
+    assert (prediction.top, prediction.labels) == (ranked[:2], None)
     assert scores.sum() == pytest.approx(1)
     assert classifier.predict([]) == []
 
