@@ -121,7 +121,7 @@ class TextClassifier:
 
     def _value(self, ticket: str | Mapping[str, Any]) -> bytes:
         if isinstance(ticket, str):
-            return as_value({self._text_paths[-1].choices[-1]: ticket})
+            return as_value({self._text_paths[-1].choices[0]: ticket})
         if not isinstance(ticket, Mapping):
             raise TypeError(f"Expected a text or a mapping, got {type(ticket).__name__}.")
         return as_value(ticket)

@@ -50,6 +50,8 @@ def test_no_example_is_left_out():
         ({}, {"id": np.float64(7), 1: date(2026, 1, 1), "text": np.str_("Late\nmy parcel")}),
         ({}, {"subject": type("NAType", (), {})(), "text": "Late\nmy parcel"}),
         ({"text_field": "notes[*].body"}, {"notes": ({"body": "Late"}, {"body": "my parcel"})}),
+        ({"preset": "zendesk"}, {"ticket": {"subject": "Late", "description": "my parcel"}}),
+        ({"preset": "freshdesk"}, {"subject": "Late", "description_text": "my parcel"}),
         ({"preset": "jira"}, {"fields": {"summary": "Late", "description": "my parcel"}}),
         ({"preset": "intercom"}, {"source": {"subject": "Late", "body": "<p>my parcel</p>"}}),
         ({"preset": "debezium"}, {"op": "c", "after": {"text": "Late\nmy parcel"}}),

@@ -42,11 +42,16 @@ def test_equally_confident_tickets_pass_or_fail_together():
 
 @pytest.fixture(scope="module")
 def training(make_checkpoint, write_rows, short_tickets):
-    return ["train", write_rows(short_tickets), "--encoder", make_checkpoint()]
+    """A random encoder is sure of the tickets that name their class, and guesses at the rest."""
+    rows = [
+        row | {"text": row["text"] + f" {row['label']}" * 5} if number % 2 else row
+        for number, row in enumerate(short_tickets)
+    ]
+    return ["train", write_rows(rows), "--encoder", make_checkpoint()]
 
 
 def test_the_stored_threshold_is_served_unless_one_is_given(cli, evaluate, training, tmp_path):
-    status, out, _ = cli(*training, "--out", tmp_path, "--target-precision", 0.7)
+    status, out, _ = cli(*training, "--out", tmp_path, "--target-precision", 0.8)
     manifest = read_folder(tmp_path).manifest
     threshold, model = manifest.min_confidence, ["--model", tmp_path, "--engine", "packed-fp32"]
     assert (status, 1 / 3 < threshold < 1) == (0, True)
@@ -55,6 +60,7 @@ def test_the_stored_threshold_is_served_unless_one_is_given(cli, evaluate, train
     assert evaluate(training[1], *model, "--min-confidence", 0)["threshold"] is None
     labels = list(map(json.loads, cli("classify", training[1], *model)[1].splitlines()))
     assert [x["needs_review"] for x in labels] == [x["confidence"] < threshold for x in labels]
+    assert {x["needs_review"] for x in labels} == {False, True}
 
 
 def test_it_says_when_the_data_cannot_support_the_target(cli, training, tmp_path):
