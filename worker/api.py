@@ -15,6 +15,7 @@ from worker.delivery.records import Record, Rejection, Ticket
 from worker.errors import StopError, UsageError
 from worker.messages import presets
 from worker.messages.mappings import as_value
+from worker.models.trained_fields import trained_fields
 from worker.settings import Settings
 from worker.settings.declare import settings_of
 from worker.settings.load import SETTINGS, load_settings, unknown_setting
@@ -169,14 +170,15 @@ def train(
         learning_rate=learning_rate,
         rank=rank,
     )
-    file, folder = _labelled(tickets, known, recipe.label_fields), Path(out).expanduser()
+    file = LabelledFile(_source(tickets), known.messages, recipe.label_fields)
+    folder = Path(out).expanduser()
     return train_to_folder(file, folder, name, recipe, known.model, _log_stage, _warn)[1]
 
 
 def evaluate(
     tickets: Tickets,
     *,
-    label_field: str | Sequence[str] = "label",
+    label_field: str | Sequence[str] | None = None,
     against: FilePath | None = None,
     page: FilePath | None = None,
     **settings: Any,
@@ -185,9 +187,11 @@ def evaluate(
     from worker.reports.pages import check_page_path
     from worker.training.assess import assess
 
-    known, fields = _settings(settings, EVAL_SETTINGS, "evaluating"), _fields(label_field)
-    check_label_fields(fields)
-    file, page_path = _labelled(tickets, known, fields), Path(page).expanduser() if page else None
+    known = _settings(settings, EVAL_SETTINGS, "evaluating")
+    if (fields := None if label_field is None else _fields(label_field)) is not None:
+        check_label_fields(fields)
+    file = LabelledFile(_source(tickets), known.messages, fields, trained_fields(known.model))
+    page_path = Path(page).expanduser() if page else None
     if page_path:
         check_page_path(page_path, file.name)
     old = None if against is None else os.fspath(against)
@@ -227,16 +231,16 @@ def _fields(given: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(map(str, fields))
 
 
-def _labelled(tickets: Tickets, settings: Settings, fields: Sequence[str]) -> LabelledFile:
+def _source(tickets: Tickets) -> str | list[bytes]:
     if isinstance(tickets, str | os.PathLike):
-        return LabelledFile(str(Path(tickets).expanduser()), settings.messages, fields)
+        return str(Path(tickets).expanduser())
     _refuse_data_frame(tickets)
     values = []
     for ticket in tickets:
         if not isinstance(ticket, Mapping):
             raise TypeError(f"Expected a mapping for each ticket, got {type(ticket).__name__}.")
         values.append(as_value(ticket))
-    return LabelledFile(values, settings.messages, fields)
+    return values
 
 
 def _refuse_data_frame(tickets: object) -> None:

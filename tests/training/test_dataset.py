@@ -36,6 +36,19 @@ def test_a_spreadsheet_export_gives_the_text_that_the_worker_sees(tmp_path):
     assert (row.text.split(), row.answers[0]) == (["Café", "one", "two"], ("billing",))
 
 
+def test_of_rows_with_one_id_the_last_counts(tmp_path):
+    path = tmp_path / "corrected.csv"
+    path.write_text("Ticket ID,text,label\n4,Fee,post\n,One,a\n,Two,a\n4,Fee,post\n4.0,A fee,bill")
+    examples = read(path)
+    assert [row.line for row in examples.rows] == [3, 4, 6]
+    assert examples.left_out == {"repeated_id": [2, 5]}
+
+
+def test_an_id_that_many_texts_share_replaces_none_of_them(write_rows):
+    rows = [{"id": 1, "text": text, "label": "a"} for text in ("One", "Two", "Three", "One")]
+    assert [row.line for row in read(write_rows(rows)).rows] == [2, 3, 4]
+
+
 def test_a_preset_and_a_nested_label(write_rows):
     event = {"ticket": {"id": 1, "subject": "Late", "description": "Still", "tags": ["post", "x"]}}
     [row] = read(write_rows([event]), "ticket.tags.0", preset="zendesk").rows

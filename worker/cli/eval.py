@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from worker.cli.labelled import add_file_arguments, label_fields, warn
+from worker.cli.labelled import add_file_arguments, label_fields, named_label_fields, warn
 from worker.cli.stages import StageProgress
+from worker.models.trained_fields import trained_fields
 from worker.reports import pages
 from worker.reports.terminal import console, one_line, print_table, progress
 from worker.settings import Settings
@@ -38,7 +39,8 @@ def main(args: argparse.Namespace, settings: Settings) -> int:
     if args.page:
         pages.check_page_path(args.page, args.file)
     check_label_fields(label_fields(args))
-    file = LabelledFile(args.file, settings.messages, label_fields(args))
+    own = trained_fields(settings.model)
+    file = LabelledFile(args.file, settings.messages, named_label_fields(args), own)
     has_truth = args.against is None or file.has_labels()
     # A wrong field says so before a model loads.
     file.examples(settings.model.cleaning(), need_labels=has_truth)

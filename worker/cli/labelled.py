@@ -18,12 +18,16 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
         default="label",
         metavar="PATH",
         help="The column or dotted path that holds a ticket's class. Repeat it for several heads. "
-        "Default: label.",
+        "Default: label, or in `eval` the model's own.",
     )
 
 
 def label_fields(args: argparse.Namespace) -> tuple[str, ...]:
     return (args.label_field,) if isinstance(args.label_field, str) else args.label_field
+
+
+def named_label_fields(args: argparse.Namespace) -> tuple[str, ...] | None:
+    return None if isinstance(args.label_field, str) else label_fields(args)
 
 
 class _LabelField(argparse.Action):

@@ -12,7 +12,7 @@ from worker.reports.terminal import one_line
 from worker.settings import Settings
 from worker.training import evaluate
 from worker.training.evaluate import Scored
-from worker.training.examples import Examples, LabelledFile, describe_left_out
+from worker.training.examples import DEFAULT_LABEL_FIELD, Examples, LabelledFile, describe_left_out
 from worker.training.fit import Stages
 from worker.training.matching import match_fields, no_match
 
@@ -70,7 +70,8 @@ def _score(
     first = NamedHead("", tuple(classifier.labels), scoring.temperature, scoring.multi_label)
     heads, given = [first, *scoring.further], file.label_fields
     # Where no field was named, a further head's answers are found under its own name.
-    further = [_own_field(head) for head in scoring.further] if given == ("label",) else []
+    is_named = file.are_labels_named and given != (DEFAULT_LABEL_FIELD,)
+    further = [] if is_named else [_own_field(head) for head in scoring.further]
     examples = file.examples(classifier.cleaning, need_labels=has_truth, further=further)
     rows, fields = examples.rows, [*given, *further]
     matched: dict[int, int | None] = dict.fromkeys(range(len(heads)))

@@ -12,13 +12,18 @@ from typing import Any, NamedTuple, TypeAlias
 from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.errors import UsageError
 from worker.files import FileRecord, read_records
+from worker.files.fields import fields_in_json
+from worker.files.json_tickets import document_of
 from worker.messages.decode import Decoder
 from worker.messages.paths import fields_found
 from worker.messages.values import ValueReader
+from worker.models.trained_fields import TrainedFields
 from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 
+DEFAULT_LABEL_FIELD = "label"
 MAX_LABEL_CHARS = 200
+_NO_MODEL = TrainedFields()
 _LINES_LISTED = 5
 # No record has this field, so a strange ID never costs an example.
 _NO_ID = "\0"
@@ -45,20 +50,34 @@ class LabelledFile:
     """Read once, since it may be a pipe, and decoded for each model by that model's rules."""
 
     def __init__(
-        self, source: str | list[bytes], settings: MessageSettings, label_fields: Sequence[str]
+        self,
+        source: str | list[bytes],
+        settings: MessageSettings,
+        label_fields: Sequence[str] | None,
+        trained_on: TrainedFields = _NO_MODEL,
     ) -> None:
-        """`source` is a path, or each ticket's JSON."""
-        self.label_fields = tuple(label_fields)
+        """`source` is a path, or each ticket's JSON. With no `label_fields`, the model's serves."""
+        self.are_labels_named = label_fields is not None
+        fields = label_fields or list(filter(None, [trained_on.label, DEFAULT_LABEL_FIELD]))
         if isinstance(source, str):
             self.name = "standard input" if source == "-" else source
-            tickets = read_records(source, settings, label_fields)
+            tickets = read_records(source, settings, fields, trained_on.texts)
             settings, self._records = tickets.settings, list(tickets)
+            self.text_fields = tickets.fields_to_remember()
         else:
             self.name = "<tickets>"
             self._records = [FileRecord(n, None, value) for n, value in enumerate(source, start=1)]
-        self._settings = dataclasses.replace(settings, id_field=_NO_ID)
+            self.text_fields = settings.text_field
+            if trained_on.texts and not (settings.text_field or settings.preset):
+                documents = (document_of(record, settings) for record in self._records)
+                found = fields_in_json(filter(None, documents), settings, trained_on.texts, fields)
+                settings = found.applied_to(settings)
         if not self._records:
             raise UsageError(f"There are no tickets in {self.name}.")
+        decode = Decoder(settings, Cleaning(html=False)).decode
+        self._ids = [getattr(decode(None, record.value), "id", None) for record in self._records]
+        self._settings = dataclasses.replace(settings, id_field=_NO_ID)
+        self.label_fields = tuple(label_fields or [self._first_with_labels(fields)])
 
     def has_labels(self) -> bool:
         return any(any(row.answers) for row in self.examples(Cleaning(), need_labels=False).rows)
@@ -97,7 +116,29 @@ class LabelledFile:
             if need_labels and all(row.answers[number] is None for row in rows):
                 cause = self._no_label(rows[0].record, field)
                 raise UsageError(f"No ticket in {self.name} has {field}. {cause}")
-        return Examples(rows, dict(left_out))
+        rows, replaced = self._latest_of_each_id(rows)
+        return Examples(rows, {**left_out, **({"repeated_id": replaced} if replaced else {})})
+
+    def _first_with_labels(self, fields: Sequence[str]) -> str:
+        """The model's own comes first: in a spreadsheet from `classify`, `label` is its guess."""
+        settings = dataclasses.replace(self._settings, copy_field=tuple(fields))
+        decode = Decoder(settings, Cleaning(html=False)).decode
+        for field in fields:
+            found = (getattr(decode(None, r.value, "1"), "fields", None) for r in self._records)
+            if any(field in copied for copied in found if copied):
+                return field
+        return fields[0]
+
+    def _latest_of_each_id(self, rows: list[Example]) -> tuple[list[Example], list[int]]:
+        """With the lines of the rows that a later one replaces."""
+        keys: list[object] = [self._ids[row.record - 1] or row.record for row in rows]
+        with_texts: list[object] = [(key, row.text) for key, row in zip(keys, rows, strict=True)]
+        if 2 * len(set(keys)) < len(set(with_texts)):
+            keys = with_texts  # the ID is a customer's or a conversation's, and no ticket's
+        kept = {key: row.record for key, row in zip(keys, rows, strict=True)}
+        places = set(kept.values())
+        replaced = [row.line for row in rows if row.record not in places]
+        return [row for row in rows if row.record in places], replaced
 
     def _no_label(self, place: int, field: str) -> str:
         record = self._records[place - 1]
@@ -124,6 +165,7 @@ def split_cells(cells: Sequence[str], whole: Container[str] = ()) -> tuple[str, 
 def describe_left_out(left_out: dict[str, list[int]]) -> list[str]:
     return [
         f"Left out {len(lines):,} for {reason} ({list_lines(lines)})."
+        + (" Of rows with one ID, the last counts." if reason == "repeated_id" else "")
         for reason, lines in left_out.items()
     ]
 

@@ -26,6 +26,7 @@ from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, is_model_folde
 from worker.models.locate import TOKENIZER_FILES
 from worker.models.scores import NamedHead, Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
+from worker.models.trained_fields import TrainedFields
 from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 from worker.text.language.detect import common_languages
@@ -85,6 +86,7 @@ def save(
     data: Dataset,
     cleaning: Cleaning,
     trained: Trained,
+    fields: TrainedFields,
     *,
     store_encoder: bool | None = None,
 ) -> None:
@@ -111,6 +113,8 @@ def save(
         languages=common_languages(data.texts[: data.ticket_count]),
         notes=trained.notes,
         heads=tuple(further),
+        text_fields=fields.texts,
+        label_field=fields.label,
         min_confidence=trained.threshold.min_confidence if trained.threshold else 0.0,
     )
     fill = None if reference else partial(_store_encoder, trained.checkpoint)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from worker.errors import UsageError
+from worker.models.trained_fields import TrainedFields
 from worker.settings.cleaning import FOR_NEW_MODELS
 from worker.settings.model import ModelSettings
 from worker.training.dataset import Dataset, prepare
-from worker.training.examples import LabelledFile, describe_left_out
+from worker.training.examples import DEFAULT_LABEL_FIELD, LabelledFile, describe_left_out
 from worker.training.precision import Threshold, tickets_needed
 from worker.training.recipe import Recipe
 
@@ -38,7 +39,11 @@ def train_to_folder(
     _check_out(out, file.name)
     trained = fit.train(data, recipe, settings, stages)
     name = name or out.resolve().name
-    fit.save(out, name, data, cleaning, trained, store_encoder=recipe.store_encoder)
+    label_field = file.label_fields[0]
+    fields = TrainedFields(
+        file.text_fields, None if label_field == DEFAULT_LABEL_FIELD else label_field
+    )
+    fit.save(out, name, data, cleaning, trained, fields, store_encoder=recipe.store_encoder)
     if trained.threshold and not trained.threshold.supported:
         warn([_unsupported(trained.threshold)])
     return data, trained.notes
