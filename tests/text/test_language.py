@@ -34,6 +34,11 @@ CASES = [
     ("es", 'No puedo entrar, me sale "You do not have permission to access this resource"'),
     ("pt", "Fui cobrado duas vezes\n" + LOG * 20),
     ("it", "Non riesco ad accedere"),
+    ("it", "Come annullo l'ordine?"),
+    ("nl", "Levering volgende week"),
+    ("de", "Name falsch geschrieben"),
+    ("zh", "Microsoft Office for Mac安装失败"),
+    ("en", "Name change for 鈴木 Taro and Hanako"),
     ("fi", "Tilaukseni puuttuu edelleen"),
     ("tr", "Siparişim hâlâ gelmedi"),
     ("ru", "Возврат"),
@@ -55,7 +60,18 @@ def test_the_language_is_that_of_the_senders_prose(language, text):
     assert languages_of([text]) == [language]
 
 
-@pytest.mark.parametrize("text", ["promo code", "VPN", "pwd reset pls", "SSO timeout", "no signal"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "promo code",
+        "VPN",
+        "pwd reset pls",
+        "SSO timeout",
+        "no signal",
+        "name typo",
+        "wire transfer",
+    ],
+)
 def test_a_terse_english_ticket_is_not_taken_for_another_language(text):
     assert languages_of([text]) in (["en"], [None])
 

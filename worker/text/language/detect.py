@@ -34,6 +34,8 @@ _MASK = re.compile(r"XX+")
 _QUOTED = re.compile(r'"[^"\n]*"|[“„][^“”\n]*[“”]|«[^«»\n]*»|「[^「」\n]*」')
 _SENTENCE = re.compile(r"[^\0\n.!?:;|()。！？：]{2,}")
 _WORD = re.compile(r"[^\W\d_][^\s\d_,.!?:;]*")
+# The small words inside an English title or product name.
+_IN_TITLE = re.compile(r"(?<=.)([A-Z][a-z]*)(?: (?:of|the|and|for|in|with|to|on|a))+(?= [A-Z])")
 _ASCII_WORD = re.compile(r"[A-Za-z]+")
 _NOT_LATIN = re.compile(r"[\u0370-\u1dff\u3040-\ud7ff]{2}")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}")
@@ -104,6 +106,8 @@ def _language_of(text: str) -> str | None:
 
 def _less_names(sentence: str) -> list[str]:
     """Its first word and those with no capital, in lower case."""
+    if _UNSPACED.search(sentence):
+        sentence = _IN_TITLE.sub(r"\1", sentence)
     words = _WORD.findall(sentence.lower() if sentence.isupper() else sentence)
     return [word.lower() for word in words[:1]] + [w for w in words[1:] if not w[0].isupper()]
 

@@ -12,21 +12,21 @@ without from about into out off up down after before because since until while t
 where why what whats which who how if or but not any anything anyone some something someone each
 every everything other another both either same such only just very too much many more most again
 still yet already always never ever now today yesterday tomorrow ago soon here back away through
-during between within though although however even really currently recently instead have having
+during between within though although however really currently recently instead have having
 does doesn did didn isn wasn aren haven hasn hadn were being been would wouldn could couldn should
 shouldn cannot can cant dont didnt doesnt might must going gone went got getting get need needs
 needed wanted know knew think thought tell told said say says saying ask asked asking see seen
 seems look looking looks show shows showing make made making take takes taken took taking give
 gave given keep keeps kept use used using try tried trying work works working worked find found
 send sent sending receive received pay paid paying payment payments buy bought call called calling
-wait waiting come came coming put lost stolen broken wrong missing failed declined denied please
+wait waiting came coming put lost stolen broken wrong missing failed declined denied please
 thanks thank hello dear help like able unable sure good great right new old first next one two
-three time times day days week weeks month months year years hour hours way thing things money
+three time times day days weeks month months year years hour hours way thing things money
 amount charge charged charges fee fees refund refunded bill invoice purchase withdraw delivery
 delivered shipping shipped arrive arrived return returned exchange change changed cancelled
-canceled closed opened add added allowed pending issue issues reason answer number name address
+canceled closed opened add added allowed pending issue issues reason answer number address
 phone company customer people cards funds loan debt mortgage report letter happened happening
-anymore free full price items statement transfer identity verify verified currency contacted
+anymore free full price items statement identity verify verified currency contacted
 nothing started turn book flight song weather food home house life claim law owe sold sell read
 write long own well few less enough available myself
 """)
@@ -37,6 +37,7 @@ a b c d e f g h i j k l m n o p q r s t u v w x y z ll re ve don won is in to of
 am be by do go he me no so us we was are has had her all also will want may over under let last hi
 ok app apps account accounts card credit bank cash check email mail online password login pin
 order top transaction service support problem error update information xx xxxx xxxxxxxx
+come even week name transfer
 """)
 
 # Of other languages in the Latin script. A word with a letter outside ASCII needs no listing.
