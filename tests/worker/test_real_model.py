@@ -111,6 +111,7 @@ def test_the_demo_accounts_for_every_sample(loaded_once, capsys):
     assert "invalid_json" in out
     assert "0% padding" in out
     assert re.search(r"tickets\.billing +[1-9]", out)
+    assert re.search(r"Sentiment +Urgency", out) and re.search(r"T-1037 +language +de", out)
 
 
 def test_the_demo_paces_more_than_the_embedded_cluster_holds(loaded_once, tmp_path, capsys):
