@@ -1,4 +1,4 @@
-"""Fit a built-in model: python -m examples.builtin.fit DATA_FOLDER builtin|builtin-multilingual"""
+"""Fit a built-in model by one of the recipes. `make model` runs them in order."""
 
 import argparse
 import random
@@ -19,7 +19,7 @@ from examples.builtin.network import Network
 from worker.messages.paths import FieldPath
 from worker.messages.text import TextReader
 from worker.models.checkpoint import Checkpoint, open_checkpoint
-from worker.models.folder import BUILTIN_FOLDER, Manifest, write_folder
+from worker.models.folder import BUILTIN_FOLDER, Manifest, read_folder, write_folder
 from worker.models.scores import NamedHead
 from worker.models.weights import HeadLayer
 from worker.settings.cleaning import FOR_NEW_MODELS
@@ -48,17 +48,28 @@ class Recipe(NamedTuple):
     epochs: int
     sampled: dict[str, int]  # tickets an epoch from the large sources; the others are used whole
     forms: int  # wrapped tickets an epoch
+    pace: float = 1  # of the learning rates
 
 
+_ENGLISH = Recipe(
+    "support-tickets",
+    "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    ("en",),
+    ("train", "social"),
+    epochs=4,
+    sampled={"off-topic": 1800, "assistant": 500, "reviews": 900, "cfpb": 700},
+    forms=1900,
+)
 RECIPES = {
-    "builtin": Recipe(
-        "support-tickets",
-        "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
-        ("en",),
-        ("train", "social"),
-        epochs=4,
-        sampled={"off-topic": 1800, "assistant": 500, "reviews": 900, "cfpb": 700},
-        forms=1900,
+    "base": _ENGLISH,
+    # Starts from `base`, whose public texts are mostly a bank's, and leans to a shop's chat.
+    "builtin": _ENGLISH._replace(
+        written=("train", "social", "chat", "chat"),
+        epochs=2,
+        sampled={"off-topic": 900, "assistant": 200, "reviews": 400, "cfpb": 250}
+        | {"banking77": 900, "chats": 400, "social": 700},
+        forms=900,
+        pace=0.5,
     ),
     "builtin-multilingual": Recipe(
         "support-tickets-multilingual",
@@ -152,10 +163,10 @@ def loss_of(forms: list[Form], logits: Tensor, looks: list[Tensor]) -> Tensor:
     return loss / len(forms)
 
 
-def train(network: Network, reader: Reader, forms: list[Form]) -> None:
+def train(network: Network, reader: Reader, forms: list[Form], pace: float) -> None:
     groups = [
-        {"params": network.layers.parameters(), "lr": ENCODER_RATE},
-        {"params": network.head.parameters(), "lr": HEAD_RATE},
+        {"params": network.layers.parameters(), "lr": pace * ENCODER_RATE},
+        {"params": network.head.parameters(), "lr": pace * HEAD_RATE},
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.1, fused=True)
     steps = len(forms) // STEP_TICKETS
@@ -236,6 +247,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("model", choices=RECIPES)
+    parser.add_argument("--start", type=Path, help="go on from this folder's weights")
     parser.add_argument("--out", type=Path)
     parser.add_argument("--pooling", choices=["first", "mean"], default="first")
     parser.add_argument("--share", type=float, default=1, help="stop early, to compare recipes")
@@ -256,7 +268,10 @@ def main() -> None:
     print(f"{len(forms):,} tickets, {sum(len(reader.whole(f)) for f in forms):,} tokens")
 
     network = Network(checkpoint.encoder(), sum(map(len, CLASSES)), RANK, args.pooling)
-    train(network, reader, forms)
+    if args.start:
+        network.load(read_folder(args.start))
+        print("At the start:", validate(network, reader, held_out)[1])
+    train(network, reader, forms, recipe.pace)
     temperatures, accuracy = validate(network, reader, held_out)
     notes = {"accuracy": accuracy, "survival": survival(network, reader, held_out)}
     print(temperatures, notes)
@@ -269,7 +284,7 @@ def main() -> None:
         pooling=args.pooling,
         temperature=temperatures[0],
         cleaning=FOR_NEW_MODELS,
-        notes={"epochs": recipe.epochs, "rank": RANK, "held_out": notes},
+        notes={"rank": RANK, "held_out": notes},
         languages=recipe.languages,
         heads=tuple(map(NamedHead, HEADS, HEADS.values(), temperatures[1:])),
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from worker.models.folder import Delta, LowRank
+from worker.models.folder import Delta, LowRank, ModelFolder
 from worker.models.weights import Encoder, Linear, Norm, Pooling, activate
 
 # Each matrix's modules in BERT and in XLM-R.
@@ -76,6 +76,16 @@ class Network(nn.Module):
         if self._pooling == "mean":
             x = torch.stack([rows.mean(dim=0) for rows in x.split(lengths)])
         return self.head(x), [look[:, 0] for look in looks]
+
+    @torch.no_grad()
+    def load(self, folder: ModelFolder) -> None:
+        (head,) = folder.head.layers
+        self.head.load_state_dict({"weight": head.weight, "bias": head.bias})
+        for index, layer in enumerate(self.layers):
+            for name, modules in _MODULES.items():
+                parts = [folder.delta[f"encoder.layer.{index}.{module}"] for module in modules]
+                layer[name].up.copy_(torch.cat([part.up for part in parts]))
+                layer[name].down.copy_(parts[0].down)
 
     def delta(self) -> Delta:
         return {

@@ -41,7 +41,7 @@ def test_no_held_out_ticket_is_among_the_examples(examples):
     def texts(*names):
         return {loose(row["text"]) for name in names for row in examples[name]}
 
-    assert not texts("train", "social", "languages") & texts("heldout", "heldout-languages")
+    assert not texts("train", "social", "chat", "languages") & texts("heldout", "heldout-languages")
 
 
 def test_a_deployment_that_pinned_the_first_model_keeps_it(classifier):
