@@ -1,6 +1,5 @@
-"""The accuracy of the built-in model and of `train`, scored by `eval` on the `auto` engine.
+"""The accuracy of `train`, scored by `eval` on the `auto` engine.
 
-python -m benchmarks.accuracy builtin CATEGORIES.jsonl
 python -m benchmarks.accuracy banking77 FOLDER [--per-class 10] [--mode full]
 python -m benchmarks.accuracy clinc150 FOLDER [--target-precision 0.95]
 python -m benchmarks.accuracy multidogo FOLDER
@@ -23,8 +22,6 @@ from typing import Any
 
 from benchmarks.common import describe_hardware
 
-HELD_OUT = Path(__file__).parents[1] / "examples" / "builtin" / "heldout.jsonl"
-KINDS = ("multi-paragraph", "sarcastic", "off-topic")
 _CFPB_TEST_SHARE = 0.25
 _NLUPP_TEST_FOLDS = 4  # of 20
 
@@ -67,11 +64,6 @@ def train_and_evaluate(
     }
     notes = json.loads((model / "ticket-model.json").read_bytes())["notes"]
     return evaluate(test, *field, "--model", model) | cost | {"training": notes}
-
-
-def builtin(args: argparse.Namespace) -> dict[str, Any]:
-    results = {kind: evaluate(HELD_OUT, "--only", f"kind={kind}") for kind in KINDS}
-    return {args.data.name: evaluate(args.data), **results}
 
 
 def banking77(args: argparse.Namespace) -> dict[str, Any]:
@@ -141,7 +133,7 @@ def _children_cpu_s() -> float:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (builtin, banking77, cfpb, clinc150, multidogo, nlupp)}
+    cases = {case.__name__: case for case in (banking77, cfpb, clinc150, multidogo, nlupp)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -149,11 +141,10 @@ def main() -> None:
     for name in cases:
         command = commands.add_parser(name)
         command.add_argument("data", type=Path)
-        if name != "builtin":
-            command.add_argument("--mode", choices=("quick", "full"), default="quick")
-            command.add_argument("--seed", type=int, default=0)
-            command.add_argument("--target-precision", type=float)
-            command.add_argument("--keep", type=Path, metavar="DIR", help="Keep the model here.")
+        command.add_argument("--mode", choices=("quick", "full"), default="quick")
+        command.add_argument("--seed", type=int, default=0)
+        command.add_argument("--target-precision", type=float)
+        command.add_argument("--keep", type=Path, metavar="DIR", help="Keep the model here.")
         if name == "banking77":
             command.add_argument("--per-class", type=int, help="Train on this many of each class.")
     args = parser.parse_args()

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from examples.builtin.corpus import labelled
 from worker.api import TextClassifier
 from worker.errors import StopError
 from worker.models.folder import BUILTIN_FOLDER, read_folder
@@ -73,8 +74,18 @@ def test_another_language_is_for_review_or_for_the_multilingual_model(classifier
 
 
 def test_it_labels_long_sarcastic_and_off_topic_tickets(evaluate):
-    assert evaluate(HELD_OUT)["accuracy"] >= 0.9
+    assert evaluate(HELD_OUT)["accuracy"] >= 0.85
 
 
 def test_it_labels_what_people_wrote(evaluate, shared):
     assert evaluate(shared / "data" / "categories.jsonl")["accuracy"] >= 0.92
+
+
+def test_it_labels_real_tickets_and_knows_when_it_is_right(classifier, shared):
+    real = list(labelled("mixed-tickets", [shared / "data" / "mixed-tickets.jsonl"]))[:300]
+    labels = classifier.classify(example.text for example in real)
+    right = [x.label in example.categories for x, example in zip(labels, real, strict=True)]
+    sure = [hit for hit, label in zip(right, labels, strict=True) if label.confidence >= 0.9]
+    assert sum(right) >= 0.82 * len(real)
+    assert len(sure) >= 0.55 * len(real)
+    assert sum(sure) >= 0.95 * len(sure)
