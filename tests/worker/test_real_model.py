@@ -123,7 +123,7 @@ def test_the_demo_paces_more_than_the_embedded_cluster_holds(loaded_once, tmp_pa
 
 def test_classify_keeps_the_order_and_puts_refusals_in_place(loaded_once, monkeypatch, capsys):
     long = json.dumps({"id": 7, "text": "My parcel has not arrived. " * 200})
-    lines = f'{long}\n{{"text": \n\n{{"text": "You charged my card twice"}}\n'
+    lines = f'{long}\n{{"text": \n\n{{"id": 8, "text": "You charged my card twice"}}\n'
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     assert main(["classify", "-"]) == 1
     first, refused, last = capsys.readouterr().out.splitlines()
@@ -133,7 +133,7 @@ def test_classify_keeps_the_order_and_puts_refusals_in_place(loaded_once, monkey
         2,
         "invalid_json",
     )
-    assert (last["id"], last["label"], last["source"]) == ("4", "billing", {"line": 4})
+    assert (last["id"], last["label"], last["source"]) == ("8", "billing", {"line": 4})
 
 
 def test_the_api_classifies_texts(loaded_once):
