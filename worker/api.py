@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +15,7 @@ from worker.delivery.records import Record, Rejection, Ticket
 from worker.errors import StopError, UsageError
 from worker.messages import presets
 from worker.messages.mappings import as_value
+from worker.messages.paths import FieldPath
 from worker.models.trained_fields import trained_fields
 from worker.settings import Settings
 from worker.settings.declare import settings_of
@@ -100,25 +101,46 @@ class TextClassifier:
         self._text_paths = presets.text_paths(self._settings.messages)
         self._model = load_model(self._settings.model)
         self.model: ModelIdentity = self._model.identity
+        messages = self._settings.messages
+        is_told = messages.text_field or messages.preset
+        own = () if is_told else trained_fields(self._settings.model).texts
+        self._own_paths = list(map(FieldPath, own))
+        self._own_settings = replace(self._settings, messages=replace(messages, text_field=own))
 
     def classify(self, texts: Iterable[str | Mapping[str, Any]]) -> list[Label | Refused]:
         """One result for each text or mapping, in order."""
         if isinstance(texts, str) or (isinstance(texts, Mapping) and self._has_text(texts)):
             raise TypeError("Pass a list of texts or tickets, not one.")
         _refuse_data_frame(texts)
-        # The key stands in for a missing ID.
-        records = (Record("", 0, n, None, b"text", self._value(t)) for n, t in enumerate(texts))
-        results: list[Label | Refused] = []
-        label_records(
-            records,
-            self._settings,
-            self._model,
-            lambda _, found: results.append(_result(found)),
-        )
+        usual: list[Record] = []
+        own: list[Record] = []
+        for place, ticket in enumerate(texts):
+            # The key stands in for a missing ID.
+            record = Record("", 0, place, None, b"text", self._value(ticket))
+            (own if self._is_in_own_fields(ticket) else usual).append(record)
+        results = self._label(usual, self._settings) | self._label(own, self._own_settings)
+        return [results[place] for place in range(len(results))]
+
+    def _label(self, records: list[Record], settings: Settings) -> dict[int, Label | Refused]:
+        results: dict[int, Label | Refused] = {}
+
+        def keep(record: Record, result: Result) -> None:
+            results[record.offset] = _result(result)
+
+        if records:
+            label_records(records, settings, self._model, keep)
         return results
 
+    def _is_in_own_fields(self, ticket: str | Mapping[str, Any]) -> bool:
+        """Decided for each ticket alone, so that none changes how another is read."""
+        if isinstance(ticket, str) or not self._own_paths:
+            return False
+        found = [isinstance(path.find(dict(ticket)), str | list) for path in self._own_paths]
+        return all(found) if isinstance(ticket.get("text"), str) else any(found)
+
     def _has_text(self, ticket: Mapping[Any, Any]) -> bool:
-        return any(isinstance(path.find(dict(ticket)), str) for path in self._text_paths)
+        paths = (*self._text_paths, *self._own_paths)
+        return any(isinstance(path.find(dict(ticket)), str) for path in paths)
 
     def _value(self, ticket: str | Mapping[str, Any]) -> bytes:
         if isinstance(ticket, str):

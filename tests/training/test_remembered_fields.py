@@ -51,3 +51,16 @@ def test_a_flag_comes_first_and_the_default_names_still_serve(
     assert status == 2 and "'other'" in err
     plain = write_rows([{"text": row[1], "label": row[3]} for row in ROWS])
     assert evaluate(plain, *model)["accuracy"] == 1
+
+
+def test_python_reads_each_mapping_by_them_unless_told_otherwise(model):
+    settings = {"model": str(model[1]), "engine": "reference"}
+    classifier = api.TextClassifier(**settings)
+    row = {"Remarks": "invoice my", "text": "parcel my"}
+    tickets = ["parcel my", row, {"text": "parcel my"}, {"Remarks": "invoice my"}]
+    *labels, unread = classifier.classify([*tickets, {"Queue": "billing"}])
+    assert [found.label for found in labels] == ["shipping", "billing", "shipping", "billing"]
+    assert unread.reason == "missing_text"
+    assert api.classify([row], text_field="text", **settings)[0].label == "shipping"
+    with pytest.raises(TypeError, match="not one"):
+        classifier.classify({"Remarks": "invoice my"})
