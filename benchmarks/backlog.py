@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import orjson
 from confluent_kafka import Consumer, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from benchmarks import live
+from benchmarks.common import spread
 from worker.settings.kafka import KafkaSettings
 
 _SEND_EVERY_S = 0.002
@@ -116,6 +119,18 @@ class QuietRig(live.Rig):
     def _cpu_s(self) -> float:
         fields = Path(f"/proc/{self.process.popen.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def rates_and_costs(
+    rigs: Mapping[str, QuietRig], rates: Mapping[str, Sequence[float]]
+) -> dict[str, Any]:
+    """After `live.interleaved_rates`, whose first backlog only warms each rig up."""
+    return {
+        "tickets_per_s": {name: spread(values) for name, values in rates.items()},
+        "cpu_us_per_ticket": {
+            name: 1e6 * statistics.median(rig.cpu_s_per_ticket[1:]) for name, rig in rigs.items()
+        },
+    }
 
 
 def _stamp_on_append(kafka: KafkaSettings) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import re
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import orjson
 
 from benchmarks import live
-from benchmarks.backlog import QuietRig
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.backlog import QuietRig, rates_and_costs
+from benchmarks.common import describe_hardware, read_corpus
 from tests.support.kafka import produce
 
 _ENGINE = ("--engine", "benchmarks.stand_ins:FlatNullEngine")
@@ -45,10 +44,7 @@ def speed(brokers: str, texts: Sequence[str], rounds: int) -> dict[str, Any]:
             rigs[name] = QuietRig(stack, kafka, worker, _JAVA_PRODUCERS_BATCH)
         rates = live.interleaved_rates(rigs, texts, rounds)
     return {
-        "tickets_per_s": {name: spread(values) for name, values in rates.items()},
-        "cpu_us_per_ticket": {
-            name: 1e6 * statistics.median(rig.cpu_s_per_ticket[1:]) for name, rig in rigs.items()
-        },
+        **rates_and_costs(rigs, rates),
         "default / 8 MiB": live.ratio(rates["default"], rates["8 MiB"]),
     }
 

@@ -2,14 +2,13 @@
 
 import argparse
 import contextlib
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import live
-from benchmarks.backlog import QuietRig
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.backlog import QuietRig, rates_and_costs
+from benchmarks.common import describe_hardware, read_corpus
 
 NULL_ENGINE = ("--engine", "benchmarks.stand_ins:NullEngine")
 _SLEEPING_ENGINE = ("--engine", "benchmarks.stand_ins:SleepingH100")
@@ -33,10 +32,7 @@ def backlog(brokers: str, texts: Sequence[str], rounds: int) -> dict[str, Any]:
             rigs[name] = QuietRig(stack, kafka, live.WorkerProcess(kafka, *flags))
         rates = live.interleaved_rates(rigs, texts, rounds)
     return {
-        "tickets_per_s": {name: spread(values) for name, values in rates.items()},
-        "cpu_us_per_ticket": {
-            name: 1e6 * statistics.median(rig.cpu_s_per_ticket[1:]) for name, rig in rigs.items()
-        },
+        **rates_and_costs(rigs, rates),
         "worker / bare loop": live.ratio(rates["at-least-once"], rates["bare loop"]),
         "flat batches / bare loop": live.ratio(rates["flat batches"], rates["bare loop"]),
         "exactly-once / at-least-once": live.ratio(rates["exactly-once"], rates["at-least-once"]),

@@ -3,16 +3,15 @@
 import base64
 import io
 import json
-import threading
 from datetime import UTC, datetime
 from decimal import Decimal
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from uuid import UUID
 
 import fastavro
 import pytest
 
 from tests.messages.helpers import MODEL, PREDICTION
+from tests.support.http_server import JsonHandler, serving
 from tests.support.schemas import check_label
 from worker.delivery.records import Ticket, Tombstone
 from worker.errors import RetryError, StopError, UsageError
@@ -51,7 +50,7 @@ ANSWERS["/schemas/ids/10"] = {"schemaType": "JSON", "schema": "{}"}
 ANSWERS["/schemas/ids/11"] = {"schemaType": "PROTOBUF", "schema": 'syntax = "proto3";'}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(JsonHandler):
     def do_GET(self):
         self.server.requests += 1
         answer = ANSWERS.get(self.path.partition("?")[0])
@@ -60,23 +59,14 @@ class Handler(BaseHTTPRequestHandler):
             status, body = 401, {"error_code": 401, "message": "Unauthorized"}
         status, body = self.server.fault or (status, body)
         if status:
-            content = body if isinstance(body, bytes) else json.dumps(body).encode()
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
+            self.reply(status, body)
 
 
 @pytest.fixture
 def registry():
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler) as server:
         server.requests, server.fault, server.authorization = 0, None, None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def decoder(registry, **settings):

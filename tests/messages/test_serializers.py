@@ -1,10 +1,8 @@
 """Bytes from Confluent's own serializers, which register their schemas on loopback."""
 
 import json
-import threading
 from datetime import UTC, datetime
 from decimal import Decimal
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 from uuid import UUID
 
@@ -23,6 +21,7 @@ from google.protobuf import (
 )
 
 from tests.messages.test_registry import avro_record
+from tests.support.http_server import JsonHandler, serving
 from worker.delivery.records import Ticket, Tombstone
 from worker.messages.avro import AvroReader
 from worker.messages.decode import Decoder
@@ -59,7 +58,7 @@ for written in (COMMON, DESK):
     POOL.AddSerializedFile(file.SerializeToString())
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(JsonHandler):
     """Each context counts its IDs from 1, and is found by subject as in Confluent's registry."""
 
     def do_POST(self):
@@ -101,24 +100,12 @@ class Handler(BaseHTTPRequestHandler):
         as_text = found[0].get("schemaType") == "PROTOBUF" and wanted_format != "serialized"
         return self.reply(200, found[0] | ({"schema": 'syntax = "proto3";'} if as_text else {}))
 
-    def reply(self, status, body):
-        content = json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def url():
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler) as server:
         server.schemas = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def serialized(serializer, value, topic, part):

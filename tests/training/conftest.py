@@ -87,3 +87,8 @@ def make_checkpoint(tmp_path_factory, examples):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="module")
+def encoder(make_checkpoint):
+    return make_checkpoint()

@@ -20,11 +20,6 @@ EXAMPLES = re.findall(r"```python\n([^`]+)```\n\n```text\n([^`]+)```", MANUAL)
 
 
 @pytest.fixture(scope="module")
-def encoder(make_checkpoint):
-    return make_checkpoint()
-
-
-@pytest.fixture(scope="module")
 def tiny(encoder, short_tickets, tmp_path_factory):
     folder = tmp_path_factory.mktemp("api") / "tiny"
     api.train(short_tickets[::8], folder, encoder=encoder, threads=1)

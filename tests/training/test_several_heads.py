@@ -36,11 +36,6 @@ def gappy(write_rows):
 
 
 @pytest.fixture(scope="module")
-def encoder(make_checkpoint):
-    return make_checkpoint()
-
-
-@pytest.fixture(scope="module")
 def model(gappy, encoder, tmp_path_factory):
     from worker.cli import main
 

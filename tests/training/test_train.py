@@ -16,11 +16,6 @@ def tickets(write_rows, short_tickets):
 
 
 @pytest.fixture(scope="module")
-def encoder(make_checkpoint):
-    return make_checkpoint()
-
-
-@pytest.fixture(scope="module")
 def few_tickets(write_rows, short_tickets):
     return write_rows(short_tickets[::10])
 
