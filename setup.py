@@ -29,7 +29,7 @@ kernels = Extension(
     optional=True,  # without a compiler the install goes on, and the float engine serves
 )
 
-has_kernels = platform.machine() == "x86_64" and sys.maxsize > 2**32
+has_kernels = platform.machine() in ("x86_64", "aarch64", "arm64") and sys.maxsize > 2**32
 setup(
     ext_modules=[kernels] if has_kernels else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

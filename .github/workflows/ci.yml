@@ -41,6 +41,7 @@ jobs:
           key: models-and-kafka-${{ hashFiles('constraints.txt', 'ops/broker/pom.xml') }}
       # The runner has kubectl and Compose. With Prometheus too, no deployment test skips.
       - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends prometheus
+      - uses: mamba-org/setup-micromamba@v2 # for the Arm Python that runs under qemu
       - run: .ci/run
 
   compose:

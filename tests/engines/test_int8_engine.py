@@ -14,7 +14,7 @@ from worker.engines.protocol import EngineUnavailableError
 from worker.models.scores import NamedHead, Scoring
 
 native = pytest.importorskip("worker.engines.int8._native")
-pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2, or Arm's dot products")
 
 SAMPLES = made_up_tickets([4] * 100, seed=2)
 TICKETS = made_up_tickets([4] * 6000)
@@ -84,10 +84,10 @@ def test_the_fastest_kernel_that_the_cpu_has_is_used():
 
 
 def test_a_kernel_that_is_one_bit_wrong_is_passed_over(monkeypatch, caplog):
-    pooled = NativeEncoder.pooled
+    pooled, real = NativeEncoder.pooled, native.kernels()[0]
 
     def with_a_wrong_amx(self, batch, kernel, moments=None):
-        rows = pooled(self, batch, "avx2", moments)
+        rows = pooled(self, batch, real, moments)
         rows.view(np.int32)[-1, -1] ^= kernel == "amx"
         return rows
 
@@ -115,7 +115,15 @@ def test_torch_s_caps_on_instructions_are_kept(monkeypatch, variable, value, fas
     assert usable_kernels()[-1] == fastest
 
 
+def test_caps_on_x86_instructions_leave_arm_alone(monkeypatch):
+    monkeypatch.setattr(native, "kernels", lambda: ("neon",))
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    assert usable_kernels() == ["neon"]
+
+
 def test_it_is_unavailable_without_avx2(monkeypatch):
+    monkeypatch.setattr(native, "kernels", lambda: ALL_KERNELS)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
     with pytest.raises(EngineUnavailableError, match="ONEDNN_MAX_CPU_ISA rules out"):
         usable_kernels()

@@ -11,29 +11,25 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.int8 import made_up_tickets, made_up_weights, pooled_in_fp32
+from tests.support.int8 import (
+    LENGTHS,
+    both_encoders,
+    made_up_tickets,
+    made_up_weights,
+    pooled_in_fp32,
+)
 from worker.engines.int8.encoder import NativeEncoder, Smoothing, linears_of
-from worker.engines.int8.smoothing import smoothing_for
 from worker.models.weights import Linear, Norm
 
-if platform.machine() != "x86_64":
-    pytest.skip("the kernels are for x86-64", allow_module_level=True)
+if platform.machine() not in ("x86_64", "aarch64", "arm64"):
+    pytest.skip("the kernels are for x86-64 and 64-bit Arm", allow_module_level=True)
 
 # A failed build must fail here, since the install itself goes on without the kernels.
 from worker.engines.int8 import _native
 
 KERNELS = _native.kernels()
-pytestmark = pytest.mark.skipif(not KERNELS, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not KERNELS, reason="needs AVX2, or Arm's dot products")
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
-# Around each tile's height and width, a block of rows and the window.
-LENGTHS = (1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 191, 193, 200, 200, 3, 200)
-
-
-def both_encoders(weights):
-    wide = NativeEncoder(weights)
-    moments = wide.new_moments()
-    wide.pooled(made_up_tickets([40] * 8, seed=9), "avx2", moments)
-    return wide, NativeEncoder(weights, smoothing_for(weights.encoder, moments))
 
 
 def relative_error(rows, expected):
@@ -44,6 +40,7 @@ def relative_error(rows, expected):
 def test_the_kernels_are_those_that_the_system_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert ("avx512_vnni" in KERNELS) == ("avx512_vnni" in flags)
+    assert ("neon" in KERNELS) == ("asimddp" in flags)
     # These two also depend on the compiler, and AMX on the system's permission.
     assert "avx_vnni" not in KERNELS or "avx_vnni" in flags
     assert "amx" not in KERNELS or "amx_int8" in flags

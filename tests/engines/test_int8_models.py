@@ -19,7 +19,7 @@ from worker.models.weights import Head, Weights
 from worker.settings.model import ModelSettings
 
 native = pytest.importorskip("worker.engines.int8._native")
-pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not native.kernels(), reason="needs AVX2, or Arm's dot products")
 
 TEXTS = [*PROBE_TEXTS, "Ma commande est arrivée cassée.", "Мой заказ не пришёл.", "." * 40]
 

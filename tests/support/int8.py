@@ -5,10 +5,15 @@ import dataclasses
 import numpy as np
 import torch
 
+from worker.engines.int8.encoder import NativeEncoder
+from worker.engines.int8.kernels import usable_kernels
+from worker.engines.int8.smoothing import smoothing_for
 from worker.engines.packed import PackedEngine
 from worker.models.weights import Encoder, Head, HeadLayer, Layer, Linear, Norm, Weights
 
 VOCABULARY, WINDOW = 300, 200
+# Around each tile's height and width, a block of rows and the window.
+LENGTHS = (1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 191, 193, 200, 200, 3, 200)
 
 
 def made_up_weights(hidden=128, heads=4, depth=2, pooling="first", classes=10):
@@ -48,6 +53,13 @@ def made_up_weights(hidden=128, heads=4, depth=2, pooling="first", classes=10):
 def made_up_tickets(lengths, seed=1):
     random = np.random.RandomState(seed)
     return [random.randint(1, VOCABULARY, length).tolist() for length in lengths]
+
+
+def both_encoders(weights):
+    wide = NativeEncoder(weights)
+    moments = wide.new_moments()
+    wide.pooled(made_up_tickets([40] * 8, seed=9), usable_kernels()[0], moments)
+    return wide, NativeEncoder(weights, smoothing_for(weights.encoder, moments))
 
 
 def logits_in_fp32(weights, tickets):

@@ -1,1 +1,1 @@
-"""The int8 engine for x86-64 CPUs. Its kernels are in native/, which is compiled at install."""
+"""The int8 engine for x86-64 and Arm CPUs. Its kernels are C, in native/."""

@@ -17,7 +17,6 @@ from worker.models.scores import Scoring
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Head, Weights
 
-_BASELINE_KERNEL = "avx2"
 _ONE_HEAD = Scoring()
 
 log = logging.getLogger(__name__)
@@ -43,15 +42,16 @@ class Int8Engine:
             max_wait_ms=5,
         )
         self._head = _in_double(weights.head)
-        # Calibration runs on the one kernel that every CPU has, which also checks the others.
+        # Calibration runs on the plainest kernel, which also checks the others.
+        plainest, *faster = kernels
         self.wide = NativeEncoder(weights)
         moments = self.wide.new_moments()
-        precise = self.wide.pooled(samples, _BASELINE_KERNEL, moments)
+        precise = self.wide.pooled(samples, plainest, moments)
         self.narrow = NativeEncoder(weights, smoothing_for(weights.encoder, moments))
-        rough = self.narrow.pooled(samples, _BASELINE_KERNEL)
+        rough = self.narrow.pooled(samples, plainest)
         self.near_ties = NearTies(self._logits(rough), self._logits(precise), scoring)
         self.kernel = next(
-            kernel for kernel in reversed(kernels) if self._agrees(kernel, samples, rough, precise)
+            (x for x in reversed(faster) if self._agrees(x, samples, rough, precise)), plainest
         )
         log.debug("Using the %s kernel, and rescoring under %s.", self.kernel, self.near_ties.leads)
 
@@ -73,10 +73,8 @@ class Int8Engine:
             return self._head(torch.from_numpy(pooled).double()).float().numpy()
 
     def _agrees(self, kernel: str, samples: Batch, rough: Floats, precise: Floats) -> bool:
-        if kernel == _BASELINE_KERNEL or (
-            np.array_equal(self.narrow.pooled(samples, kernel), rough)
-            and np.array_equal(self.wide.pooled(samples, kernel), precise)
-        ):
+        pairs = (self.narrow, rough), (self.wide, precise)
+        if all(np.array_equal(encoder.pooled(samples, kernel), rows) for encoder, rows in pairs):
             return True
         log.warning("The int8 engine's %s kernel failed its check. Using a slower one.", kernel)
         return False

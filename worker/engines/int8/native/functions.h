@@ -1,22 +1,5 @@
-/* Reductions, GELU, powers of two and layer norm, on `Lanes`. */
+/* GELU, powers of two and layer norm, on `Lanes`. */
 #pragma once
-
-INLINE float sum_of(Lanes x) {
-    __m256 eight = _mm256_add_ps(low_half(x), high_half(x));
-    __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
-}
-
-INLINE float largest_of_eight(__m256 eight) {
-    __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
-}
-
-INLINE float largest_of(Lanes x) {
-    return largest_of_eight(_mm256_max_ps(low_half(x), high_half(x)));
-}
 
 INLINE float larger_float(float a, float b) { return a > b ? a : b; }
 

@@ -1,9 +1,9 @@
 /* AMX for the 8-bit products, and AVX-512 VNNI for the rest. */
-#include <immintrin.h>
-
 #include "model.h"
 
 #ifdef HAS_RECENT_KERNELS
+#include <immintrin.h>
+
 BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8")
 #include "ints_512.h"
 #include "lanes_512.h"

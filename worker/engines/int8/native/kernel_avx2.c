@@ -1,8 +1,9 @@
 /* AVX2 has no instruction that sums 8-bit products into 32 bits. Widening every step takes as
  * many multiplications again, so this kernel widens once a group. model.h says why that is safe. */
-#include <immintrin.h>
-
 #include "model.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
 
 BEGIN_TARGET("avx2,fma")
 #include "ints_256.h"
@@ -66,3 +67,4 @@ void encode_avx2(const Encoder *encoder, const Job *job, const Scratch *scratch)
     encode(encoder, job, scratch);
 }
 END_TARGET
+#endif

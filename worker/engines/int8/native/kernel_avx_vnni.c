@@ -1,9 +1,9 @@
 /* AVX-VNNI: 256-bit registers, and instructions that sum products straight into 32 bits. */
-#include <immintrin.h>
-
 #include "model.h"
 
 #ifdef HAS_RECENT_KERNELS
+#include <immintrin.h>
+
 BEGIN_TARGET("avx2,fma,avxvnni")
 #include "ints_256.h"
 #include "lanes_256.h"
@@ -21,15 +21,7 @@ INLINE void add_byte_products(Ints sums[2], Ints inputs, const Ints weights[2]) 
     ADD_PRODUCTS("vpdpbusd");
 }
 
-#include "tile.h"
-
-enum { NARROW_ROWS = TILE_ROWS, NARROW_PANELS = TILE_PANELS };
-
-static __attribute__((noinline)) void narrow_tile(const Tile *tile, const Linear *linear,
-                                                  int column) {
-    sum_tile(*tile, linear->starts + column, add_byte_products);
-}
-
+#include "dot_tile.h"
 #include "encoder.h"
 
 void encode_avx_vnni(const Encoder *encoder, const Job *job, const Scratch *scratch) {

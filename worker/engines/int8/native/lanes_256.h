@@ -1,4 +1,4 @@
-/* Sixteen floats as two 256-bit registers. lanes_512.h has the same operations. */
+/* Sixteen floats as two 256-bit registers. The other lanes_*.h have the same operations. */
 #pragma once
 
 typedef struct {
@@ -74,3 +74,5 @@ INLINE void store_bytes(uint8_t *to, Lanes a, Lanes b) {
     bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     _mm256_storeu_si256((__m256i *)to, _mm256_xor_si256(bytes, _mm256_set1_epi8(-INPUT_ZERO)));
 }
+
+#include "reduce_256.h"

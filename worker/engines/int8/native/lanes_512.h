@@ -38,3 +38,5 @@ INLINE void store_bytes(uint8_t *to, Lanes a, Lanes b) {
                                      _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a)));
     _mm256_storeu_si256((__m256i *)to, _mm256_xor_si256(bytes, _mm256_set1_epi8(-INPUT_ZERO)));
 }
+
+#include "reduce_256.h"

@@ -31,7 +31,12 @@ enum {
 #define INPUT_GROUP_LIMIT 190
 #define WEIGHT_GROUP_LIMIT (32767 / INPUT_GROUP_LIMIT)
 #define GROUP_WIDTH (GROUP_STEPS * STEP_BYTES)
-#define INPUT_ZERO 128 /* 8-bit inputs are unsigned, as the instructions want them */
+/* x86 multiplies unsigned 8-bit inputs, and Arm signed ones. */
+#ifdef __x86_64__
+#define INPUT_ZERO 128
+#else
+#define INPUT_ZERO 0
+#endif
 
 typedef struct {
     int inputs, outputs;
@@ -95,13 +100,13 @@ typedef struct {
 
 enum { MAX_KERNELS = 4 };
 
-/* Older compilers lack the intrinsics of the last two. */
-#if defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+/* Older compilers lack the intrinsics of AVX-VNNI and AMX. */
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define HAS_RECENT_KERNELS 1
 #endif
-Encode encode_avx2, encode_avx512_vnni, encode_avx_vnni, encode_amx;
+Encode encode_avx2, encode_avx512_vnni, encode_avx_vnni, encode_amx, encode_neon;
 
-/* cpu.c: the kernels that this CPU and system can run, slowest first. Returns how many. */
+/* cpu_*.c: the kernels that this CPU and system can run, slowest first. Returns how many. */
 int find_kernels(Kernel kernels[MAX_KERNELS]);
 
 /* memory.c */
@@ -111,7 +116,7 @@ bool map_arena(Encoder *encoder);
 void place_linear(Encoder *encoder, Linear *linear);
 void free_layers(Encoder *encoder);
 
-/* pack.c, which needs AVX2. `row` is room for one row. False if a weight is not finite. */
+/* pack.c, which needs a kernel. `row` is room for one row. False if a weight is not finite. */
 bool pack_wide(Linear *linear, const float *weight, float *row);
 bool pack_narrow(Linear *linear, const float *weight, const float *means, float *row);
 

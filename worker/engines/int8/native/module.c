@@ -15,7 +15,7 @@ static PyObject *list_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 
 static PyObject *build(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (kernel_count > 0) return build_encoder(arguments);
-    refuse("this CPU", "lacks AVX2");
+    refuse("this CPU", "runs none of the kernels");
     return NULL;
 }
 

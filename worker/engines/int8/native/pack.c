@@ -1,11 +1,15 @@
 /* Weights to panels, once, at start. Each output has its own scale. */
-#include <immintrin.h>
 #include <string.h>
 
 #include "model.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
 BEGIN_TARGET("avx2,fma")
 #include "lanes_256.h"
+#else
+#include "lanes_neon.h"
+#endif
 #include "functions.h"
 #include "quantize.h"
 
@@ -90,4 +94,7 @@ bool pack_narrow(Linear *linear, const float *weight, const float *means, float 
     }
     return true;
 }
+
+#ifdef __x86_64__
 END_TARGET
+#endif

@@ -25,20 +25,18 @@ INLINE void mix(Lanes span[MIX_WIDTH / LANES]) {
 
 /* The squared lengths of the two halves of a group: values 0 and 1 of every step meet in one
  * 16-bit lane, and values 2 and 3 in the next. */
-INLINE __m256 group_squares(const Lanes *group) {
+INLINE Halves group_squares(const Lanes *group) {
     Lanes squares = multiply(group[0], group[0]);
     UNROLL for (int i = 1; i < GROUP_WIDTH / LANES; i++) {
         squares = multiply_add(group[i], group[i], squares);
     }
-    __m256 sums = _mm256_add_ps(low_half(squares), high_half(squares));
-    sums = _mm256_add_ps(sums, _mm256_permute_ps(sums, 0xB1));
-    return _mm256_add_ps(sums, _mm256_permute2f128_ps(sums, sums, 1));
+    return sum_halves(squares);
 }
 
 /* The smallest scale that keeps every value in a byte and every group within `limit`. */
 INLINE float narrow_scale(const float *row, int width, float limit) {
     Lanes peak = splat(0);
-    __m256 longest = _mm256_setzero_ps();
+    Halves longest = {0};
     for (int i = 0; i < width; i += GROUP_WIDTH) {
         Lanes group[GROUP_WIDTH / LANES], group_peak = splat(0);
         UNROLL for (int j = 0; j < GROUP_WIDTH / LANES; j++) {
@@ -46,11 +44,11 @@ INLINE float narrow_scale(const float *row, int width, float limit) {
             group_peak = j ? maximum(group_peak, magnitude(group[j])) : magnitude(group[j]);
         }
         peak = maximum(peak, group_peak);
-        longest = _mm256_max_ps(longest, group_squares(group));
+        longest = larger_halves(longest, group_squares(group));
     }
     /* Rounding moves each value by a half at most. The last term covers float error. */
     float room = limit - __builtin_sqrtf(GROUP_WIDTH / 2) / 2 - 0.01f;
-    float scale = __builtin_sqrtf(largest_of_eight(longest)) / room;
+    float scale = __builtin_sqrtf(larger_half(longest)) / room;
     return larger_float(SMALLEST_SCALE, larger_float(largest_of(peak) / 127, scale));
 }
 

@@ -1,7 +1,8 @@
-/* Which kernels the CPU has, and the system has turned on. */
-#include <cpuid.h>
-
+/* Which kernels an x86-64 CPU has, and the system has turned on. */
 #include "model.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
 
 #ifdef HAS_RECENT_KERNELS
 #include <sys/syscall.h>
@@ -67,3 +68,4 @@ int find_kernels(Kernel kernels[MAX_KERNELS]) {
 #endif
     return count;
 }
+#endif
