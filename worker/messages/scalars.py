@@ -1,4 +1,4 @@
-"""IDs and deadlines, from the values that stand for them."""
+"""IDs, deadlines and class names, from the values that stand for them."""
 
 import re
 from datetime import UTC, datetime
@@ -10,6 +10,7 @@ from worker.messages.jsonvalue import kind_of
 from worker.messages.refusal import RefusalError
 
 MAX_ID_BYTES = 256
+MAX_LABEL_CHARS = 200
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _EPOCH = re.compile(r"\d{1,20}(\.\d{1,9})?", re.ASCII)
 # As seconds this is the year 5138, and as milliseconds 1973.
@@ -81,3 +82,20 @@ def to_deadline_s(value: Any, place: object) -> float | None:
         pass
     detail = f"The deadline in {place} is not a time; send RFC 3339 or epoch time."
     raise RefusalError("invalid_deadline", detail)
+
+
+def to_labels(found: Any) -> tuple[str, ...] | None:
+    """The classes that a value or an array names. None if any is not a name."""
+    names = [_class_name(item) for item in (found if isinstance(found, list) else [found])]
+    if all(0 < len(name) <= MAX_LABEL_CHARS for name in names):
+        return tuple(dict.fromkeys(names))
+    return None
+
+
+def _class_name(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal):
+        return str(value).removesuffix(".0")  # as a data frame writes a column with gaps
+    # Half an emoji could not be written to the model's folder.
+    return value.encode(errors="replace").decode().strip() if isinstance(value, str) else ""

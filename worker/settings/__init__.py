@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from worker.errors import UsageError
 from worker.settings.batching import BatchingSettings
+from worker.settings.corrections import CorrectionSettings
 from worker.settings.kafka import KafkaSettings
 from worker.settings.messages import MessageSettings
 from worker.settings.model import ModelSettings
@@ -19,6 +20,7 @@ class Settings:
     batching: BatchingSettings = field(default_factory=BatchingSettings)
     run: RunSettings = field(default_factory=RunSettings)
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
+    corrections: CorrectionSettings = field(default_factory=CorrectionSettings)
 
     @property
     def input_topics(self) -> tuple[str, ...]:

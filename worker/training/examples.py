@@ -6,8 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from worker.delivery.records import Rejection, Skipped, Ticket
 from worker.errors import UsageError
@@ -16,13 +15,13 @@ from worker.files.fields import fields_in_json
 from worker.files.json_tickets import document_of
 from worker.messages.decode import Decoder
 from worker.messages.paths import fields_found
+from worker.messages.scalars import MAX_LABEL_CHARS, to_labels
 from worker.messages.values import ValueReader
 from worker.models.trained_fields import TrainedFields
 from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 
 DEFAULT_LABEL_FIELD = "label"
-MAX_LABEL_CHARS = 200
 _NO_MODEL = TrainedFields()
 _LINES_LISTED = 5
 # No record has this field, so a strange ID never costs an example.
@@ -96,7 +95,7 @@ class LabelledFile:
         for place, record in enumerate(self._records, start=1):
             match decoder.decode(None, record.value, str(record.line)):
                 case Ticket(text=text, fields=found):
-                    answers = tuple(_labels((found or {}).get(field)) for field in fields)
+                    answers = tuple(to_labels((found or {}).get(field)) for field in fields)
                     if answers[:needed].count(None) < needed or not need_labels:
                         rows.append(Example(record.line, text, answers, place))
                     else:
@@ -186,19 +185,3 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
     usual: dict[str, str] = {}
     counts = Counter(labels).most_common()
     return {label: usual.setdefault(loose(label), label) for label, _ in counts}
-
-
-def _labels(found: Any) -> Answer:
-    names = [_name(item) for item in (found if isinstance(found, list) else [found])]
-    if all(0 < len(name) <= MAX_LABEL_CHARS for name in names):
-        return tuple(dict.fromkeys(names))
-    return None
-
-
-def _name(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | Decimal):
-        return str(value).removesuffix(".0")  # as a data frame writes a column with gaps
-    # Half an emoji could not be written to the model's folder.
-    return value.encode(errors="replace").decode().strip() if isinstance(value, str) else ""

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from confluent_kafka import Producer
+
+from tests.support import kafka
+from tests.support.schemas import validator
+from worker.errors import StopError
+from worker.files.corrections import ModelFields
+from worker.files.writer import write_table
+from worker.kafka.client.cluster import Cluster
+from worker.settings.cleaning import Cleaning
+from worker.settings.load import load_settings
+from worker.training.corrections import read_corrections
+from worker.training.join import find_tickets
+
+
+def read(*paths, model=ModelFields(), **settings):  # noqa: B008
+    settings = load_settings({"corrections": list(map(str, paths)), **settings})
+    return read_corrections(settings, Cleaning(), model)
+
+
+def answers(corrections):
+    return {c.id: (c.label, dict(c.heads), c.text) for c in corrections.by_id.values()}
+
+
+def record(key, timestamp=1000, partition=0, **value):
+    value = json.dumps(value) if value else None
+    return {"key": key, "value": value, "timestamp": timestamp, "partition": partition}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "jsonl"])
+def test_a_filled_in_file_of_suggestions_is_one_of_corrections(tmp_path, suffix):
+    path = tmp_path / f"next.{suffix}"
+    rows = [["7", "=Charged twice", "other", " billing"], ["8", "Where is it?", "shipping", ""]]
+    write_table(str(path), ["id", "text", "suggested", "label"], rows)
+    # The settings are those of the tickets' topic, which the file does not follow.
+    found = read(path, preset="zendesk", id_field="ticket.id", text_field=["ticket.description"])
+    assert answers(found) == {"7": (("billing",), {}, "=Charged twice")}
+    assert found.counts_left_out() == {"missing_label": 1}
+
+
+def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
+    example = {"id": "T-1", "label": "billing", "heads": {"priority": "high"}}
+    validator("correction").validate(example)
+    assert not validator("correction").is_valid({"id": "T-1"})
+    lines = [example, {"id": 2, "label": "a", "text": "Hello"}, {"id": "T-1", "label": {}}]
+    lines += [{"label": "a"}, {"id": 1.5, "label": "a"}, {"id": 3, "heads": "high"}, [1]]
+    first, second = tmp_path / "a.jsonl", tmp_path / "b.csv"
+    first.write_text("\n".join(map(json.dumps, lines)) + "\n{oops\n")
+    second.write_text("Ticket ID;Label;Priority;Comment\n2.0;b;;I moved it\n4;;low;Not urgent\n")
+    found = read(first, second, model=ModelFields(heads=["priority"]))
+    assert answers(found) == {
+        "T-1": (("billing",), {"priority": ("high",)}, None),
+        "2": (("b",), {}, "Hello"),
+        "4": (None, {"priority": ("low",)}, None),
+    }
+    causes = {"missing_id": 1, "invalid_id": 1, "not_an_object": 1, "invalid_json": 1}
+    assert found.counts_left_out() == {"invalid_label": 2, **causes}
+    assert f"2 corrections for invalid_label. The first is in line 3 of {first}" in next(
+        found.warnings()
+    )
+
+
+def test_an_export_without_ids_serves_under_the_models_own_fields(tmp_path):
+    path = tmp_path / "export.csv"
+    path.write_text("Story,Group\nIt broke,technical\n")
+    found = read(path, model=ModelFields(["Story"], "Group"))
+    assert list(answers(found).values()) == [(("technical",), {}, "It broke")]
+    with pytest.raises(StopError, match="no column is named label"):
+        read(path)
+
+
+def test_the_topics_give_the_last_committed_word_on_each_ticket(brokers):
+    tickets, topic = (kafka.make_topic(brokers, name, 2) for name in ("tickets", "corrections"))
+    names = ["edited", "deleted", "withdrawn", "expired", "blank"]
+    corrections = [record(name, id=name, label="first") for name in names]
+    corrections += [record("edited", 3000, 1, label="last"), record("edited", 2000, label="early")]
+    corrections += [record("withdrawn"), record("edited", 4000, note="no answer")]
+    kafka.produce(brokers, topic, corrections)
+    aborting = Producer({"bootstrap.servers": brokers, "transactional.id": kafka.unique()})
+    aborting.init_transactions(60)
+    aborting.begin_transaction()
+    aborting.produce(topic, **record("edited", 5000, 1, label="aborted"))
+    aborting.flush(60)
+    aborting.abort_transaction(60)
+    sent = [record("edited", body="Old"), record("edited", 500, body="<p>New</p>")]
+    sent += [
+        record("deleted", body="Private"),
+        record("deleted", 1000, 1),
+        record("blank", body=""),
+    ]
+    sent += [record(str(n), partition=n % 2, body=f"Other {n}") for n in range(200)]
+    sent += [record(str(n), partition=n % 2) for n in range(100)]
+    kafka.produce(brokers, tickets, sent)
+
+    given = {"input_topic": tickets, "text_field": "body", "tombstones": "skip"}
+    settings = load_settings({"brokers": brokers, "corrections_topic": topic, **given})
+    found = read_corrections(settings, Cleaning())
+    joined = find_tickets(settings, Cluster(settings.kafka), found.by_id, Cleaning(), others=20)
+    found.join(joined)
+    assert answers(found) == {"edited": (("last",), {}, "New")}
+    assert found.withdrawn == {"withdrawn"}
+    assert found.counts_left_out() == dict.fromkeys(
+        ["missing_label", "deleted", "expired", "refused"], 1
+    )
+    assert 0 < len(joined.others) < 20
+    assert all(int(key) >= 100 and text == f"Other {key}" for key, text in joined.others.items())
