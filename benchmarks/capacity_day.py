@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.common import describe_hardware
+from benchmarks.common import add_corpus_argument, describe_hardware
 from benchmarks.live import show
 from worker.planning.counts import read_counts
 
@@ -41,7 +41,7 @@ def savings(result: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", help="A table of tickets per minute.")
-    parser.add_argument("corpus", help="JSON Lines of tickets.")
+    add_corpus_argument(parser)
     parser.add_argument("profile", help="From `ticket-worker tune`.")
     parser.add_argument("--budget-ms", default="500")
     parser.add_argument("--peak-replicas", type=int, default=12)

@@ -2,11 +2,10 @@
 
 import argparse
 import contextlib
-from pathlib import Path
 from typing import Any
 
 from benchmarks import live
-from benchmarks.common import describe_hardware, read_corpus
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus
 from worker.settings.batching import BatchingSettings
 
 URGENT_PER_S = 2
@@ -67,7 +66,7 @@ def measure(texts: list[str], backlog: int, idle_s: float) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="JSON Lines of tickets.")
+    add_corpus_argument(parser)
     parser.add_argument("--tickets", type=int, help="Use only this many of the corpus.")
     parser.add_argument("--backlog", type=int, default=20_000)
     parser.add_argument("--idle-s", type=float, default=20)

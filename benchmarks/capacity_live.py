@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import live
-from benchmarks.common import describe_hardware, read_corpus
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus
 from worker.batching.scheduler import Limits
 from worker.limits.derive import Delivery
 from worker.limits.profile import load_profile
@@ -108,7 +108,7 @@ def _pair(measured: float, predicted: float) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="JSON Lines of tickets.")
+    add_corpus_argument(parser)
     parser.add_argument("profile", type=Path, help="Measured first, unless it exists.")
     parser.add_argument("--tickets", type=int, help="Use only this many of the corpus.")
     parser.add_argument("--spare-cores", type=int, default=1, help="Kept free of the worker.")

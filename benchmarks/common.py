@@ -1,5 +1,6 @@
 """What the benchmarks share: the corpus, the machine's description, and summing up repeats."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -10,8 +11,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from worker.samples import CORPUS
+
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _INSTRUCTIONS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "i8mm")
+
+
+def add_corpus_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "corpus",
+        type=Path,
+        nargs="?",
+        default=CORPUS,
+        help="JSON Lines with `text`. Default: the built-in 3,000 model-written tickets.",
+    )
 
 
 def read_corpus(path: Path, limit: int | None = None) -> list[str]:

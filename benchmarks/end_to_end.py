@@ -6,12 +6,11 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from benchmarks import live
 from benchmarks.backlog import QuietRig
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
 from benchmarks.host import NULL_ENGINE
 from worker.engines.bulk import run_all
 from worker.engines.load import load_classifier
@@ -99,7 +98,7 @@ def memory(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "memory"])
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--model", help="default: the built-in model")
     parser.add_argument("--tickets", type=int, help="default: 1,500 a round; 30,000 for memory")
     parser.add_argument("--null", action="store_true", help="memory: an engine that does nothing")

@@ -11,7 +11,7 @@ import orjson
 
 from benchmarks import live
 from benchmarks.backlog import QuietRig, rates_and_costs
-from benchmarks.common import describe_hardware, read_corpus
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus
 from tests.support.kafka import produce
 
 _ENGINE = ("--engine", "benchmarks.stand_ins:FlatNullEngine")
@@ -54,7 +54,7 @@ def main() -> None:
     kinds = parser.add_subparsers(dest="what", required=True)
     kinds.add_parser("memory").add_argument("--tickets", type=int, default=3000)
     timed = kinds.add_parser("speed")
-    timed.add_argument("corpus", type=Path)
+    add_corpus_argument(timed)
     timed.add_argument("--tickets", type=int, default=50_000, help="in each round")
     timed.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

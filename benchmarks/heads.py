@@ -14,7 +14,7 @@ from pathlib import Path
 
 import orjson
 
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
 from worker.app.local import Result, label_records
 from worker.delivery.records import Record
 from worker.engines.load import load_classifier
@@ -59,7 +59,7 @@ def timer(model: Path, engine: str) -> tuple[str, Callable[[list[Record]], float
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks heads", description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--model", default="builtin", help="A model folder with several heads.")
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--tickets", type=int, default=1000)

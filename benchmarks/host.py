@@ -3,12 +3,11 @@
 import argparse
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from benchmarks import live
 from benchmarks.backlog import QuietRig, rates_and_costs
-from benchmarks.common import describe_hardware, read_corpus
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus
 
 NULL_ENGINE = ("--engine", "benchmarks.stand_ins:NullEngine")
 _SLEEPING_ENGINE = ("--engine", "benchmarks.stand_ins:SleepingH100")
@@ -54,7 +53,7 @@ def steady(brokers: str, texts: Sequence[str], loads: Sequence[int]) -> dict[int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--tickets", type=int, default=150_000, help="in each round")
     parser.add_argument("--rounds", type=int, default=9, help="0 leaves the backlogs out")
     parser.add_argument(

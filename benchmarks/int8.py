@@ -1,7 +1,7 @@
 """The int8 engine's labels against fp32's, and its speed against the matrix libraries in torch.
 
-python -m benchmarks.int8 labels CORPUS [--model NAME] [--skip 600]
-python -m benchmarks.int8 products CORPUS [--model NAME]
+python -m benchmarks.int8 labels [CORPUS] [--model NAME] [--skip 600]
+python -m benchmarks.int8 products [CORPUS] [--model NAME]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
 from worker.engines.bulk import run_all
 from worker.engines.hardware import usable_cores
 from worker.engines.int8.encoder import linears_of
@@ -99,7 +99,7 @@ def compare_products(model: Model, engine: Int8Engine, tickets: TokenBatch) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measure", choices=["labels", "products"])
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--model", help="default: the built-in model")
     parser.add_argument("--skip", type=int, default=600, help="tickets that thresholds were set on")
     parser.add_argument("--fp32", type=Path, help="the corpus's fp32 logits as .npy, to save time")

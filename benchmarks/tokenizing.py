@@ -2,11 +2,10 @@
 
 import argparse
 import time
-from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.common import SST2, read_corpus, spread
+from benchmarks.common import SST2, add_corpus_argument, read_corpus, spread
 from worker.models.checkpoint import open_checkpoint
 from worker.models.tokenizing import TicketTokenizer, limit_tokenizer_threads
 
@@ -25,7 +24,7 @@ def cpu_seconds(work, texts: list[str]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks tokenizing", description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--model", default=SST2, help="A transformers checkpoint.")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()

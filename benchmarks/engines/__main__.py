@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import SST2, describe_hardware, read_corpus, write_json
+from benchmarks.common import SST2, add_corpus_argument, describe_hardware, read_corpus, write_json
 from benchmarks.engines import report
 from benchmarks.engines.contenders import CONTENDERS
 from benchmarks.engines.measure import measure, say
-from benchmarks.engines.random_model import random_corpus, write_random_model
+from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Task
 from worker.engines.hardware import usable_cores
 from worker.errors import StopError
@@ -31,7 +31,7 @@ _BUILTIN = "built-in"
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks engines", description=__doc__)
     add = parser.add_argument
-    add("corpus", type=Path, nargs="?", help="JSON Lines with `text`. Default: random tickets.")
+    add_corpus_argument(parser)
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--model", action="append", help=f"Default: {SST2} and {_BUILTIN}.")
     models.add_argument("--random-weights", action="store_true", help="Needs no network.")
@@ -47,8 +47,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         args.tickets = 200 if args.device == "cpu" else 2800
     if min(args.tickets, args.scored_tickets, args.threads) < 1 or args.rounds < 0:
         parser.error("counts must be above zero")
-    if not (args.corpus or args.random_weights or args.model):
-        parser.error("give a corpus, or --random-weights")
     return args
 
 
@@ -70,13 +68,13 @@ def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
     limit_tokenizer_threads(args.threads)
     needed = max(args.tickets, args.scored_tickets) + _CALIBRATION_TICKETS
-    texts = read_corpus(args.corpus) if args.corpus else random_corpus(needed)
+    texts = read_corpus(args.corpus)
     if len(texts) < needed:
         raise SystemExit(f"This needs {needed} tickets, and {args.corpus} has {len(texts)}.")
     with tempfile.TemporaryDirectory() as scratch:
         names = args.model or [SST2, _BUILTIN]
         if args.random_weights:
-            names = [str(write_random_model(Path(scratch) / "random-distilbert"))]
+            names = [str(write_random_model(Path(scratch) / "random-distilbert", texts))]
         models = [run_model(name, texts, args) for name in names]
     if not all(model["engines"] for model in models):
         return 0

@@ -6,11 +6,10 @@ import contextlib
 import json
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from benchmarks import live
-from benchmarks.common import describe_hardware, read_corpus, spread
+from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
 from worker.engines.hardware import usable_cores
 from worker.kafka.client.cluster import Cluster
 
@@ -106,7 +105,7 @@ def compare(brokers: str, texts: list[str], args: argparse.Namespace) -> dict[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
+    add_corpus_argument(parser)
     parser.add_argument("--model", default="built-in")
     parser.add_argument("--tickets", type=int, default=600, help="in each saturated round")
     parser.add_argument("--rounds", type=int, default=3)

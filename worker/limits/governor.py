@@ -71,7 +71,7 @@ class Governor:
                 differs = {"differs_in": saved.subject.differences(subject)}
                 _log.warning("--profile is for another model, engine or device", extra=differs)
             _log.info("Taking a short profile")
-            sample = texts.sample_texts(None, self._settings.messages, model.cleaning)
+            sample = texts.sample_texts(None, self._settings.messages, model.cleaning, limit=200)
             known = measure.measure_engine(model, subject, sample, measure.SHORT)
         self._studied[id(model)] = known
 

@@ -9,7 +9,7 @@ from worker.delivery.records import Rejection, Ticket
 from worker.errors import UsageError
 from worker.files import read_records
 from worker.messages.decode import Decoder
-from worker.samples import SAMPLE_TICKETS
+from worker.samples import CORPUS
 from worker.settings.cleaning import Cleaning
 from worker.settings.messages import MessageSettings
 from worker.settings.model import CLEANING_SETTINGS, ModelSettings
@@ -41,12 +41,14 @@ def open_tokenizing(settings: ModelSettings) -> Tokenizing:
     return Tokenizing(model.digest, model.cleaning, model.tokenizer)
 
 
-def sample_texts(path: str | None, settings: MessageSettings, cleaning: Cleaning) -> list[str]:
-    """From the start of a file of tickets, or of the built-in one."""
+def sample_texts(
+    path: str | None, settings: MessageSettings, cleaning: Cleaning, limit: int = MAX_SAMPLE
+) -> list[str]:
+    """From the start of a file of tickets, or of the built-in corpus."""
     if path is None:
-        path, settings = str(SAMPLE_TICKETS), MessageSettings()
+        path, settings = str(CORPUS), MessageSettings()
     tickets = read_records(path, settings)
-    decoder, rows = Decoder(tickets.settings, cleaning), itertools.islice(tickets, MAX_SAMPLE)
+    decoder, rows = Decoder(tickets.settings, cleaning), itertools.islice(tickets, limit)
     decoded = [decoder.decode(row.key, row.value, str(row.line), row.headers) for row in rows]
     if texts := [content.text for content in decoded if isinstance(content, Ticket)]:
         return texts
