@@ -23,6 +23,7 @@ from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PackedEngine
 from worker.engines.protocol import EngineUnavailableError
 from worker.models.tokens import TokenBatch
+from worker.models.weights import Familiarity
 
 
 @torch.library.custom_op("ticket_worker_tests::varlen", mutates_args=())
@@ -70,7 +71,8 @@ class CpuRuntime:
 @pytest.fixture(scope="module", params=["first", "mean"])
 def weights(request, tiny):
     whole = read(tiny).weights
-    return replace(whole, head=replace(whole.head, pooling=request.param))
+    known = Familiarity(torch.zeros(64), torch.eye(64)[:3], 0.1)
+    return replace(whole, head=replace(whole.head, pooling=request.param, familiarity=known))
 
 
 @pytest.fixture(scope="module")

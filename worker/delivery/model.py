@@ -53,6 +53,7 @@ class Prediction(NamedTuple):
     top: list[tuple[str, float]]  # best first, never empty
     labels: list[str] | None = None  # from multi-label models only
     heads: "dict[str, Prediction] | None" = None  # those after the first, each with one in `top`
+    unfamiliar: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +64,7 @@ class Predictions(Sequence[Prediction]):
     scores: Sequence[Sequence[float]]
     labels: Sequence[list[str]] | None = None
     heads: "Mapping[str, Predictions]" = field(default_factory=dict)
+    unfamiliar: Sequence[bool] | None = None  # None if none is, or the model does not say
 
     @classmethod
     def runs_of(cls, predictions: Sequence[Prediction]) -> "list[Predictions]":
@@ -71,13 +73,14 @@ class Predictions(Sequence[Prediction]):
             return [predictions]
         runs = []
         for (width, is_single, *_), alike in groupby(predictions, _shape):
-            tops, labels, further = zip(*alike, strict=True)
+            tops, labels, further, unfamiliar = zip(*alike, strict=True)
             names = [[top[rank][0] for top in tops] for rank in range(width)]
             scores = [[top[rank][1] for top in tops] for rank in range(width)]
             heads = {
                 name: cls.runs_of([one[name] for one in further])[0] for name in further[0] or ()
             }
-            runs.append(cls(names, scores, None if is_single else labels, heads))
+            marks = unfamiliar if any(unfamiliar) else None
+            runs.append(cls(names, scores, None if is_single else labels, heads, marks))
         return runs
 
     @classmethod
@@ -89,7 +92,10 @@ class Predictions(Sequence[Prediction]):
         scores = map(_joined, zip(*[part.scores for part in parts], strict=True))
         labels = parts[0].labels and _joined([part.labels or () for part in parts])
         heads = {name: cls.join([part.heads[name] for part in parts]) for name in parts[0].heads}
-        return cls(list(names), list(scores), labels, heads)
+        marks = None
+        if any(part.unfamiliar for part in parts):
+            marks = _joined([part.unfamiliar or [False] * len(part) for part in parts])
+        return cls(list(names), list(scores), labels, heads, marks)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -101,7 +107,8 @@ class Predictions(Sequence[Prediction]):
         pick = picker(places)
         labels = self.labels and pick(self.labels)
         heads = {name: head.take(places) for name, head in self.heads.items()}
-        return Predictions(list(map(pick, self.names)), list(map(pick, self.scores)), labels, heads)
+        names, scores = list(map(pick, self.names)), list(map(pick, self.scores))
+        return Predictions(names, scores, labels, heads, self.unfamiliar and pick(self.unfamiliar))
 
     def __len__(self) -> int:
         return len(self.names[0])
@@ -116,7 +123,10 @@ class Predictions(Sequence[Prediction]):
         ranks = zip(self.names, self.scores, strict=True)
         top = [(names[place], scores[place]) for names, scores in ranks]
         heads = {name: head[place] for name, head in self.heads.items()}
-        return Prediction(top, None if self.labels is None else self.labels[place], heads or None)
+        labels = None if self.labels is None else self.labels[place]
+        return Prediction(
+            top, labels, heads or None, bool(self.unfamiliar and self.unfamiliar[place])
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

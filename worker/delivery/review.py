@@ -13,7 +13,7 @@ from worker.settings.messages import MessageSettings
 
 Reasons: TypeAlias = tuple[str, ...]  # empty for a label that needs no review
 
-REASONS = ("low_confidence", "language", "truncated")
+REASONS = ("low_confidence", "language", "unfamiliar", "truncated")
 # The detector gives the second code for the first.
 NAMED_AS = {"id": "ms", "nb": "no", "nn": "no", "bs": "hr"}
 
@@ -44,6 +44,8 @@ class Review:
             readable = _readable(model.languages)
             if not readable.issuperset(languages):
                 columns["language"] = map(not_, map(readable.__contains__, languages))
+        if predictions.unfamiliar and "unfamiliar" in review_on:
+            columns["unfamiliar"] = predictions.unfamiliar
         if "truncated" in review_on:
             columns["truncated"] = truncated
         if not columns:

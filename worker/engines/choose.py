@@ -181,7 +181,7 @@ class _Chooser:
     @cached_property
     def _reference(self) -> Logits:
         """The reference engine's answers. They are kept on disk, so that it is built only once."""
-        key = f"{self._model.digest} {self._tickets.tolist()}".encode()
+        key = f"{self._model.digest} {self._model.output_size} {self._tickets.tolist()}".encode()
         content = cached("reference", key, self._run_reference)
         return np.frombuffer(content, "<f4").reshape(len(self._tickets), -1)
 

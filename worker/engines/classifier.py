@@ -45,7 +45,8 @@ class EngineClassifier:
         self.engine = engine
         self._tokenizer = model.tokenizer
         self._counts = [top_k] + [1] * len(further)
-        self._names = np.array([*model.labels, *(n for h in further for n in h.labels)], object)
+        names = [*model.labels, *(name for head in further for name in head.labels)]
+        self._names = np.array(names + [None] * self.scoring.marks_unfamiliar, object)  # by column
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)
 
@@ -64,6 +65,7 @@ class EngineClassifier:
             for count, (columns, head) in zip(self._counts, self.scoring.spans, strict=True)
         )
         first.heads = dict(zip(self.identity.heads, further, strict=True))
+        first.unfamiliar = self.scoring.unfamiliar(logits)
         return first
 
     def probe(self) -> None:

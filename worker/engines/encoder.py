@@ -5,7 +5,7 @@ products run in the engine's precision. The residual stream, the norms and the h
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 import torch
@@ -78,10 +78,7 @@ class PackedEncoder:
             )
             for layer in encoder.layers
         ]
-        moved = (
-            replace(x, weight=x.weight.to(device), bias=x.bias.to(device)) for x in head.layers
-        )
-        self._head = replace(head, layers=tuple(moved))
+        self._head = head.converted(lambda tensor: tensor.to(device))
 
     def __call__(self, layout: Layout) -> Tensor:
         """Logits, [tickets, classes]."""

@@ -3,6 +3,7 @@
 ticket-model.json   the manifest
 head.safetensors    `0.weight`, `0.bias`, `1.weight`, ...: linear layers on the pooled row.
                     The last has a row for each of `labels`, then for those of each of `heads`.
+                    With `min_similarity` in the manifest, also `origin` and `centres`.
 delta.safetensors   optional: `MODULE.up` [out, rank] and `MODULE.down` [rank, in]
 encoder/            a transformers checkpoint, unless the manifest names one
 """
@@ -22,7 +23,7 @@ from worker.errors import StopError, UsageError
 from worker.models.atomic import replacing_folder
 from worker.models.files import read_json, read_tensors
 from worker.models.scores import NamedHead
-from worker.models.weights import Activation, Head, HeadLayer, Pooling
+from worker.models.weights import Activation, Familiarity, Head, HeadLayer, Pooling
 from worker.settings.cleaning import Cleaning, RuleSet
 
 FORMAT_VERSION = 2  # adds `cleaning.rules` and the keys in _SINCE_FORMAT_2
@@ -41,6 +42,7 @@ _SINCE_FORMAT_2: dict[str, Any] = {
     "text_fields": [],
     "label_field": None,
     "prompt": "",
+    "min_similarity": None,
 }
 _OWN_NAMES = (MANIFEST_FILE, HEAD_FILE, DELTA_FILE, ENCODER_FOLDER)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # file browsers leave these
@@ -84,6 +86,7 @@ class ModelFolder:
     manifest: Manifest
     head: Head
     delta: Delta
+    familiarity: Familiarity | None = None
 
 
 def is_model_folder(path: Path) -> bool:
@@ -110,6 +113,7 @@ def write_folder(
     head_layers: Sequence[HeadLayer],
     *,
     delta: Delta | None = None,
+    familiarity: Familiarity | None = None,
     fill: Callable[[Path], None] | None = None,
 ) -> None:
     """Write the whole folder or nothing, replacing an earlier model there.
@@ -120,8 +124,10 @@ def write_folder(
     check_writable(path)
     document = {"format": FORMAT_VERSION, **dataclasses.asdict(manifest)}
     for key in _SINCE_FORMAT_2:
-        if not document[key]:
-            del document[key]
+        if not document.get(key):
+            document.pop(key, None)
+    if familiarity:
+        document["min_similarity"] = familiarity.min_similarity
     # The oldest format that holds it, so that an older release reads all that it can read rightly.
     if manifest.cleaning.rules == "basic" and document.keys().isdisjoint(_SINCE_FORMAT_2):
         document["format"] = 1
@@ -133,6 +139,8 @@ def write_folder(
         for index, layer in enumerate(head_layers)
         for part in ("weight", "bias")
     }
+    if familiarity:
+        head |= {"origin": familiarity.origin.float(), "centres": familiarity.centres.half()}
     try:
         with replacing_folder(path) as draft:
             text = json.dumps(document, indent=2, ensure_ascii=False)
@@ -157,7 +165,9 @@ def read_folder(path: Path) -> ModelFolder:
         )
     try:
         manifest = _manifest(document)
-        layers = _head_layers(read_tensors(path / HEAD_FILE), document["head_activations"])
+        tensors = read_tensors(path / HEAD_FILE)
+        layers = _head_layers(tensors, document["head_activations"])
+        familiarity = _familiarity(tensors, document.get("min_similarity"))
         width = len(manifest.labels) + sum(len(head.labels) for head in manifest.heads)
         if layers[-1].weight.shape[0] != width:
             raise ValueError("its head and its labels differ in number")
@@ -174,7 +184,8 @@ def read_folder(path: Path) -> ModelFolder:
             f"The model in {path} needs the cleaning rules {manifest.cleaning.rules!r}, which this "
             "release lacks. Upgrade ticket-worker."
         )
-    return ModelFolder(manifest, Head(manifest.pooling, manifest.normalize, layers), delta)
+    head = Head(manifest.pooling, manifest.normalize, layers)
+    return ModelFolder(manifest, head, delta, familiarity)
 
 
 def flatten_delta(delta: Delta) -> dict[str, Tensor]:
@@ -219,6 +230,9 @@ _RULES: dict[str, Callable[[Any], bool]] = {
         all(map(_is_named_head, value)) and len({head["name"] for head in value}) == len(value)
     ),
     "min_confidence": lambda value: type(value) in (int, float) and 0 <= value <= 1,
+    "min_similarity": lambda value: (
+        value is None or (type(value) in (int, float) and abs(value) <= 1)
+    ),
     "text_fields": lambda value: value == [] or _is_list_of(value, _RULES["name"]),
     "prompt": lambda value: isinstance(value, str),
     "label_field": lambda value: value is None or _RULES["name"](value),
@@ -254,6 +268,16 @@ def _head_layers(
             raise ValueError(f"layer {index} of its head has the wrong shape")
         layers.append(HeadLayer(weight, bias, activation))
     return tuple(layers)
+
+
+def _familiarity(tensors: dict[str, Tensor], min_similarity: float | None) -> Familiarity | None:
+    if min_similarity is None:
+        return None
+    origin, centres = tensors["origin"].float(), tensors["centres"].float()
+    fits = origin.shape == centres.shape[1:] == tensors["0.weight"].shape[1:] and len(centres)
+    if not (fits and origin.isfinite().all() and centres.isfinite().all()):
+        raise ValueError("its centres have the wrong shape or values")
+    return Familiarity(origin, centres, min_similarity)
 
 
 def _delta(tensors: dict[str, Tensor]) -> Delta:

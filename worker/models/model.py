@@ -20,7 +20,7 @@ from worker.models.folder import (
 from worker.models.locate import Location, locate
 from worker.models.scores import Scoring
 from worker.models.tokenizing import TicketTokenizer
-from worker.models.weights import Head, Weights
+from worker.models.weights import Familiarity, Head, Weights
 from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 
@@ -38,6 +38,20 @@ class Model:
     languages: tuple[str, ...] = ()  # those that it reads; none if it does not say
     min_confidence: float = 0.0
     text_fields: tuple[str, ...] = ()  # that it was trained on
+    familiarity: Familiarity | None = None  # engines use it only after `marking_unfamiliar`
+
+    def marking_unfamiliar(self) -> "Model":
+        """The same model, whose engines also say which tickets are unlike all that it knows."""
+        if not (self.head and self.familiarity):
+            raise UsageError(
+                f"--review-on unfamiliar needs a model with class centres, and {self.name} has "
+                "none. Use `builtin` or one that this release's `train` wrote, or drop the reason."
+            )
+        return dataclasses.replace(
+            self,
+            head=dataclasses.replace(self.head, familiarity=self.familiarity),
+            scoring=dataclasses.replace(self.scoring, marks_unfamiliar=True),
+        )
 
     @property
     def output_size(self) -> int:
@@ -89,6 +103,9 @@ class Model:
             facts["head"] = [head.pooling, head.normalize, [x.activation for x in head.layers]]
             for index, layer in enumerate(head.layers):
                 tensors |= {f"head/{index}.weight": layer.weight, f"head/{index}.bias": layer.bias}
+        if known := self.familiarity:
+            facts["min_similarity"] = float(known.min_similarity)
+            tensors |= {"head/origin": known.origin, "head/centres": known.centres}
         return digest_of(tensors, self.stored.config, self.tokenizer.fingerprint(), facts)
 
 
@@ -129,6 +146,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
         stored=checkpoint,
         head=folder.head,
         delta=folder.delta,
+        familiarity=folder.familiarity,
         min_confidence=manifest.min_confidence,
         languages=manifest.languages,
         text_fields=manifest.text_fields,

@@ -1,7 +1,8 @@
 """Logits to scores, each row and each head on its own.
 
 A model's last layer holds the rows of all its heads, so an engine gives one row of logits for a
-ticket: the first head's classes, then those of each further head.
+ticket: the first head's classes, then those of each further head. A model that marks
+unfamiliar tickets adds a last column, which belongs to no head.
 """
 
 from dataclasses import dataclass
@@ -27,10 +28,12 @@ class Scoring:
     temperature: float = 1.0  # this and the next are the first head's
     multi_label: bool = False
     further: tuple[NamedHead, ...] = ()
+    marks_unfamiliar: bool = False
 
     @cached_property
     def further_width(self) -> int:
-        return sum(len(head.labels) for head in self.further)
+        """The columns after the first head's."""
+        return sum(len(head.labels) for head in self.further) + self.marks_unfamiliar
 
     @cached_property
     def spans(self) -> "list[tuple[slice, Scoring]]":
@@ -46,6 +49,9 @@ class Scoring:
         """The number of each head's best class: [tickets, heads]."""
         return np.column_stack([logits[:, columns].argmax(axis=1) for columns, _ in self.spans])
 
+    def unfamiliar(self, logits: NDArray[np.float32]) -> list[bool] | None:
+        return (logits[:, -1] < 0).tolist() if self.marks_unfamiliar else None
+
     def scaled(self, logits: NDArray[np.float32]) -> NDArray[np.float64]:
         """Each head's logits over its temperature."""
         scaled = logits.astype(np.float64)
@@ -54,7 +60,7 @@ class Scoring:
         return scaled
 
     def __call__(self, logits: NDArray[np.float32]) -> Scores:
-        if self.further:
+        if self.further_width:
             return np.hstack([head(logits[:, columns]) for columns, head in self.spans])
         scaled = logits.astype(np.float64) / self.temperature
         if self.multi_label:

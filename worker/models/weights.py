@@ -9,7 +9,8 @@
 The tensors may be mapped from a checkpoint's file, so an engine must not write to them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import torch
@@ -83,19 +84,41 @@ class HeadLayer:
 
 
 @dataclass(frozen=True)
+class Familiarity:
+    """Where the tickets that a model was fitted on lie, among pooled rows of length 1."""
+
+    origin: Tensor  # [hidden]: their mean
+    centres: Tensor  # [centres, hidden], as directions from the origin
+    min_similarity: float
+
+    def __call__(self, pooled: Tensor) -> Tensor:
+        """Each ticket's cosine to its nearest centre, less the threshold: under 0 if unfamiliar."""
+        direction = functional.normalize(functional.normalize(pooled, dim=-1) - self.origin, dim=-1)
+        return functional.linear(direction, self.centres).amax(dim=-1) - self.min_similarity
+
+
+@dataclass(frozen=True)
 class Head:
     """From a ticket's rows to its logits. With no layers, it gives the pooled embedding."""
 
     pooling: Pooling
     normalize: bool = False  # scale the pooled row to length 1
     layers: tuple[HeadLayer, ...] = ()
+    familiarity: Familiarity | None = None  # gives one more column, after the logits
 
     def __call__(self, pooled: Tensor) -> Tensor:
         """[tickets, hidden] to [tickets, classes]."""
         x = functional.normalize(pooled, dim=-1) if self.normalize else pooled
         for layer in self.layers:
             x = activate(functional.linear(x, layer.weight, layer.bias), layer.activation)
-        return x
+        return torch.cat([x, self.familiarity(pooled)[:, None]], dim=1) if self.familiarity else x
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Head":
+        """With each tensor on another device, or of another type."""
+        layers = (replace(x, weight=convert(x.weight), bias=convert(x.bias)) for x in self.layers)
+        if known := self.familiarity:
+            known = replace(known, origin=convert(known.origin), centres=convert(known.centres))
+        return replace(self, layers=tuple(layers), familiarity=known)
 
 
 @dataclass(frozen=True)
@@ -105,6 +128,6 @@ class Weights:
 
     @property
     def output_size(self) -> int:
-        return (
-            self.head.layers[-1].weight.shape[0] if self.head.layers else self.encoder.hidden_size
-        )
+        layers = self.head.layers
+        width = layers[-1].weight.shape[0] if layers else self.encoder.hidden_size
+        return width + bool(self.head.familiarity)

@@ -1,6 +1,6 @@
 """Every setting, declared once, in groups. A command takes the groups that it needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from worker.errors import UsageError
 from worker.settings.batching import BatchingSettings
@@ -21,6 +21,10 @@ class Settings:
     run: RunSettings = field(default_factory=RunSettings)
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
     corrections: CorrectionSettings = field(default_factory=CorrectionSettings)
+
+    def __post_init__(self) -> None:
+        marks = "unfamiliar" in self.messages.review_on
+        object.__setattr__(self, "model", replace(self.model, marks_unfamiliar=marks))
 
     @property
     def input_topics(self) -> tuple[str, ...]:

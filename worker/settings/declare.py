@@ -128,6 +128,8 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
 def settings_of(group: type) -> list[Setting]:
     found = []
     for field in dataclasses.fields(group):
+        if not field.metadata:  # it follows from other settings
+            continue
         item_type: Any = field.type
         repeatable = typing.get_origin(item_type) is tuple
         if repeatable or typing.get_origin(item_type) in (types.UnionType, typing.Union):

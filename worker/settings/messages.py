@@ -86,10 +86,10 @@ class MessageSettings:
         minimum=0,
         maximum=1,
     )
-    review_on: tuple[Literal["language", "truncated", "none"], ...] = setting(
+    review_on: tuple[Literal["language", "unfamiliar", "truncated", "none"], ...] = setting(
         ("language",),
-        "Also set `needs_review` on a ticket in a language that the model does not read, or on "
-        "one that was truncated.",
+        "Also set `needs_review` on a ticket in a language that the model does not read, on one "
+        "that is unlike all that it was trained on, or on one that was truncated.",
     )
     dlq_payload: Literal["full", "none"] = setting(
         "full", "`none` keeps only the origin and the reason in a dead letter."

@@ -81,6 +81,7 @@ class ModelSettings:
     allow_pickle: bool = setting(
         False, "Read pytorch_model.bin, tensors only, from a checkpoint that has no safetensors."
     )
+    marks_unfamiliar: bool = False  # no setting of its own: it follows --review-on
 
     def cleaning(self, trained_with: Cleaning | None = None) -> Cleaning:
         """A model's own rules, or the usual ones, except where these settings say otherwise."""

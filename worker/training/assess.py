@@ -28,12 +28,13 @@ def assess(
     page: Path | None = None,
 ) -> dict[str, Any]:
     """What `eval --json` prints. It quotes no ticket."""
-    heads, examples = _score(file, load_classifier(settings.model), stages, has_truth, is_old=False)
+    new_settings = dataclasses.replace(settings.model, marks_unfamiliar=False)
+    heads, examples = _score(file, load_classifier(new_settings), stages, has_truth, is_old=False)
     warn(describe_left_out(examples.left_out))
     warn(_warnings(heads, has_truth, file))
     old_heads: list[Scored] = []
     if against is not None:
-        old_settings = dataclasses.replace(settings.model, model=against, expect_digest=None)
+        old_settings = dataclasses.replace(new_settings, model=against, expect_digest=None)
         old_heads, _ = _score(file, load_classifier(old_settings), stages, has_truth, is_old=True)
     threshold = settings.messages.review_threshold(heads[0].model.min_confidence)
     parts = []

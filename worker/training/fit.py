@@ -27,11 +27,13 @@ from worker.models.locate import TOKENIZER_FILES
 from worker.models.scores import NamedHead, Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.trained_fields import TrainedFields
+from worker.models.weights import Familiarity
 from worker.settings.cleaning import Cleaning
 from worker.settings.model import ModelSettings
 from worker.text.language.detect import common_languages
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset, Task
+from worker.training.familiarity import fit_familiarity
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress, stacked
 from worker.training.precision import Threshold, choose_threshold
 from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
@@ -55,6 +57,7 @@ class Trained:
     threshold: Threshold | None  # with a target precision
     conventions: Conventions  # as it was fitted
     notes: dict[str, Any]
+    familiarity: Familiarity | None
 
 
 def train(data: Dataset, recipe: Recipe, settings: ModelSettings, stages: Stages) -> Trained:
@@ -119,7 +122,9 @@ def save(
     )
     fill = None if reference else partial(_store_encoder, trained.checkpoint)
     layer = stacked([head.layer for head in trained.heads])
-    write_folder(path, manifest, [layer], delta=trained.delta, fill=fill)
+    write_folder(
+        path, manifest, [layer], delta=trained.delta, familiarity=trained.familiarity, fill=fill
+    )
 
 
 class _Truth(NamedTuple):
@@ -165,7 +170,15 @@ class _Trainer:
         threshold = None if target is None else choose_threshold(outcomes[0], target)
         published_as = checkpoint.location.pinned if checkpoint is self._base else None
         notes = self._notes(outcomes, threshold)
-        return Trained(checkpoint, published_as, delta, heads, threshold, self._conventions, notes)
+        familiarity = self._familiarity(rows, None if self._recipe.mode == "quick" else folds[0])
+        return Trained(
+            checkpoint, published_as, delta, heads, threshold, self._conventions, notes, familiarity
+        )
+
+    def _familiarity(self, rows: Tensor, unseen: Tensor | None) -> Familiarity | None:
+        classes, known = self._truths[0]
+        classes = classes.where(known, -1) if classes.ndim == 1 else classes
+        return fit_familiarity(rows, classes, unseen)
 
     def _embed(self, checkpoint: Checkpoint) -> Tensor:
         device, threads = self._settings.device, self._settings.threads

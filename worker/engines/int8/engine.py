@@ -1,6 +1,5 @@
 """Every ticket in 8 bits, and again in 16 if any head's label is a near-tie."""
 
-import dataclasses
 import logging
 
 import numpy as np
@@ -15,7 +14,7 @@ from worker.engines.int8.ties import NearTies
 from worker.engines.protocol import Batch, Logits
 from worker.models.scores import Scoring
 from worker.models.tokens import TokenBatch
-from worker.models.weights import Head, Weights
+from worker.models.weights import Weights
 
 _ONE_HEAD = Scoring()
 
@@ -41,7 +40,8 @@ class Int8Engine:
             max_batch_tokens=512,
             max_wait_ms=5,
         )
-        self._head = _in_double(weights.head)
+        # torch's order of adding varies with the batch and the CPU. In fp64 fp32 doesn't show it.
+        self._head = weights.head.converted(torch.Tensor.double)
         # Calibration runs on the plainest kernel, which also checks the others.
         plainest, *faster = kernels
         self.wide = NativeEncoder(weights)
@@ -78,12 +78,3 @@ class Int8Engine:
             return True
         log.warning("The int8 engine's %s kernel failed its check. Using a slower one.", kernel)
         return False
-
-
-def _in_double(head: Head) -> Head:
-    """torch's order of adding varies with the batch and the CPU. In fp64 fp32 doesn't show it."""
-    layers = (
-        dataclasses.replace(layer, weight=layer.weight.double(), bias=layer.bias.double())
-        for layer in head.layers
-    )
-    return dataclasses.replace(head, layers=tuple(layers))

@@ -1,0 +1,124 @@
+"""`--review-on unfamiliar`, from the stored centres to a label."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.models import load, read, write_tiny
+from worker import api
+from worker.delivery.model import Prediction, Predictions
+from worker.engines.embedding import embed
+from worker.errors import StopError, UsageError
+from worker.models.folder import MANIFEST_FILE, Manifest, read_folder, write_folder
+from worker.models.scores import NamedHead
+from worker.models.weights import Familiarity, HeadLayer
+from worker.training.familiarity import fit_familiarity
+
+MANIFEST = Manifest("mine", ("a", "b"), None, 48, heads=(NamedHead("mood", ("sad", "glad")),))
+TEXTS = ["my card was charged twice", "0123456789", "where is it?", "zzz", "!!! ???"]
+UNFAMILIAR = [False, True, False, True, True]
+WEIGHT = torch.randn((4, 128), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def write(tmp_path_factory):
+    encoder = write_tiny(tmp_path_factory.mktemp("encoder"), head=False, hidden_size=128)
+
+    def write(familiarity):
+        path = tmp_path_factory.mktemp("model")
+        write_folder(
+            path,
+            MANIFEST,
+            [HeadLayer(WEIGHT, WEIGHT[:, 0])],
+            familiarity=familiarity,
+            fill=lambda draft: shutil.copytree(encoder, draft / "encoder"),
+        )
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def folder(write):
+    """It knows the first and the third text."""
+    model = read(write(None))
+    rows = torch.tensor(embed(model.checkpoint, model.tokenizer.tokenize(TEXTS)[0], "cpu", 1))
+    origin = rows.mean(dim=0)
+    return write(Familiarity(origin, functional.normalize(rows[[0, 2]] - origin), 0.8))
+
+
+@pytest.mark.parametrize("engine", ["auto", "packed-fp32", "packed-bf16", "padded", "reference"])
+def test_every_engine_marks_the_same_tickets_and_changes_no_score(folder, engine):
+    plain, marking = (load(folder, engine=engine, marks_unfamiliar=x) for x in (False, True))
+    tickets = plain.encode(TEXTS)
+    marked = marking.predict(tickets)
+    assert marked.unfamiliar == UNFAMILIAR
+    assert [one._replace(unfamiliar=False) for one in marked] == plain.predict(tickets)
+    assert np.array_equal(marking.scores(tickets), plain.scores(tickets))
+    assert marking.identity == plain.identity
+    assert plain.engine.run([tickets[0].token_ids]).shape == (1, 4)
+    if marking.identity.engine == "packed-int8":
+        assert marking.engine.near_ties.leads == plain.engine.near_ties.leads
+        assert not marking.engine.near_ties.among(np.float32([[99, 0, 99, 0, 0]])).any()
+
+
+def test_the_reason_reaches_the_label_only_when_it_is_asked_for(folder):
+    labels = api.classify(TEXTS, model=folder, review_on="unfamiliar", threads=1)
+    assert [x.review_reasons for x in labels] == [("unfamiliar",) * x for x in UNFAMILIAR]
+    assert not any(x.needs_review for x in api.classify(TEXTS, model=folder, threads=1))
+
+
+def test_marks_stay_with_their_tickets_when_batches_are_cut_and_joined():
+    known, new = Prediction([("a", 1.0)]), Prediction([("b", 1.0)], unfamiliar=True)
+    parts = [Predictions.runs_of(part)[0] for part in ([known], [new, known, new])]
+    assert Predictions.join(parts) == [known, new, known, new]
+    assert Predictions.join(parts).take([2, 3]) == [known, new]
+
+
+def test_what_cannot_mark_a_ticket_is_refused(write, folder, tiny):
+    for model in (write(None), tiny):
+        with pytest.raises(UsageError, match="needs a model with class centres"):
+            api.TextClassifier(model=model, review_on="unfamiliar")
+    with pytest.raises(UsageError, match="needs a built-in engine"):
+        load(folder, engine="worker.engines.plugin:WrappedEngine", marks_unfamiliar=True)
+
+
+def test_the_digest_covers_the_centres_and_the_threshold(write, folder):
+    own = read_folder(folder).familiarity
+    others = [None, replace(own, min_similarity=0.0), replace(own, centres=-own.centres)]
+    assert read(write(own)).digest == read(folder).digest
+    assert len({read(write(known)).digest for known in (own, *others)}) == 4
+
+
+def test_damaged_centres_are_named(write, folder):
+    own = read_folder(folder).familiarity
+    for centres in (own.centres[:, :5], own.centres[:0], own.centres * torch.nan):
+        with pytest.raises(StopError, match="its centres"):
+            write(replace(own, centres=centres))
+    manifest = write(None) / MANIFEST_FILE
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"min_similarity": 0.5}))
+    with pytest.raises(StopError, match="'origin' is missing"):
+        read_folder(manifest.parent)
+
+
+@pytest.mark.parametrize(("topics_a_class", "tickets"), [(1, 200), (8, 2000)])
+def test_the_threshold_holds_for_new_tickets_in_narrow_and_broad_classes(topics_a_class, tickets):
+    dice = torch.Generator().manual_seed(0)
+    topics = torch.randn((41, 64), generator=dice)
+
+    def draw(numbers):
+        return topics[numbers] + 0.8 * torch.randn((len(numbers), 64), generator=dice) + 1
+
+    numbers = torch.arange(tickets) % 40
+    known = fit_familiarity(draw(numbers), numbers // topics_a_class)
+    assert 0.01 < (known(draw(torch.arange(4000) % 40)) < 0).float().mean() < 0.07
+    assert (known(draw(torch.full((500,), 40))) < 0).float().mean() > 0.8
+
+
+def test_classes_of_one_ticket_give_no_threshold():
+    assert fit_familiarity(torch.eye(3), torch.arange(3)) is None
