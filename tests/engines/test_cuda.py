@@ -148,7 +148,7 @@ def test_the_cuda_path_traces_with_fake_tensors_and_never_reads_a_value_back(wei
         buffer = torch.zeros(sum(capacity.sections), dtype=torch.int32, device=cuda)
         layout = OffsetsLayout(buffer, capacity, TINY_WINDOW, varlen_attention(varlen_attn))
         logits = encoder(layout)
-    assert (logits.shape, logits.dtype, logits.device) == ((16, 4), torch.float32, cuda)
+    assert (logits.shape, logits.dtype, logits.device) == ((16, 5), torch.float32, cuda)
 
 
 def test_attention_is_called_as_each_release_of_torch_expects():
