@@ -15,14 +15,14 @@ import torch
 from worker.engines.bulk import run_all
 from worker.engines.choose import float_engine
 from worker.models.checkpoint import open_checkpoint
-from worker.models.weights import Head, Pooling, Weights
+from worker.models.weights import Head, Pooling
 from worker.training.head import USUAL_LOOSENESS, regress
 
 
 def measure(folder: Path, name: str, pooling: Pooling) -> dict[str, float]:
     checkpoint = open_checkpoint(name)
     tokenizer = checkpoint.tokenizer()
-    engine = float_engine(Weights(checkpoint.encoder(), Head(pooling, normalize=True)), "cpu", 1)
+    engine = float_engine(checkpoint, Head(pooling, normalize=True), "cpu", 1)
 
     def read(path: Path) -> tuple[torch.Tensor, list[str]]:
         rows = list(map(json.loads, path.read_bytes().splitlines()))

@@ -172,15 +172,6 @@ def test_it_never_replaces_other_files(cli, encoder, few_tickets, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_an_encoder_that_the_packed_engine_lacks_is_refused(
-    cli, make_checkpoint, tickets, tmp_path
-):
-    status, _, err = cli(
-        "train", tickets, "--encoder", make_checkpoint("electra"), "--out", tmp_path
-    )
-    assert (status, "bert, distilbert, roberta" in err) == (2, True)
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_full_mode_on_a_gpu(cli, evaluate, tickets, tmp_path):

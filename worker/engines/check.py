@@ -31,9 +31,12 @@ class CheckError(Exception):
 
 
 def probe_tickets(tokenizer: TicketTokenizer) -> TokenBatch:
-    """A few fixed tickets, of which one fills the model's token limit."""
+    """A few fixed tickets, of which one fills the model's token limit or passes 1,000 tokens.
+
+    One of 8,192 would hold up every start for a minute.
+    """
     story = " ".join(PROBE_TEXTS) + " "
-    texts = [*PROBE_TEXTS[:2], story * (tokenizer.max_tokens // 40 + 1), *PROBE_TEXTS[2:]]
+    texts = [*PROBE_TEXTS[:2], story * (min(tokenizer.max_tokens, 512) // 40 + 1), *PROBE_TEXTS[2:]]
     return tokenizer.tokenize(texts)[0]
 
 

@@ -15,14 +15,15 @@ from worker.engines.cuda import CudaEngine
 from worker.engines.cuda_runtime import CudaRuntime
 from worker.engines.hardware import has_fast_bf16
 from worker.engines.packed import PRECISION_NAMES, PackedEngine
-from worker.engines.padded import PaddedEngine
+from worker.engines.padded import PaddedEngine, Source
 from worker.engines.plugin import EngineContext, PluggedEngine, scoring_of
 from worker.engines.protocol import Engine, EngineUnavailableError, Logits
 from worker.errors import StopError, UsageError
 from worker.models.cache import cached
+from worker.models.checkpoint import Checkpoint
 from worker.models.files import brief
 from worker.models.model import Model
-from worker.models.weights import Weights
+from worker.models.weights import Head, Weights
 
 CPU = torch.device("cpu")
 _DTYPES = {name: dtype for dtype, name in PRECISION_NAMES.items()}
@@ -52,9 +53,13 @@ def choose_engine(model: Model, name: str, device: str, threads: int) -> tuple[E
     return _Chooser(model, _devices(device), threads).choose(name)
 
 
-def float_engine(weights: Weights, device: str, threads: int) -> Engine:
-    """The packed float engine for bare weights, which have no reference to be checked against."""
+def float_engine(checkpoint: Checkpoint, head: Head, device: str, threads: int) -> Engine:
+    """An unchecked engine for a bare encoder: packed if it can be, and else transformers' own."""
     place = _devices(device)[0]
+    if checkpoint.family is None:
+        # In fp32, since no check would notice one that half precision breaks.
+        return PaddedEngine(Source(checkpoint, head), place, torch.float32, threads)
+    weights = Weights(checkpoint.encoder(), head)
     try:
         return _packed(weights, _float_type(place), place, threads)
     except EngineUnavailableError as error:

@@ -73,7 +73,7 @@ class OffsetsLayout:
         self._capacity, self._attention = capacity, attention
         self._longest = min(longest, capacity.tokens)
 
-    def attend(self, qkv: Tensor, *, first_only: bool) -> Tensor:
+    def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
         q, k, v = qkv.unbind(1)
         context = self._attention(q, k, v, self._offsets, self._longest).flatten(1)
         return self.first(context) if first_only else context
@@ -147,6 +147,8 @@ class CudaEngine:
                 "variable-length attention needs half precision, and attention heads whose size "
                 "is a multiple of 8, up to 256"
             )
+        if any(layer.reach is not None for layer in weights.encoder.layers):
+            raise EngineUnavailableError("it has no local attention")
         self._longest = weights.encoder.max_tokens
         sizes = sorted({*token_capacities, max(*token_capacities, self._longest)})
         filler = min(_FILLER_TOKENS, self._longest)

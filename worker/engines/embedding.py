@@ -1,4 +1,4 @@
-"""Pooled embeddings from the packed float engine, to fit a head on."""
+"""Pooled embeddings from a float engine, to fit a head on."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from worker.engines.choose import float_engine
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.protocol import Batch, Logits
 from worker.models.checkpoint import Checkpoint
-from worker.models.weights import Head, Pooling, Weights
+from worker.models.weights import Head, Pooling
 
 
 def embed(
@@ -19,7 +19,8 @@ def embed(
     pooling: Pooling = "mean",
 ) -> Logits:
     """[tickets, hidden], pooled and of length 1. `advance` hears each batch's size."""
-    weights = Weights(checkpoint.encoder(), Head(pooling, normalize=True))
-    engine = float_engine(weights, device, threads or usable_cores())
+    engine = float_engine(
+        checkpoint, Head(pooling, normalize=True), device, threads or usable_cores()
+    )
     with restoring_torch_threads():
         return run_all(engine, tickets, advance)

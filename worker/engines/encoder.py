@@ -6,13 +6,14 @@ products run in the engine's precision. The residual stream, the norms and the h
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.models.weights import Activation, Linear, Norm, Weights, activate
+from worker.models.weights import Activation, Linear, Weights, activate
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 PrepareLinear: TypeAlias = Callable[[Linear, Activation], Function]
@@ -24,8 +25,11 @@ class Layout(Protocol):
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
 
-    def attend(self, qkv: Tensor, *, first_only: bool) -> Tensor:
-        """[tokens, 3, heads, head size] to [tokens, hidden], or to [tickets, hidden]."""
+    def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
+        """[tokens, 3, heads, head size] to [tokens, hidden], or to [tickets, hidden].
+
+        With a `reach`, a token attends only to those up to that many places before or after it.
+        """
         ...
 
     def first(self, x: Tensor) -> Tensor: ...
@@ -41,6 +45,9 @@ class _Layer:
     up: Function
     down: Function
     output_norm: Function
+    gate: Function | None
+    rotation: int | None  # which of the encoder's tables
+    reach: int | None
 
 
 def plain_linear(device: torch.device, dtype: torch.dtype) -> PrepareLinear:
@@ -51,45 +58,75 @@ def plain_linear(device: torch.device, dtype: torch.dtype) -> PrepareLinear:
     return prepare
 
 
-def _norm(norm: Norm, device: torch.device) -> Function:
-    weight, bias, epsilon = norm.weight.to(device), norm.bias.to(device), norm.epsilon
-    return lambda x: functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+def _turns(rotation: Tensor) -> Tensor:
+    """A layer's `rotation` as `_rotate` reads it: [positions, 2, 1, 1, head size]."""
+    cosines, sines = rotation.unbind(1)
+    turns = torch.stack([cosines.repeat(1, 2), torch.cat([-sines, sines], dim=1)], dim=1)
+    return turns[:, :, None, None]
+
+
+def _rotate(qkv: Tensor, turns: Tensor) -> None:
+    """Queries and keys, in place. The sum is made in fp32, and so rounded once."""
+    pair, (cosines, sines) = qkv[:, :2], turns.unbind(1)
+    torch.addcmul(pair * cosines, pair.roll(pair.shape[-1] // 2, -1), sines, out=pair)
 
 
 class PackedEncoder:
     def __init__(self, weights: Weights, device: torch.device, prepare: PrepareLinear) -> None:
-        encoder, head = weights.encoder, weights.head
+        encoder, positions = weights.encoder, weights.encoder.position_embeddings
+        to_device = methodcaller("to", device)
         self._words = encoder.word_embeddings.to(device)
-        self._positions = encoder.position_embeddings.to(device)
-        self._embedding_norm = _norm(encoder.embedding_norm, device)
+        self._positions = None if positions is None else positions.to(device)
+        self._embedding_norm = encoder.embedding_norm.converted(to_device)
+        self._pre_norm = encoder.pre_norm
         self._qkv_shape = (
             3,
             encoder.attention_heads,
             encoder.hidden_size // encoder.attention_heads,
         )
+        rotations = {id(x.rotation): x.rotation for x in encoder.layers if x.rotation is not None}
+        self._turns = {key: _turns(table).to(device) for key, table in rotations.items()}
         self._layers = [
             _Layer(
                 qkv=prepare(layer.qkv, "none"),
                 attention_out=prepare(layer.attention_out, "none"),
-                attention_norm=_norm(layer.attention_norm, device),
+                attention_norm=layer.attention_norm.converted(to_device),
                 up=prepare(layer.up, encoder.activation),
                 down=prepare(layer.down, "none"),
-                output_norm=_norm(layer.output_norm, device),
+                output_norm=layer.output_norm.converted(to_device),
+                gate=prepare(layer.gate, "none") if layer.gate else None,
+                rotation=None if layer.rotation is None else id(layer.rotation),
+                reach=layer.reach,
             )
             for layer in encoder.layers
         ]
-        self._head = head.converted(lambda tensor: tensor.to(device))
+        self._head = weights.head.converted(to_device)
 
     def __call__(self, layout: Layout) -> Tensor:
         """Logits, [tickets, classes]."""
         x = self._words.index_select(0, layout.token_ids)  # [tokens, hidden]
-        x = self._embedding_norm(x.add_(self._positions.index_select(0, layout.positions)))
+        if self._positions is not None:
+            x.add_(self._positions.index_select(0, layout.positions))
+        x = stream = self._embedding_norm(x)
+        turns = {key: table.index_select(0, layout.positions) for key, table in self._turns.items()}
         reads_first = self._head.pooling == "first"
         for layer in self._layers:
+            qkv = layer.qkv(x).view(-1, *self._qkv_shape)
+            if layer.rotation is not None:
+                _rotate(qkv, turns[layer.rotation])
             # A head that reads first tokens leaves the last layer's other rows unread.
             first_only = reads_first and layer is self._layers[-1]
-            context = layout.attend(layer.qkv(x).view(-1, *self._qkv_shape), first_only=first_only)
-            x = layout.first(x) if first_only else x
-            x = layer.attention_norm(x.add_(layer.attention_out(context)))
-            x = layer.output_norm(x.add_(layer.down(layer.up(x))))
+            context = layout.attend(qkv, first_only=first_only, reach=layer.reach)
+            del qkv  # the products that follow can reuse its memory
+            stream = layout.first(stream) if first_only else stream
+            x, stream = self._normed(
+                stream.add_(layer.attention_out(context)), layer.attention_norm
+            )
+            x = layer.up(x).mul_(layer.gate(x)) if layer.gate else layer.up(x)
+            x, stream = self._normed(stream.add_(layer.down(x)), layer.output_norm)
         return self._head(x if reads_first else layout.mean(x))
+
+    def _normed(self, stream: Tensor, norm: Function) -> tuple[Tensor, Tensor]:
+        """What the next step reads, and the stream that it adds to."""
+        x = norm(stream)
+        return x, stream if self._pre_norm else x

@@ -1,5 +1,6 @@
 """The packed float engine for CPUs, in fp32 or bf16."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -20,6 +21,8 @@ TOLERANCES = {torch.float32: 0.001, torch.bfloat16: 0.05, torch.float16: 0.02}
 # oneDNN compiles and keeps a kernel for each number of rows, and for a few rows picks ones that
 # add in another order. Whole blocks of rows bound that memory and keep a ticket's sums the same.
 _ROW_BLOCK = 16
+_QUERY_BLOCK = 64  # queries of a local layer that attend in one call
+_MOST_PLAIN_KEYS = 512  # plain products hold a score for every pair of tokens
 _FUSED: dict[Activation, tuple[str, str]] = {
     "none": ("none", ""),
     "relu": ("relu", ""),
@@ -87,13 +90,13 @@ class RunsLayout:
         self.token_ids, self.positions = torch.from_numpy(token_ids), torch.from_numpy(positions)
         self._first_rows = torch.from_numpy(np.resize(starts, _whole_blocks(len(batch))))
 
-    def attend(self, qkv: Tensor, *, first_only: bool) -> Tensor:
+    def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
         rows = len(self._first_rows) if first_only else len(qkv)
         context = qkv.new_empty(rows, *qkv.shape[2:])
         done = 0
         for run in self._split(qkv):
             q, k, v = run.permute(2, 0, 3, 1, 4)  # each [tickets, heads, length, head size]
-            result = _attention(q[:, :, :1] if first_only else q, k, v).transpose(1, 2)
+            result = _within(reach, q[:, :, :1] if first_only else q, k, v).transpose(1, 2)
             count = result.shape[0] * result.shape[1]
             context[done : done + count].view(result.shape).copy_(result)
             done += count
@@ -114,9 +117,33 @@ class RunsLayout:
             start += length * tickets
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _within(reach: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attention to the keys within reach. Each block of queries reads only those near it."""
+    queries, keys = q.shape[2], k.shape[2]
+    if reach is None or keys <= reach + 1:
+        return _attention(q, k, v)
+    blocks = []
+    for first in range(0, queries, _QUERY_BLOCK):
+        last = min(first + _QUERY_BLOCK, queries)
+        start, end, origin = max(first - reach, 0), min(last + reach, keys), first - reach
+        mask = _band(reach, q.dtype)[: last - first, start - origin : end - origin]
+        blocks.append(_attention(q[:, :, first:last], k[:, :, start:end], v[:, :, start:end], mask))
+    return torch.cat(blocks, dim=2)
+
+
+@functools.cache
+def _band(reach: int, dtype: torch.dtype) -> Tensor:
+    """To add to a block's scores, for keys that begin `reach` places before its first query."""
+    far = torch.full((_QUERY_BLOCK, _QUERY_BLOCK + 2 * reach), -torch.inf, dtype=dtype)
+    return far.tril(-1) + far.triu(2 * reach + 1)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     if q.dtype == torch.float32:
-        return functional.scaled_dot_product_attention(q, k, v)
+        return functional.scaled_dot_product_attention(q, k, v, mask)
+    if mask is not None or k.shape[2] > _MOST_PLAIN_KEYS:
+        each = zip(q[:, None], k[:, None], v[:, None], strict=True)
+        return torch.cat([functional.scaled_dot_product_attention(*x, mask) for x in each])
     # In bf16 plain products beat the fused kernel. They go a ticket at a time, because torch
     # picks the kernel, and so the rounding, by the size of the whole product.
     scaled = q * q.shape[-1] ** -0.5

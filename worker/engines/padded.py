@@ -1,7 +1,7 @@
 """Any sequence classifier, through transformers. In fp32 this is the reference engine."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +12,23 @@ from worker.engines.bulk import sorted_batches
 from worker.engines.hardware import use_torch_threads
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, Logits
+from worker.models.checkpoint import Checkpoint
 from worker.models.model import Model
 from worker.models.tokens import TokenBatch
+from worker.models.weights import Head
+
+
+class Source(NamedTuple):
+    """What this engine reads of a model."""
+
+    checkpoint: Checkpoint
+    head: Head
 
 
 class PaddedEngine:
     def __init__(
         self,
-        model: Model,
+        model: Model | Source,
         device: torch.device,
         dtype: torch.dtype,
         threads: int,

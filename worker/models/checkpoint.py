@@ -57,15 +57,14 @@ class Checkpoint:
 
     def head(self) -> Head:
         try:
-            return families.read_head(self._packed_family(), self.tensors)
+            return families.read_head(self._packed_family(), self.config, self.tensors)
         except KeyError as missing:
             raise self._incomplete(str(missing)) from None
 
     def with_delta(self, delta: Delta) -> "Checkpoint":
         if not delta:
             return self
-        stored_as = {families.plain_name(n, self._packed_family()): n for n in self.tensors}
-        merged = dict(self.tensors)
+        merged, stored_as = self.named_as_loaded()
         for module, (up, down) in delta.items():
             name = stored_as.get(f"{module}.weight")
             if name is None or merged[name].shape != (up.shape[0], down.shape[-1]):
@@ -74,17 +73,30 @@ class Checkpoint:
             merged[name] = (merged[name].double() + up.double() @ down.double()).float()
         return replace(self, tensors=merged)
 
+    def named_as_loaded(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """A copy of the table of tensors, and each one's key by its name in transformers' model."""
+        if family := self.family:
+            return dict(self.tensors), {families.plain_name(n, family): n for n in self.tensors}
+        # Only transformers knows what it renames or splits. A pooler may be made up, and is unread.
+        loaded = self.transformers_model(with_head=False).state_dict()
+        tensors = {name: tensor for name, tensor in loaded.items() if "pooler" not in name}
+        return tensors, {name: name for name in tensors}
+
     def transformers_model(self, *, with_head: bool) -> torch.nn.Module:
         """transformers' own fp32 model, in eval mode. It may share memory with `tensors`."""
         library = quiet_transformers()
         try:
             config = library.CONFIG_MAPPING[self.config["model_type"]].from_dict(dict(self.config))
-            kinds = library.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-            kind = (kinds if with_head else library.MODEL_MAPPING)[type(config)]
+            if with_head:
+                kind = library.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+            else:  # of a model with a decoder too, such as T5, the first has the encoder alone
+                kinds = library.MODEL_FOR_TEXT_ENCODING_MAPPING
+                kind = (kinds if type(config) in kinds else library.MODEL_MAPPING)[type(config)]
         except KeyError:
             raise StopError(
-                f"transformers has no classifier of type {self.config.get('model_type')} for "
-                f"{self.location.name}, and this worker never runs a model's own code."
+                f"transformers has no {'classifier' if with_head else 'encoder'} of type "
+                f"{self.config.get('model_type')} for {self.location.name}, and this worker never "
+                "runs a model's own code."
             ) from None
         model, report = kind.from_pretrained(
             None,

@@ -1,20 +1,21 @@
-"""The checkpoints that the packed engines run. A family is a table of weight names."""
+"""The checkpoints that the packed engines run. A family describes a block and names its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from worker.models.weights import Activation, Encoder, Head, HeadLayer, Layer, Linear, Norm
+from worker.models import rotary
+from worker.models.weights import Activation, Encoder, Head, HeadLayer, Layer, Linear, Norm, Pooling
 
 
 @dataclass(frozen=True)
 class Family:
     prefix: str  # of the encoder's weights in a checkpoint with a head
     layer: str
-    qkv: tuple[str, str, str]
+    qkv: tuple[str, ...]  # three matrices, or one that holds them all
     attention_out: str
     attention_norm: str
     up: str
@@ -24,7 +25,17 @@ class Family:
     layers_key: str = "num_hidden_layers"  # this and the next two are keys of config.json
     heads_key: str = "num_attention_heads"
     activation_key: str = "hidden_act"
-    positions_follow_padding: bool = False  # the first position is the padding ID plus one
+    epsilon: tuple[str, float] = ("layer_norm_eps", 1e-12)  # the norms' key, and its default
+    words: str = "embeddings.word_embeddings"
+    embedding_norm: str = "embeddings.LayerNorm"
+    # Given for a pre-norm block, whose `output_norm` is stored in the next layer.
+    final_norm: str | None = None
+    gated: bool = False  # the second half of `up` is the gate
+    rotary: bool = False  # with local attention in some layers, and no table of positions
+    head_norm: str | None = None  # after the head's first layer
+    head_keys: tuple[str, str] | None = None  # that choose its pooling and its first activation
+    # A module whose name holds one of these has a bias only if config.json turns that key on.
+    bias_keys: Mapping[str, str] = field(default_factory=dict)
 
 
 _BERT = Family(
@@ -42,7 +53,6 @@ _ROBERTA = replace(
     _BERT,
     prefix="roberta.",
     head=(("classifier.dense", "tanh"), ("classifier.out_proj", "none")),
-    positions_follow_padding=True,
 )
 _DISTILBERT = Family(
     prefix="distilbert.",
@@ -58,13 +68,51 @@ _DISTILBERT = Family(
     heads_key="n_heads",
     activation_key="activation",
 )
-FAMILIES = {"bert": _BERT, "distilbert": _DISTILBERT, "roberta": _ROBERTA, "xlm-roberta": _ROBERTA}
+_MODERNBERT = Family(
+    prefix="model.",
+    layer="layers",
+    qkv=("attn.Wqkv",),
+    attention_out="attn.Wo",
+    attention_norm="mlp_norm",
+    up="mlp.Wi",
+    down="mlp.Wo",
+    output_norm="attn_norm",
+    head=(("head.dense", "gelu"), ("classifier", "none")),
+    activation_key="hidden_activation",
+    epsilon=("norm_eps", 1e-5),
+    words="embeddings.tok_embeddings",
+    embedding_norm="embeddings.norm",
+    final_norm="final_norm",
+    gated=True,
+    rotary=True,
+    head_norm="head.norm",
+    head_keys=("classifier_pooling", "classifier_activation"),
+    bias_keys={
+        "norm": "norm_bias",
+        "attn.W": "attention_bias",
+        "mlp.W": "mlp_bias",
+        "head.dense": "classifier_bias",
+    },
+)
+FAMILIES = {
+    "bert": _BERT,
+    "distilbert": _DISTILBERT,
+    "modernbert": _MODERNBERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+# Packed or not, these number their positions from the padding ID plus one.
+_POSITIONS_FOLLOW_PADDING = (
+    *("camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet"),
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+_POOLINGS: dict[str, Pooling] = {"cls": "first", "mean": "mean"}
 
 
 def family_of(config: Mapping[str, Any]) -> Family | None:
@@ -73,7 +121,12 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
     usable = (
         family is not None
         and config.get(family.activation_key, "gelu") in _ACTIVATIONS
-        and config.get("position_embedding_type", "absolute") == "absolute"
+        and _own_head(family, config) is not None
+        and (
+            rotary.attention_by_layer(config) is not None
+            if family.rotary
+            else config.get("position_embedding_type", "absolute") == "absolute"
+        )
         and not config.get("is_decoder")
         and not config.get("quantization_config")
     )
@@ -81,8 +134,8 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
 
 
 def first_position(config: Mapping[str, Any]) -> int:
-    family = FAMILIES.get(config.get("model_type", ""))
-    return config.get("pad_token_id", 1) + 1 if family and family.positions_follow_padding else 0
+    follows_padding = config.get("model_type") in _POSITIONS_FOLLOW_PADDING
+    return config.get("pad_token_id", 1) + 1 if follows_padding else 0
 
 
 def plain_name(name: str, family: Family) -> str:
@@ -94,45 +147,97 @@ def plain_name(name: str, family: Family) -> str:
 def read_encoder(
     family: Family, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> Encoder:
-    plain = {plain_name(name, family): tensor for name, tensor in tensors.items()}
+    stored = _Modules(family, config, tensors)
+    stems = [f"{family.layer}.{index}." for index in range(config[family.layers_key])]
+    output_norms = [stem + family.output_norm for stem in stems]
+    if family.final_norm:
+        output_norms = [*output_norms[1:], family.final_norm]
 
-    def linear(*names: str) -> Linear:
-        weights = [plain[f"{name}.weight"] for name in names]
-        biases = [plain[f"{name}.bias"] for name in names]
-        weight = torch.cat(weights) if len(names) > 1 else weights[0]
-        return Linear(weight.float(), torch.cat(biases).float())
-
-    def norm(name: str) -> Norm:
-        epsilon = config.get("layer_norm_eps", 1e-12)
-        return Norm(plain[f"{name}.weight"].float(), plain[f"{name}.bias"].float(), epsilon)
-
-    def layer(stem: str) -> Layer:
+    def layer(stem: str, output_norm: str) -> Layer:
+        up, gate = stored.linear(stem + family.up), None
+        if family.gated:
+            up, gate = map(Linear, up.weight.chunk(2), up.bias.chunk(2))
         return Layer(
-            qkv=linear(*(stem + name for name in family.qkv)),
-            attention_out=linear(stem + family.attention_out),
-            attention_norm=norm(stem + family.attention_norm),
-            up=linear(stem + family.up),
-            down=linear(stem + family.down),
-            output_norm=norm(stem + family.output_norm),
+            qkv=stored.linear(*(stem + name for name in family.qkv)),
+            attention_out=stored.linear(stem + family.attention_out),
+            attention_norm=stored.norm(stem + family.attention_norm),
+            up=up,
+            down=stored.linear(stem + family.down),
+            output_norm=stored.norm(output_norm),
+            gate=gate,
         )
 
-    positions = plain["embeddings.position_embeddings.weight"][first_position(config) :].float()
-    if (token_types := plain.get("embeddings.token_type_embeddings.weight")) is not None:
-        positions = positions + token_types[0].float()
+    words, heads = stored.weight(family.words), config[family.heads_key]
+    layers = tuple(map(layer, stems, output_norms))
     return Encoder(
-        word_embeddings=plain["embeddings.word_embeddings.weight"].float(),
-        position_embeddings=positions,
-        embedding_norm=norm("embeddings.LayerNorm"),
-        layers=tuple(layer(f"{family.layer}.{i}.") for i in range(config[family.layers_key])),
-        attention_heads=config[family.heads_key],
+        word_embeddings=words,
+        position_embeddings=None if family.rotary else stored.positions(),
+        embedding_norm=stored.norm(family.embedding_norm),
+        layers=_rotating(layers, config, words.shape[1] // heads) if family.rotary else layers,
+        attention_heads=heads,
         activation=_ACTIVATIONS[config.get(family.activation_key, "gelu")],
+        pre_norm=family.final_norm is not None,
     )
 
 
-def read_head(family: Family, tensors: Mapping[str, Tensor]) -> Head:
-    plain = {plain_name(name, family): tensor for name, tensor in tensors.items()}
-    layers = (
-        HeadLayer(plain[f"{name}.weight"].float(), plain[f"{name}.bias"].float(), activation)
-        for name, activation in family.head
+def read_head(family: Family, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Head:
+    stored, own = _Modules(family, config, tensors), _own_head(family, config)
+    assert own is not None
+    pooling, activation = own
+    first, *rest = (HeadLayer(stored.weight(n), stored.bias(n), after) for n, after in family.head)
+    norm = stored.norm(family.head_norm) if family.head_norm else None
+    return Head(pooling, layers=(replace(first, activation=activation, norm=norm), *rest))
+
+
+def _own_head(family: Family, config: Mapping[str, Any]) -> tuple[Pooling, Activation] | None:
+    """Its pooling and its first activation, unless the packed engines lack one of them."""
+    if family.head_keys is None:
+        return "first", family.head[0][1]
+    pooling_key, activation_key = family.head_keys
+    pooling = _POOLINGS.get(config.get(pooling_key, "cls"))
+    activation = _ACTIVATIONS.get(config.get(activation_key, family.head[0][1]))
+    return (pooling, activation) if pooling and activation else None
+
+
+def _rotating(
+    layers: tuple[Layer, ...], config: Mapping[str, Any], head_size: int
+) -> tuple[Layer, ...]:
+    kinds, positions = rotary.attention_by_layer(config), config["max_position_embeddings"]
+    assert kinds is not None
+    tables = {base: rotary.rotation_table(base, positions, head_size) for base, _ in set(kinds)}
+    return tuple(
+        replace(layer, rotation=tables[kind.base], reach=kind.reach)
+        for layer, kind in zip(layers, kinds, strict=True)
     )
-    return Head("first", layers=tuple(layers))
+
+
+class _Modules:
+    """A checkpoint's modules by their plain names, in fp32. One that it lacks is a KeyError."""
+
+    def __init__(
+        self, family: Family, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> None:
+        self._family, self._config = family, config
+        self._tensors = {plain_name(name, family): tensor for name, tensor in tensors.items()}
+
+    def weight(self, name: str) -> Tensor:
+        return self._tensors[f"{name}.weight"].float()
+
+    def bias(self, name: str) -> Tensor:
+        keys = [key for part, key in self._family.bias_keys.items() if part in name]
+        if all(map(self._config.get, keys)):
+            return self._tensors[f"{name}.bias"].float()
+        return torch.zeros(len(self._tensors[f"{name}.weight"]))
+
+    def linear(self, *names: str) -> Linear:
+        weights = list(map(self.weight, names))
+        weight = torch.cat(weights) if len(names) > 1 else weights[0]
+        return Linear(weight, torch.cat(list(map(self.bias, names))))
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.weight(name), self.bias(name), self._config.get(*self._family.epsilon))
+
+    def positions(self) -> Tensor:
+        table = self.weight("embeddings.position_embeddings")[first_position(self._config) :]
+        token_types = self._tensors.get("embeddings.token_type_embeddings.weight")
+        return table if token_types is None else table + token_types[0].float()

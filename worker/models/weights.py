@@ -1,10 +1,17 @@
 """A BERT-like classifier as plain fp32 tensors on the CPU, whatever family it came from.
 
-    x = embedding_norm(word_embeddings[ids] + position_embeddings[:len(ids)])
+    x = stream = embedding_norm(word_embeddings[ids] + position_embeddings[:len(ids)])
     for layer in layers:
-        x = layer.attention_norm(x + layer.attention_out(attention(layer.qkv(x))))
-        x = layer.output_norm(x + layer.down(activation(layer.up(x))))
+        stream += layer.attention_out(attention(layer.qkv(x), layer.rotation, layer.reach))
+        x = layer.attention_norm(stream)
+        stream = stream if pre_norm else x
+        stream += layer.down(activation(layer.up(x)) * layer.gate(x))
+        x = layer.output_norm(stream)
+        stream = stream if pre_norm else x
     logits = head(pool(x))
+
+A norm is named after the step that it follows. So in a pre-norm model a layer's `output_norm` is
+the one that its checkpoint keeps in the next layer, or at the end.
 
 The tensors may be mapped from a checkpoint's file, so an engine must not write to them.
 """
@@ -47,6 +54,12 @@ class Norm:
     bias: Tensor  # [hidden]
     epsilon: float
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Norm":
+        return Norm(convert(self.weight), convert(self.bias), self.epsilon)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -56,16 +69,23 @@ class Layer:
     up: Linear
     down: Linear
     output_norm: Norm
+    gate: Linear | None = None
+    # [positions, 2, head size / 2]: the cosines and sines that turn values i and i + head size / 2
+    # of each query and key. Layers with the same angles share one tensor.
+    rotation: Tensor | None = None
+    reach: int | None = None  # a token attends to those up to this many places away; None: to all
 
 
 @dataclass(frozen=True)
 class Encoder:
     word_embeddings: Tensor  # [vocabulary, hidden]
-    position_embeddings: Tensor  # [positions, hidden], from position 0, with token type 0 added
+    # [positions, hidden], from position 0, with token type 0 added. None if the layers rotate.
+    position_embeddings: Tensor | None
     embedding_norm: Norm
     layers: tuple[Layer, ...]
     attention_heads: int
     activation: Activation
+    pre_norm: bool = False  # the residual stream goes round the layers' norms
 
     @property
     def hidden_size(self) -> int:
@@ -73,7 +93,8 @@ class Encoder:
 
     @property
     def max_tokens(self) -> int:
-        return self.position_embeddings.shape[0]
+        tables = self.position_embeddings, self.layers[0].rotation
+        return min(len(table) for table in tables if table is not None)
 
 
 @dataclass(frozen=True)
@@ -81,6 +102,7 @@ class HeadLayer:
     weight: Tensor  # [out, in]
     bias: Tensor  # [out]
     activation: Activation = "none"  # applied to this layer's output
+    norm: Norm | None = None  # applied after that
 
 
 @dataclass(frozen=True)
@@ -111,11 +133,20 @@ class Head:
         x = functional.normalize(pooled, dim=-1) if self.normalize else pooled
         for layer in self.layers:
             x = activate(functional.linear(x, layer.weight, layer.bias), layer.activation)
+            x = layer.norm(x) if layer.norm else x
         return torch.cat([x, self.familiarity(pooled)[:, None]], dim=1) if self.familiarity else x
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Head":
         """With each tensor on another device, or of another type."""
-        layers = (replace(x, weight=convert(x.weight), bias=convert(x.bias)) for x in self.layers)
+        layers = (
+            HeadLayer(
+                convert(x.weight),
+                convert(x.bias),
+                x.activation,
+                x.norm and x.norm.converted(convert),
+            )
+            for x in self.layers
+        )
         if known := self.familiarity:
             known = replace(known, origin=convert(known.origin), centres=convert(known.centres))
         return replace(self, layers=tuple(layers), familiarity=known)

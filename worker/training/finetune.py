@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from worker.engines.protocol import Batch
 from worker.errors import StopError
-from worker.models import families
 from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
 from worker.models.weights import HeadLayer, Pooling
@@ -86,12 +85,10 @@ def fine_tune(
 
 
 def with_changes(checkpoint: Checkpoint, changes: dict[str, Tensor]) -> Checkpoint:
-    assert checkpoint.family is not None
-    tensors = dict(checkpoint.tensors)
-    for stored, tensor in checkpoint.tensors.items():
-        module, _, part = families.plain_name(stored, checkpoint.family).rpartition(".")
-        if part == "weight" and module in changes:
-            tensors[stored] = tensor.float() + changes[module]
+    tensors, stored_as = checkpoint.named_as_loaded()
+    for module, change in changes.items():
+        name = stored_as[f"{module}.weight"]
+        tensors[name] = tensors[name].float() + change
     return dataclasses.replace(checkpoint, tensors=tensors)
 
 

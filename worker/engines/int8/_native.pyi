@@ -9,8 +9,8 @@ _Floats: TypeAlias = NDArray[np.float32]
 _Norm: TypeAlias = tuple[_Floats, _Floats, float]  # weight, bias, epsilon
 # Weight and bias make a 16-bit layer. With its inputs' gains and means too, it is an 8-bit one.
 _Linear: TypeAlias = tuple[_Floats, ...]
-# qkv, attention out, up, down, attention norm, output norm
-_Layer: TypeAlias = tuple[_Linear | _Norm, ...]
+# qkv, attention out, up, down, attention norm, output norm, which rotation (or -1), reach
+_Layer: TypeAlias = tuple[_Linear | _Norm | int, ...]
 
 @final
 class _Encoder: ...
@@ -20,14 +20,15 @@ def kernels() -> tuple[str, ...]:
 
 def build(
     shape: tuple[int, int, int, int, int],  # hidden, inner, heads, vocabulary, window
-    pools_first: bool,
+    block: tuple[bool, bool, bool],  # pools first, pre-norm, gated (`up` ends with the gate)
     words: _Floats,
-    positions: _Floats,
+    positions: _Floats | None,
+    rotations: _Floats,  # [tables, window, 2, head size / 2], perhaps of no tables
     embedding_norm: _Norm,
     layers: tuple[_Layer, ...],
     /,
 ) -> _Encoder:
-    """Quantise and pack the layers. Only the two tables are kept by reference."""
+    """Quantise and pack the layers. Only the tables are kept by reference."""
 
 def scratch_bytes(encoder: _Encoder, /) -> int: ...
 def encode(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,6 +16,10 @@ from worker.models.weights import Layer, Linear, Norm, Weights
 Floats: TypeAlias = NDArray[np.float32]
 _Parts: TypeAlias = tuple[Floats, ...] | tuple[Floats, Floats, float]
 
+# Scratch takes memory only where it is written. What a very long ticket wrote is given back.
+_LONGEST_IN_KEPT_SCRATCH = 1024
+_MAX_WINDOW = 16_384
+
 
 class Smoothing(NamedTuple):
     """A linear layer's input is rounded to 8 bits as `(x - means) * gains`."""
@@ -24,8 +29,11 @@ class Smoothing(NamedTuple):
 
 
 def linears_of(layer: Layer) -> tuple[Linear, ...]:
-    """In the order that the kernels number them."""
-    return layer.qkv, layer.attention_out, layer.up, layer.down
+    """In the order that the kernels number them. To them a gate is more rows of `up`."""
+    up, gate = layer.up, layer.gate
+    if gate:
+        up = Linear(torch.cat([up.weight, gate.weight]), torch.cat([up.bias, gate.bias]))
+    return layer.qkv, layer.attention_out, up, layer.down
 
 
 def floats(tensor: Tensor) -> Floats:
@@ -42,6 +50,8 @@ def require_supported(weights: Weights) -> None:
             f"it needs widths in multiples of 128 and heads in multiples of 32, and this model "
             f"has widths of {hidden} and {inner} with {encoder.attention_heads} heads"
         )
+    if encoder.max_tokens > _MAX_WINDOW:
+        raise EngineUnavailableError(f"it needs a window of {_MAX_WINDOW} tokens at most")
 
 
 class NativeEncoder:
@@ -56,15 +66,23 @@ class NativeEncoder:
         encoder = weights.encoder
         hidden, inner = encoder.hidden_size, len(encoder.layers[0].up.bias)
         words = floats(encoder.word_embeddings)
+        tables = {
+            id(x.rotation): floats(x.rotation) for x in encoder.layers if x.rotation is not None
+        }
         layers = tuple(
-            _layer(layer, smoothing[index] if smoothing else [(), (), (), ()])
+            (
+                *_layer(layer, smoothing[index] if smoothing else [(), (), (), ()]),
+                -1 if layer.rotation is None else list(tables).index(id(layer.rotation)),
+                encoder.max_tokens if layer.reach is None else layer.reach,
+            )
             for index, layer in enumerate(encoder.layers)
         )
         self._packed = _native.build(
             (hidden, inner, encoder.attention_heads, len(words), encoder.max_tokens),
-            weights.head.pooling == "first",
+            (weights.head.pooling == "first", encoder.pre_norm, bool(encoder.layers[0].gate)),
             words,
-            floats(encoder.position_embeddings),
+            None if encoder.position_embeddings is None else floats(encoder.position_embeddings),
+            np.array(list(tables.values()), np.float32),
             _norm(encoder.embedding_norm),
             layers,
         )
@@ -84,7 +102,8 @@ class NativeEncoder:
         except IndexError:
             scratch = np.zeros(self._scratch_bytes, np.uint8)
         self._encode(self._packed, kernel, batch.ids, batch.lengths, pooled, scratch, moments)
-        self._idle_scratch.append(scratch)
+        if batch.lengths.max(initial=0) <= _LONGEST_IN_KEPT_SCRATCH:
+            self._idle_scratch.append(scratch)
         return pooled
 
     def new_moments(self) -> Floats:

@@ -85,8 +85,17 @@ INLINE float share_out(const int32_t *scores, int tokens, float to_exponent, flo
     return 1 / (gain * sum);
 }
 
-/* As many rows of `out` as there are queries. */
-static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows out,
+typedef struct {
+    int first, end;
+} Span;
+
+/* The keys that `count` queries attend to between them. */
+INLINE Span keys_within(int reach, int query, int count, int tokens) {
+    return (Span){larger(query - reach, 0), smaller(query + count + reach, tokens)};
+}
+
+/* As many rows of `out` as there are queries. A tile of them reads only the keys in its reach. */
+static void attend_head(Rows queries, Rows keys, Rows values, int width, int reach, Rows out,
                         const Scratch *scratch) {
     enum { COLUMNS = TILE_PANELS * LANES };
     _Alignas(LINE_BYTES) int32_t sums[TILE_ROWS * COLUMNS];
@@ -101,13 +110,11 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
                     .panel_stride = 2 * width * LANES,
                     .sum_stride = padded,
                     .steps = width / 2};
-    Tile blending = {.inputs = (uint8_t *)scratch->shares,
-                     .ahead = (uint8_t *)sums,
+    Tile blending = {.ahead = (uint8_t *)sums,
                      .sums = sums,
                      .input_stride = 2 * padded,
                      .panel_stride = 2 * round_up(tokens, 2) * LANES,
-                     .sum_stride = COLUMNS,
-                     .steps = round_up(tokens, 2) / 2};
+                     .sum_stride = COLUMNS};
     for (int first = 0; first < queries.count; first += TILE_ROWS) {
         int height = smaller(TILE_ROWS, queries.count - first);
         prefetch_outputs(rows_from(out, first, height), 0, width);
@@ -119,20 +126,29 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
                 prefetch_to_l2(row_of(values, row) + width + i);
             }
         }
+        Span near = keys_within(reach, first, height, tokens);
+        near = (Span){near.first / HEAD_STEP * HEAD_STEP, round_up(near.end, 2)};
         scoring.inputs = (uint8_t *)(scratch->queries + first * width);
-        for (int token = 0; token < tokens; token += COLUMNS) {
+        for (int token = near.first; token < near.end; token += COLUMNS) {
             scoring.panels = (uint8_t *)(scratch->keys + token * width);
             scoring.sums = scratch->scores + token;
             wide_tile(&scoring);
         }
         float worths[TILE_ROWS];
         for (int row = 0; row < height; row++) {
-            worths[row] =
-                value_scale * share_out(scratch->scores + row * padded, tokens, to_exponent,
-                                        scratch->exponentials, scratch->shares + row * padded);
+            Span own = keys_within(reach, first + row, 1, tokens);
+            int16_t *shares = scratch->shares + row * padded;
+            if (own.end - own.first < tokens)
+                __builtin_memset(shares + near.first, 0, (near.end - near.first) * sizeof *shares);
+            worths[row] = value_scale * share_out(scratch->scores + row * padded + own.first,
+                                                  own.end - own.first, to_exponent,
+                                                  scratch->exponentials, shares + own.first);
         }
+        blending.inputs = (uint8_t *)(scratch->shares + near.first);
+        blending.steps = (near.end - near.first) / 2;
         for (int column = 0; column < width; column += COLUMNS) {
-            blending.panels = (uint8_t *)scratch->values + column / LANES * blending.panel_stride;
+            blending.panels = (uint8_t *)(scratch->values + near.first * LANES) +
+                              column / LANES * blending.panel_stride;
             wide_tile(&blending);
             for (int row = 0; row < height; row++) {
                 UNROLL for (int i = 0; i < COLUMNS; i += LANES) {
@@ -144,14 +160,34 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, Rows ou
     }
 }
 
+/* Turns values i and i + head / 2 of each head by the angles of its token's position. */
+static void rotate(Rows rows, int hidden, int head, const float *rotation) {
+    for (int row = 0, half = head / 2; row < rows.count; row++, rotation += head) {
+        for (int i = 0; i < half; i += LANES) {
+            Lanes cosines = load(rotation + i), sines = load(rotation + half + i);
+            for (int at = i; at < hidden; at += head) {
+                float *x = row_of(rows, row) + at;
+                Lanes a = load(x), b = load(x + half);
+                store(x, multiply_subtract(b, sines, multiply(a, cosines)));
+                store(x + half, multiply_add(a, sines, multiply(b, cosines)));
+            }
+        }
+    }
+}
+
 /* `qkv` is a ticket's rows, of which only the first `out.count` queries are read. */
-static void attend(const Encoder *encoder, Rows qkv, Rows out, const Scratch *scratch) {
+static void attend(const Encoder *encoder, const Layer *layer, Rows qkv, Rows out,
+                   const Scratch *scratch) {
     int hidden = encoder->hidden, width = hidden / encoder->heads;
+    if (layer->rotation) {
+        rotate(rows_from(qkv, 0, out.count), hidden, width, layer->rotation);
+        rotate((Rows){qkv.values + hidden, qkv.stride, qkv.count}, hidden, width, layer->rotation);
+    }
     for (int i = 0; i < hidden; i += width) {
         Rows queries = {qkv.values + i, qkv.stride, out.count};
         Rows keys = {qkv.values + hidden + i, qkv.stride, qkv.count};
         Rows values = {qkv.values + 2 * hidden + i, qkv.stride, qkv.count};
-        attend_head(queries, keys, values, width, (Rows){out.values + i, out.stride, out.count},
-                    scratch);
+        attend_head(queries, keys, values, width, layer->reach,
+                    (Rows){out.values + i, out.stride, out.count}, scratch);
     }
 }

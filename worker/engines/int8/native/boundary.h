@@ -12,7 +12,7 @@
 
 typedef struct {
     Encoder encoder;
-    Py_buffer words, positions; /* borrowed for as long as the encoder lives */
+    Py_buffer words, positions, rotations; /* borrowed for as long as the encoder lives */
 } Packed;
 
 /* Sets a ValueError, and returns false. */

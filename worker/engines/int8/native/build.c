@@ -62,15 +62,26 @@ static bool read_linear(PyObject *parts, Encoder *encoder, int inputs, int outpu
     return ok;
 }
 
+static bool set_attention(const Encoder *encoder, int rotation, int reach, Layer *layer) {
+    ptrdiff_t table = (ptrdiff_t)encoder->window * (encoder->hidden / encoder->heads);
+    if (rotation < -1 || rotation >= encoder->rotation_count) {
+        return refuse("a layer's rotation", "is not among the tables");
+    }
+    layer->rotation = rotation < 0 ? NULL : encoder->rotations + rotation * table;
+    layer->reach = smaller(reach, encoder->window);
+    return reach >= 0 || refuse("a layer's reach", "is negative");
+}
+
 static bool read_layer(PyObject *parts, Encoder *encoder, Layer *layer) {
-    int hidden = encoder->hidden, inner = encoder->inner;
+    int hidden = encoder->hidden, inner = encoder->inner, rotation, reach;
     PyObject *qkv, *out, *up, *down, *attention_norm, *output_norm;
     return is_tuple(parts, "a layer") &&
-           PyArg_ParseTuple(parts, "OOOOOO", &qkv, &out, &up, &down, &attention_norm,
-                            &output_norm) &&
+           PyArg_ParseTuple(parts, "OOOOOOii", &qkv, &out, &up, &down, &attention_norm,
+                            &output_norm, &rotation, &reach) &&
+           set_attention(encoder, rotation, reach, layer) &&
            read_linear(qkv, encoder, hidden, 3 * hidden, &layer->linears[QKV]) &&
            read_linear(out, encoder, hidden, hidden, &layer->linears[ATTENTION_OUT]) &&
-           read_linear(up, encoder, hidden, inner, &layer->linears[UP]) &&
+           read_linear(up, encoder, hidden, up_outputs(encoder), &layer->linears[UP]) &&
            read_linear(down, encoder, inner, hidden, &layer->linears[DOWN]) &&
            read_norm(attention_norm, hidden, &layer->attention_norm) &&
            read_norm(output_norm, hidden, &layer->output_norm);
@@ -109,6 +120,7 @@ static void free_packed(Packed *packed) {
     free_layers(&packed->encoder);
     PyBuffer_Release(&packed->words);
     PyBuffer_Release(&packed->positions);
+    PyBuffer_Release(&packed->rotations);
     free(packed);
 }
 
@@ -116,26 +128,37 @@ static void free_capsule(PyObject *capsule) {
     free_packed(PyCapsule_GetPointer(capsule, CAPSULE_NAME));
 }
 
-static bool read_encoder(PyObject *arguments, Packed *packed) {
+static bool borrow_tables(PyObject *words, PyObject *positions, PyObject *rotations,
+                          Packed *packed) {
     Encoder *encoder = &packed->encoder;
-    PyObject *words, *positions, *norm, *layers;
-    int pools_first;
-    if (!PyArg_ParseTuple(arguments, "(iiiii)pOOOO!", &encoder->hidden, &encoder->inner,
-                          &encoder->heads, &encoder->vocabulary, &encoder->window, &pools_first,
-                          &words, &positions, &norm, &PyTuple_Type, &layers)) {
-        return false;
-    }
-    Py_ssize_t hidden = encoder->hidden;
-    bool ok =
-        check_shape(encoder) &&
-        borrow(words, "the word table", "f", encoder->vocabulary * hidden, 0, &packed->words) &&
-        borrow(positions, "the position table", "f", encoder->window * hidden, 0,
-               &packed->positions) &&
-        read_norm(norm, encoder->hidden, &encoder->embedding_norm) && read_layers(layers, encoder);
-    encoder->pools_first = pools_first;
+    Py_ssize_t hidden = encoder->hidden, places = encoder->window * hidden;
+    bool ok = borrow(words, "the word table", "f", encoder->vocabulary * hidden, 0, &packed->words) &&
+              (positions == Py_None ||
+               borrow(positions, "the position table", "f", places, 0, &packed->positions)) &&
+              borrow(rotations, "the rotations", "f", ANY_COUNT, 0, &packed->rotations);
     encoder->words = packed->words.buf;
     encoder->positions = packed->positions.buf;
+    encoder->rotations = packed->rotations.buf;
+    encoder->rotation_count = packed->rotations.len / sizeof(float) / (places / encoder->heads);
     return ok;
+}
+
+static bool read_encoder(PyObject *arguments, Packed *packed) {
+    Encoder *encoder = &packed->encoder;
+    PyObject *words, *positions, *rotations, *norm, *layers;
+    int pools_first, pre_norm, gated;
+    if (!PyArg_ParseTuple(arguments, "(iiiii)(ppp)OOOOO!", &encoder->hidden, &encoder->inner,
+                          &encoder->heads, &encoder->vocabulary, &encoder->window, &pools_first,
+                          &pre_norm, &gated, &words, &positions, &rotations, &norm, &PyTuple_Type,
+                          &layers)) {
+        return false;
+    }
+    encoder->pools_first = pools_first;
+    encoder->pre_norm = pre_norm;
+    encoder->gated = gated;
+    return check_shape(encoder) && borrow_tables(words, positions, rotations, packed) &&
+           read_norm(norm, encoder->hidden, &encoder->embedding_norm) &&
+           read_layers(layers, encoder);
 }
 
 PyObject *build_encoder(PyObject *arguments) {

@@ -14,6 +14,7 @@ typedef struct {
     const int32_t *lengths;
     int tickets;
     Rows x, qkv, context;
+    Rows normed; /* what the next product reads: `x`, or after a pre-norm `context` */
     float *moments;
 } Pass;
 
@@ -53,30 +54,45 @@ static void project_qkv(const Pass *pass, int first, int last, Rows in, Rows out
     }
 }
 
-static void normalize_rows(Rows rows, int width, const Norm *norm) {
-    for (int row = 0; row < rows.count; row++) normalize(row_of(rows, row), width, norm);
-}
-
-/* All that follows attention. */
-static void feed_forward(const Pass *pass) {
-    int hidden = pass->encoder->hidden, inner = pass->encoder->inner;
-    for (int row = 0, step = block_rows(pass->x.count); row < pass->x.count; row += step) {
-        int count = smaller(step, pass->x.count - row);
-        Rows x = rows_from(pass->x, row, count), context = rows_from(pass->context, row, count);
-        Rows activations = {pass->scratch->inner, inner + LANES, count};
-        project(pass, ATTENTION_OUT, 0, hidden, context, x, ADD_TO_OUTPUT);
-        normalize_rows(x, hidden, &pass->layer->attention_norm);
-        project(pass, UP, 0, inner, x, activations, WITH_GELU);
-        project(pass, DOWN, 0, hidden, activations, x, ADD_TO_OUTPUT);
-        normalize_rows(x, hidden, &pass->layer->output_norm);
+static void normalize_rows(Rows from, Rows to, int width, const Norm *norm) {
+    for (int row = 0; row < from.count; row++) {
+        if (to.values != from.values)
+            __builtin_memcpy(row_of(to, row), row_of(from, row), width * sizeof(float));
+        normalize(row_of(to, row), width, norm);
     }
 }
 
-static void run_layer(const Pass *pass) {
-    project_qkv(pass, 0, 3 * pass->encoder->hidden, pass->x, pass->qkv);
+/* The gate's columns follow the activations', and read the rows that were quantised for those. */
+static void multiply_by_gate(const Pass *pass, Rows activations) {
+    int inner = pass->encoder->inner;
+    activations.values -= inner;
+    multiply_rows(&pass->layer->linears[UP], inner, 2 * inner, activations, MULTIPLY_OUTPUT,
+                  pass->scratch);
+}
+
+/* All that follows attention. A block's context is read first, so a pre-norm may write there. */
+static void feed_forward(Pass *pass) {
+    int hidden = pass->encoder->hidden, inner = pass->encoder->inner;
+    pass->normed = rows_from(pass->encoder->pre_norm ? pass->context : pass->x, 0, pass->x.count);
+    for (int row = 0, step = block_rows(pass->x.count); row < pass->x.count; row += step) {
+        int count = smaller(step, pass->x.count - row);
+        Rows x = rows_from(pass->x, row, count), context = rows_from(pass->context, row, count);
+        Rows normed = rows_from(pass->normed, row, count);
+        Rows activations = {pass->scratch->inner, inner + LANES, count};
+        project(pass, ATTENTION_OUT, 0, hidden, context, x, ADD_TO_OUTPUT);
+        normalize_rows(x, normed, hidden, &pass->layer->attention_norm);
+        project(pass, UP, 0, inner, normed, activations, WITH_GELU);
+        if (pass->encoder->gated) multiply_by_gate(pass, activations);
+        project(pass, DOWN, 0, hidden, activations, x, ADD_TO_OUTPUT);
+        normalize_rows(x, normed, hidden, &pass->layer->output_norm);
+    }
+}
+
+static void run_layer(Pass *pass) {
+    project_qkv(pass, 0, 3 * pass->encoder->hidden, pass->normed, pass->qkv);
     for (int ticket = 0, row = 0; ticket < pass->tickets; row += pass->lengths[ticket++]) {
         int tokens = pass->lengths[ticket];
-        attend(pass->encoder, rows_from(pass->qkv, row, tokens),
+        attend(pass->encoder, pass->layer, rows_from(pass->qkv, row, tokens),
                rows_from(pass->context, row, tokens), pass->scratch);
     }
     feed_forward(pass);
@@ -87,33 +103,38 @@ static void run_layer(const Pass *pass) {
 static void run_layer_for_first_tokens(Pass *pass) {
     int hidden = pass->encoder->hidden;
     size_t bytes = hidden * sizeof(float);
-    project_qkv(pass, hidden, 3 * hidden, pass->x, pass->qkv);
+    project_qkv(pass, hidden, 3 * hidden, pass->normed, pass->qkv);
     for (int ticket = 0, row = 0; ticket < pass->tickets; row += pass->lengths[ticket++]) {
         __builtin_memmove(row_of(pass->x, ticket), row_of(pass->x, row), bytes);
+        if (pass->normed.values != pass->x.values)
+            __builtin_memmove(row_of(pass->normed, ticket), row_of(pass->normed, row), bytes);
     }
-    pass->x.count = pass->tickets;
-    project_qkv(pass, 0, hidden, pass->x, pass->context);
+    pass->x.count = pass->normed.count = pass->tickets;
+    /* A block is quantised before its outputs are written, so these two may be the same rows. */
+    project_qkv(pass, 0, hidden, pass->normed, pass->context);
     for (int ticket = 0, row = 0; ticket < pass->tickets; row += pass->lengths[ticket++]) {
         __builtin_memcpy(row_of(pass->qkv, row), row_of(pass->context, ticket), bytes);
-        attend(pass->encoder, rows_from(pass->qkv, row, pass->lengths[ticket]),
+        attend(pass->encoder, pass->layer, rows_from(pass->qkv, row, pass->lengths[ticket]),
                rows_from(pass->context, ticket, 1), pass->scratch);
     }
     feed_forward(pass);
 }
 
-static void embed(const Pass *pass, const int32_t *token_ids) {
+static void embed(Pass *pass, const int32_t *token_ids) {
     const Encoder *encoder = pass->encoder;
     ptrdiff_t hidden = encoder->hidden;
     for (int ticket = 0, row = 0; ticket < pass->tickets; ticket++) {
         for (int position = 0; position < pass->lengths[ticket]; position++, row++) {
             const float *word = encoder->words + token_ids[row] * hidden;
-            const float *place = encoder->positions + position * hidden;
             for (int i = 0; i < hidden; i += LANES) {
-                store(row_of(pass->x, row) + i, add(load(word + i), load(place + i)));
+                Lanes x = load(word + i);
+                if (encoder->positions) x = add(x, load(encoder->positions + position * hidden + i));
+                store(row_of(pass->x, row) + i, x);
             }
         }
     }
-    normalize_rows(pass->x, encoder->hidden, &encoder->embedding_norm);
+    pass->normed = pass->x;
+    normalize_rows(pass->x, pass->normed, encoder->hidden, &encoder->embedding_norm);
 }
 
 static void pool(const Pass *pass, float *pooled) {
@@ -123,7 +144,7 @@ static void pool(const Pass *pass, float *pooled) {
         for (int i = 0; i < hidden; i += LANES) {
             Lanes sum = splat(0);
             for (int row = 0; row < count; row++)
-                sum = add(sum, load(row_of(pass->x, first + row) + i));
+                sum = add(sum, load(row_of(pass->normed, first + row) + i));
             store(pooled + ticket * hidden + i, multiply(sum, splat(1.0f / count)));
         }
         first += count;
@@ -158,7 +179,7 @@ static void encode(const Encoder *encoder, const Job *job, const Scratch *scratc
     for (int left = job->tickets; left > 0; left -= chunk.tickets) {
         int tokens = 0;
         for (chunk.tickets = 0; chunk.tickets < left; chunk.tickets++) {
-            if (tokens + chunk.lengths[chunk.tickets] > chunk_tokens(encoder)) break;
+            if (tokens && tokens + chunk.lengths[chunk.tickets] > CHUNK_TOKENS) break;
             tokens += chunk.lengths[chunk.tickets];
         }
         encode_chunk(encoder, &chunk, tokens, scratch);

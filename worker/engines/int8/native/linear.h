@@ -1,7 +1,7 @@
 /* A linear layer on a block of rows: quantise, multiply, and finish each tile while it is hot. */
 #pragma once
 
-typedef enum { PLAIN, WITH_GELU, ADD_TO_OUTPUT } Finish;
+typedef enum { PLAIN, WITH_GELU, ADD_TO_OUTPUT, MULTIPLY_OUTPUT } Finish;
 
 typedef struct {
     float *values;
@@ -34,6 +34,7 @@ INLINE void finish_tile(const Tile *tile, const float *input_scales, const Linea
             Lanes y = multiply_add(sums, multiply(scales, splat(input_scales[row])), bias);
             if (finish == WITH_GELU) y = gelu(y);
             if (finish == ADD_TO_OUTPUT) y = add(y, load(to));
+            if (finish == MULTIPLY_OUTPUT) y = multiply(y, load(to));
             store(to, y);
         }
     }

@@ -18,7 +18,8 @@ static void *take(uintptr_t *next, size_t count, size_t item_bytes) {
 
 /* Returns the bytes that `memory` must hold, wherever it begins. It may be NULL, to ask that. */
 size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch) {
-    size_t chunk = chunk_tokens(encoder), hidden = encoder->hidden, inner = encoder->inner;
+    size_t chunk = larger(CHUNK_TOKENS, encoder->window);
+    size_t hidden = encoder->hidden, inner = encoder->inner;
     size_t window = round_up(encoder->window, HEAD_STEP) + SPARE_ROWS;
     size_t head = hidden / encoder->heads;
     uintptr_t next = (uintptr_t)memory;
@@ -42,7 +43,7 @@ size_t lay_out_scratch(const Encoder *encoder, void *memory, Scratch *scratch) {
  * Every batch reads all of it, so huge pages make it a few percent faster. */
 bool map_arena(Encoder *encoder) {
     size_t hidden = encoder->hidden, inner = encoder->inner;
-    size_t weights = (4 * hidden + 2 * inner) * hidden, outputs = 5 * hidden + inner;
+    size_t outputs = 5 * hidden + up_outputs(encoder), weights = (outputs - hidden + inner) * hidden;
     size_t bytes = encoder->depth * (weights * sizeof(int16_t) + 2 * outputs * sizeof(float));
     void *arena = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (arena == MAP_FAILED) return false;

@@ -21,7 +21,7 @@ enum {
     HEAD_STEP = 32,    /* must divide the width of an attention head */
     BLOCK_ROWS = 192,  /* tokens that pass through a layer's products together */
     SPARE_ROWS = 32,   /* the tallest tile, which may run past the last token */
-    CHUNK_TOKENS = 576 /* tickets run together up to this many tokens, or one window if more */
+    CHUNK_TOKENS = 576 /* tickets run together up to this many tokens, and a longer one alone */
 };
 
 /* AVX2 adds GROUP_STEPS steps of 8-bit products in 16-bit lanes before it widens them. By
@@ -59,12 +59,18 @@ enum { QKV, ATTENTION_OUT, UP, DOWN, LINEARS };
 typedef struct {
     Linear linears[LINEARS];
     Norm attention_norm, output_norm;
+    const float *rotation; /* NULL, or [window][2][head / 2]: cosines, then sines */
+    int reach;             /* a token attends to those up to this many places away */
 } Layer;
 
 typedef struct {
     int hidden, inner, heads, depth, vocabulary, window;
     bool pools_first;               /* the head reads the first token; otherwise the mean */
-    const float *words, *positions; /* [vocabulary][hidden], [window][hidden] */
+    bool pre_norm;                  /* the residual stream goes round the layers' norms */
+    bool gated;                     /* UP has `inner` more outputs, which multiply the first */
+    const float *words, *positions; /* [vocabulary][hidden]; NULL or [window][hidden] */
+    const float *rotations;         /* the tables that the layers point to */
+    int rotation_count;
     Norm embedding_norm;
     Layer *layers;
     uint8_t *arena; /* holds every linear layer */
@@ -124,7 +130,7 @@ INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int round_up(int count, int step) { return (count + step - 1) / step * step; }
 INLINE int row_bytes(const Linear *linear) { return linear->inputs * (linear->narrow ? 1 : 2); }
-INLINE int chunk_tokens(const Encoder *encoder) { return larger(CHUNK_TOKENS, encoder->window); }
+INLINE int up_outputs(const Encoder *encoder) { return encoder->inner * (encoder->gated ? 2 : 1); }
 
 /* Hints, which may point past the end of an array: they never fault. */
 INLINE void prefetch_to_l1(const void *memory) { __builtin_prefetch(memory, 0, 3); }
