@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from worker.delivery.model import UNKNOWN_LANGUAGE
 from worker.text.language import detect, words
 from worker.text.language.detect import common_languages, languages_of
-from worker.text.language.english import are_plainly_english
+from worker.text.language.english import places_not_plainly_english
 
 LOG = "2026-01-02T10:00:01Z ERROR [main] pool-2 connection refused host=db-1 port=5432\n"
 CASES = [
@@ -88,9 +88,9 @@ def test_only_the_ends_of_a_long_ticket_are_read():
 
 def test_no_listed_word_shares_a_slot_with_one_of_another_kind():
     english, foreign = sorted(words.ENGLISH), sorted(words.FOREIGN)
-    assert are_plainly_english(english).all()
-    assert not are_plainly_english([f"where is my {word}" for word in foreign]).any()
-    assert not are_plainly_english(sorted(words.SHARED)).any()
+    assert places_not_plainly_english(english) == []
+    others = [f"where is my {word}" for word in foreign] + sorted(words.SHARED)
+    assert len(places_not_plainly_english(others)) == len(others)
 
 
 texts = st.sampled_from([text for _, text in CASES]) | st.text(st.characters(codec="utf-8"))

@@ -6,7 +6,7 @@ from worker.delivery.columns import picker
 from worker.delivery.job import Job
 from worker.delivery.records import Headers, Payload
 from worker.messages.dead_letters import MAX_HEADERS
-from worker.messages.labels import written_scores
+from worker.messages.json_rows import json_rows
 
 _DROPPED = "label.headers_dropped"
 # Those of an earlier worker, or of a sender, would pass for this worker's answer.
@@ -24,7 +24,7 @@ def copies_of(job: Job) -> list[Payload]:
     assert job.model and job.predictions
     model = "label.model", job.model.identity.digest.encode()
     names, ids = map(str.encode, job.predictions.names[0]), map(str.encode, job.ids)
-    scores = written_scores(job.predictions.scores[0])
+    scores = json_rows([job.predictions.scores[0]], job.size)
     headers: list[Headers] = [
         [*own, ("label", name), ("label.confidence", score), ("label.id", ticket_id), model]
         for own, name, score, ticket_id in zip(theirs, names, scores, ids, strict=True)

@@ -1,14 +1,12 @@
 """Labels and tombstones, as the output topic holds them. See schemas/label.schema.json."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from worker.delivery.columns import picker
 from worker.delivery.job import Job
@@ -16,6 +14,7 @@ from worker.delivery.model import ModelIdentity, Prediction, Predictions, langua
 from worker.delivery.records import Headers, Payload, Record, Ticket, Tombstone
 from worker.delivery.review import Reasons, Review
 from worker.messages import jsonvalue
+from worker.messages.json_rows import Piece, json_rows
 from worker.settings.messages import MessageSettings
 
 LABEL_SCHEMA = 1
@@ -24,10 +23,6 @@ MAX_FIELDS_BYTES = 64 * 1024
 MAX_TRACE_HEADER_BYTES = 2048
 _CACHED = 4096  # classes, and partitions
 _TRACE_HEADERS = ("traceparent", "tracestate")
-
-
-# A piece of every label's JSON: the same bytes in all, or a column with each one's own.
-_Piece = bytes | Iterable[bytes]
 
 
 class LabelWriter:
@@ -54,8 +49,7 @@ class LabelWriter:
             offsets += pick(records.offsets)
             timestamps_ms += pick(records.timestamps_ms)
             headers += pick(records.headers)
-        source: list[_Piece] = [origins, _each_as_json(offsets)]
-        source += b',"timestamp_ms":', _each_as_json(timestamps_ms), b"}"
+        source: list[Piece] = [origins, offsets, b',"timestamp_ms":', timestamps_ms, b"}"]
         fields: list[dict[str, Any] | None] = []
         if any(job.fields for job in jobs):
             fields = [copied for job in jobs for copied in job.fields or [None] * job.size]
@@ -79,8 +73,8 @@ class LabelWriter:
         language: str | None = None,
     ) -> bytes:
         (one,), fields = Predictions.runs_of([prediction]), [ticket.fields]
-        origin: list[_Piece] = [orjson.dumps(source)]
-        return next(self._values([ticket.id], one, [language], [truncated], fields, model, origin))
+        origin: list[Piece] = [orjson.dumps(source)]
+        return self._values([ticket.id], one, [language], [truncated], fields, model, origin)[0]
 
     def tombstone(self, record: Record, tombstone: Tombstone) -> Payload:
         return tombstone.id.encode(), None, _trace_headers(record.headers)
@@ -93,25 +87,22 @@ class LabelWriter:
         truncated: Sequence[bool],
         fields: Sequence[dict[str, Any] | None],
         model: ModelIdentity,
-        source: list[_Piece],
-    ) -> Iterator[bytes]:
+        source: list[Piece],
+    ) -> list[bytes]:
         """`fields` may be empty if no ticket has any."""
-        rounded = _rounded(predictions.scores)
-        names = [list(map(_quoted, of_rank)) for of_rank in predictions.names]
-        scores = list(map(_each_as_json, rounded.tolist()))
-        pieces: list[_Piece] = [b'{"schema":%d,"id":"' % LABEL_SCHEMA, _each_escaped(ids)]
-        pieces += b'","label":', names[0], b',"confidence":', scores[0]
+        names, scores = predictions.names, predictions.scores
+        pieces: list[Piece] = [b'{"schema":%d,"id":' % LABEL_SCHEMA, ids]
+        pieces += b',"label":', names[0], b',"confidence":', scores[0]
         for rank, (name, score) in enumerate(zip(names, scores, strict=True)):
             pieces += b'},{"label":' if rank else b',"top":[{"label":', name, b',"score":', score
         reasons = self._review.reasons(model, predictions, languages, truncated)
-        pieces.append(map(_after_top, reasons or repeat(()), truncated, languages))
+        pieces.append(list(map(_after_top, reasons or repeat(()), truncated, languages)))
         pieces += b',"model":%b,"source":' % orjson.dumps(model.described()), *source
         pieces += _heads(predictions.heads)
         if predictions.labels or fields:
             chosen = predictions.labels or repeat(None)
-            pieces.append(map(_further_keys, chosen, fields or repeat(None)))
-        columns = [repeat(piece) if isinstance(piece, bytes) else piece for piece in pieces]
-        return map(b"".join, zip(*columns, repeat(b"}"), strict=False))
+            pieces.append(list(map(_further_keys, chosen, fields or repeat(None))))
+        return json_rows([*pieces, b"}"], len(ids))
 
 
 @lru_cache(maxsize=_CACHED)
@@ -127,25 +118,13 @@ def _label_header(name: str) -> Headers:
     return [("label", name.encode())]
 
 
-def written_scores(scores: Sequence[float]) -> list[bytes]:
-    return _each_as_json(_rounded([scores])[0].tolist())
-
-
-def _rounded(scores: Sequence[Sequence[float]]) -> NDArray[np.float64]:
-    """Six decimals are all that fp32 holds."""
-    rounded: NDArray[np.float64] = np.floor(np.array(scores) * 1e6 + 0.5) / 1e6
-    return rounded
-
-
-def _heads(heads: Mapping[str, Predictions]) -> Iterator[_Piece]:
+def _heads(heads: Mapping[str, Predictions]) -> Iterator[Piece]:
     before = b',"heads":{'
     for name, head in heads.items():
-        yield b'%b%b:{"label":' % (before, _quoted(name))
-        yield map(_quoted, head.names[0])
-        yield b',"confidence":'
-        yield written_scores(head.scores[0])
+        yield b'%b%b:{"label":' % (before, orjson.dumps(name))
+        yield from (head.names[0], b',"confidence":', head.scores[0])
         if head.labels:
-            yield from (b',"labels":', map(orjson.dumps, head.labels))
+            yield from (b',"labels":', list(map(orjson.dumps, head.labels)))
         before = b"},"
     if heads:
         yield b"}}"
@@ -154,20 +133,6 @@ def _heads(heads: Mapping[str, Predictions]) -> Iterator[_Piece]:
 @lru_cache(maxsize=_CACHED)
 def _origin(topic: str, partition: int) -> bytes:
     return b'{"topic":%b,"partition":%d,"offset":' % (orjson.dumps(topic), partition)
-
-
-_quoted = lru_cache(maxsize=_CACHED)(orjson.dumps)
-
-
-def _each_as_json(values: Sequence[float | bool | None]) -> list[bytes]:
-    return orjson.dumps(values)[1:-1].split(b",")
-
-
-def _each_escaped(texts: Sequence[str]) -> list[bytes]:
-    """As JSON, less the quotes."""
-    if b"\\" in (written := orjson.dumps(texts)):
-        return [orjson.dumps(text)[1:-1] for text in texts]
-    return written[2:-2].split(b'","')
 
 
 def _trace_headers(headers: Headers | None) -> Headers | None:

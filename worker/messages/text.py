@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from itertools import compress, count, repeat
+from itertools import compress, count
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -35,7 +35,7 @@ class TextReader:
     def __init__(self, paths: list[FieldPath], cleaning: Cleaning) -> None:
         self._paths = paths
         self._drop_quotes = cleaning.drop_quotes
-        rules = _RULE_SETS[cleaning.rules](cleaning)
+        self._rules = rules = _RULE_SETS[cleaning.rules](cleaning)
         # A ticket that is nothing but a signature or a link is read as it is, not refused.
         self._attempts: tuple[Clean, Clean] = (rules.clean, rules.visible)
 
@@ -57,7 +57,7 @@ class TextReader:
     def read_all(self, documents: list[dict[str, Any]]) -> list[str]:
         """What `read` gives for strict JSON, a field at a time. Empty where it must look closer."""
         texts: list[str] = [""] * len(documents)
-        subjects, clean = texts, self._attempts[0]
+        subjects = texts
         odd: set[int] = set()
         for path in self._paths:
             found = path.find_all(documents)
@@ -67,7 +67,7 @@ class TextReader:
                 is_odd = (text is not None and not _is_text(text) for text in found)
                 odd.update(compress(count(), is_odd))
                 found = [text if type(text) is str else "" for text in found]
-            parts = list(map(clean, found, subjects, repeat(False)))
+            parts = self._rules.clean_all(found, subjects)
             if not _all_start_visibly(parts):
                 parts = [part if _find_visible(part) else "" for part in parts]
             if any(subjects):

@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 import eldc
-import numpy as np
 
 from worker.delivery.model import UNKNOWN_LANGUAGE
-from worker.text.language.english import are_plainly_english
+from worker.text.language.english import places_not_plainly_english
 from worker.text.language.words import ENGLISH, FOREIGN, PARTICLES, SHARED
 
 # Characters from the start, and from the end, where a request follows a pasted log.
@@ -54,7 +53,7 @@ def languages_of(texts: Sequence[str]) -> list[str | None]:
     """ISO 639-1 codes, or UNKNOWN_LANGUAGE. None where a text is too short or odd to tell."""
     languages: list[str | None] = ["en"] * len(texts)
     glances = _ends(texts, *_GLANCE)
-    for place in np.flatnonzero(~are_plainly_english(glances)).tolist() if texts else ():
+    for place in places_not_plainly_english(glances):
         if not texts[place]:
             languages[place] = None
         elif not _is_english_throughout(glances[place]):

@@ -1,10 +1,9 @@
 """A cheap test, over many texts at once, for those that are plainly English."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
+from worker.speedups import loops
 from worker.text.language.words import ENGLISH, FOREIGN, SHARED
 
 _MIN_ENGLISH_SHARE = 0.25
@@ -38,16 +37,25 @@ def _slots(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
     return ((keys * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
 
 
-_KINDS = np.full(2**_SLOT_BITS, _UNKNOWN, np.int8)
-for _kind, _listed in ((_SHARED, SHARED), (_FOREIGN, FOREIGN), (_ENGLISH, ENGLISH)):
-    _KINDS[_slots(_words(" ".join(_listed).encode())[1])] = _kind
+def _kind_of_each_slot() -> bytes:
+    kinds = np.full(2**_SLOT_BITS, _UNKNOWN, np.int8)
+    for kind, listed in ((_SHARED, SHARED), (_FOREIGN, FOREIGN), (_ENGLISH, ENGLISH)):
+        kinds[_slots(_words(" ".join(listed).encode())[1])] = kind
+    return kinds.tobytes()
 
 
-def are_plainly_english(texts: Sequence[str]) -> NDArray[np.bool_]:
-    """Whether common English words are many and never far apart, and no word is foreign."""
+_KINDS = _kind_of_each_slot()
+
+
+def places_not_plainly_english(texts: list[str]) -> list[int]:
+    """In plain English, common words are many and never far apart, and no word is foreign."""
+    if loops:
+        return loops.places_not_plainly_english(texts, _LOWER_LETTERS, _KINDS)
+    if not texts:
+        return []
     samples = list(map(str.encode, texts))
     starts, keys = _words(_SEPARATOR.join([b"", *samples, b""]))
-    kinds = _KINDS.take(_slots(keys))
+    kinds = np.frombuffer(_KINDS, np.int8).take(_slots(keys))
     kinds[keys & np.uint64(0x8080808080808080) != 0] = _FOREIGN
     english = np.flatnonzero(kinds == _ENGLISH)
     runs = np.add.reduceat(kinds, english, dtype=np.int32)[:-1] - _ENGLISH
@@ -57,5 +65,4 @@ def are_plainly_english(texts: Sequence[str]) -> NDArray[np.bool_]:
     unknown_count = np.add.reduceat(runs, separators[:-1])
     are_many = english_count > _MIN_ENGLISH_SHARE * (english_count + unknown_count)
     are_close = np.maximum.reduceat(runs, separators[:-1]) <= _MAX_UNKNOWN_RUN
-    plain: NDArray[np.bool_] = are_many & are_close
-    return plain
+    return np.flatnonzero(~(are_many & are_close)).tolist()
