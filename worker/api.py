@@ -21,10 +21,13 @@ from worker.settings import Settings
 from worker.settings.declare import settings_of
 from worker.settings.load import SETTINGS, load_settings, unknown_setting
 from worker.settings.model import ModelSettings
+from worker.training.classes import Classes, checked_classes, read_classes
 from worker.training.examples import LabelledFile
 from worker.training.recipe import (
     DEFAULT_ENCODER,
+    DEFAULT_SUGGESTIONS,
     EVAL_SETTINGS,
+    SUGGEST_SETTINGS,
     TRAIN_SETTINGS,
     Recipe,
     check_label_fields,
@@ -41,6 +44,7 @@ __all__ = [
     "classify",
     "create_worker",
     "evaluate",
+    "suggest",
     "train",
 ]
 
@@ -160,6 +164,7 @@ def train(
     out: FilePath,
     *,
     label_field: str | Sequence[str] = "label",
+    classes: FilePath | Mapping[str, str] | Iterable[str] | None = None,
     multi_label: str | Sequence[str] = (),
     target_precision: float | None = None,
     name: str | None = None,
@@ -174,8 +179,11 @@ def train(
     rank: int | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """As `ticket-worker train`, on a file or on mappings. Gives the `notes` that it stores."""
-    from worker.training.run import train_to_folder
+    """As `ticket-worker train`, on a file or on mappings. Gives the `notes` that it stores.
+
+    `classes` is a file, the labels, or a mapping from each label to its description.
+    """
+    from worker.training.run import UNCHECKED, train_to_folder
 
     known = _settings(settings, TRAIN_SETTINGS, "training")
     recipe = Recipe(
@@ -194,7 +202,29 @@ def train(
     )
     file = LabelledFile(_source(tickets), known.messages, recipe.label_fields)
     folder = Path(out).expanduser()
-    return train_to_folder(file, folder, name, recipe, known.model, _log_stage, _warn)[1]
+    listed = None if classes is None else _classes(classes)
+    notes = train_to_folder(file, folder, name, recipe, known, _log_stage, _warn, listed)[1]
+    if listed and not notes["validation"]:
+        _warn([UNCHECKED])
+    return notes
+
+
+def suggest(
+    tickets: Tickets,
+    out: FilePath | None = None,
+    *,
+    count: int = DEFAULT_SUGGESTIONS,
+    label_field: str | None = None,
+    **settings: Any,
+) -> list[dict[str, str]]:
+    """As `ticket-worker suggest`, on a file or on mappings. Gives the rows, best first."""
+    from worker.training import suggest as suggesting
+
+    known = _settings(settings, SUGGEST_SETTINGS, "suggesting")
+    fields = None if label_field is None else _fields(label_field)
+    file = LabelledFile(_source(tickets), known.messages, fields, trained_fields(known.model))
+    path = None if out is None else str(Path(out).expanduser())
+    return suggesting.suggest(file, count, path, known, _log_stage, _warn)
 
 
 def evaluate(
@@ -251,6 +281,14 @@ def _fields(given: str | Sequence[str]) -> tuple[str, ...]:
     if not all(isinstance(path, str) for path in fields):
         raise TypeError(f"Expected a field's path or a list of them, got {given!r}.")
     return tuple(map(str, fields))
+
+
+def _classes(given: FilePath | Mapping[str, str] | Iterable[str]) -> Classes:
+    if isinstance(given, str | os.PathLike):
+        return read_classes(str(Path(given).expanduser()))
+    _refuse_data_frame(given)
+    pairs = given.items() if isinstance(given, Mapping) else ((label, "") for label in given)
+    return checked_classes(((n, *pair) for n, pair in enumerate(pairs, start=1)), "classes")
 
 
 def _source(tickets: Tickets) -> str | list[bytes]:

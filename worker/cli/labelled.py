@@ -1,4 +1,4 @@
-"""What `train` and `eval` share: a file of labelled tickets."""
+"""What `train`, `eval` and `suggest` share: a file of labelled tickets."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
         default="label",
         metavar="PATH",
         help="The column or dotted path that holds a ticket's class. Repeat it for several heads. "
-        "Default: label, or in `eval` the model's own.",
+        "Default: label, or in `eval` and `suggest` the model's own.",
     )
 
 

@@ -1,4 +1,4 @@
-"""`train`: fit a model to labelled tickets."""
+"""`train`: fit a model to labelled tickets, or to a list of classes."""
 
 import argparse
 import dataclasses
@@ -12,16 +12,18 @@ from worker.cli.repeats import Switch
 from worker.cli.stages import StageProgress
 from worker.reports.terminal import one_line, progress
 from worker.settings import Settings
+from worker.training.classes import read_classes
 from worker.training.dataset import Dataset
 from worker.training.examples import LabelledFile
 from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, NO_FIELD, TRAIN_SETTINGS, Recipe
-from worker.training.run import train_to_folder
+from worker.training.run import UNCHECKED, train_to_folder
 
 SETTINGS = TRAIN_SETTINGS
 EXAMPLES = """\
   ticket-worker train tickets.jsonl --out my-model
   ticket-worker train export.csv --text-field Description --label-field Group --out my-model
   ticket-worker train export.csv --label-field Group --label-field Priority --out my-model
+  ticket-worker train backlog.csv --classes classes.csv --corrections round-1.xlsx --out my-model
   ticket-worker train tickets.jsonl --mode full --target-precision 0.95 --out my-model"""
 
 
@@ -30,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="Where to write. Replaces an earlier model.")
     add("--name", help="The model's name in each label. Default: the folder's.")
+    add(
+        "--classes",
+        metavar="FILE",
+        help="The classes, in rows with `label` and, if wanted, `description`. The tickets then "
+        "need no labels.",
+    )
     add(
         "--multi-label",
         action="append",
@@ -91,10 +99,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace, settings: Settings) -> int:
     recipe, out = _recipe(args), Path(args.out).expanduser()
+    classes = None if args.classes is None else read_classes(args.classes)
     file = LabelledFile(args.file, settings.messages, recipe.label_fields)
     with progress() as bar:
         stages = StageProgress(bar)
-        data, notes = train_to_folder(file, out, args.name, recipe, settings.model, stages, warn)
+        data, notes = train_to_folder(file, out, args.name, recipe, settings, stages, warn, classes)
     for line in _summary(data, notes):
         print(one_line(line, 1000))
     print(f"Wrote {out}. Use it with --model {shlex.quote(str(out))}")
@@ -112,8 +121,17 @@ def _recipe(args: argparse.Namespace) -> Recipe:
 def _summary(data: Dataset, notes: dict[str, Any]) -> Iterator[str]:
     for task, of_head in zip(data.tasks, [notes, *notes.get("heads", {}).values()], strict=True):
         name = f"{task.name}: " if len(data.tasks) > 1 else ""
-        yield f"{name}Fitted {len(task.labels):,} classes to {task.ticket_count:,} tickets."
-        yield name + _validation(of_head["validation"])
+        fitted = f"{name}Fitted {len(task.labels):,} classes to {task.ticket_count:,}"
+        if "unlabelled" not in of_head:
+            yield f"{fitted} tickets."
+            yield name + _validation(of_head["validation"])
+            continue
+        yield f"{fitted} labelled tickets and {of_head['unlabelled']:,} unlabelled ones."
+        if of_head["validation"]:
+            yield name + _validation(of_head["validation"])
+            yield "Tickets from `suggest` are the hard ones, so expect more on others."
+        else:
+            yield name + UNCHECKED
     if (threshold := notes.get("threshold")) and threshold["supported"]:
         yield (
             f"For a precision of {threshold['target_precision']:g}, labels under a confidence of "

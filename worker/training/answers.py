@@ -61,6 +61,26 @@ def read_field(
     return Field(path, where, False, [answer or None for answer in answers], warnings)
 
 
+def read_listed_field(rows: Sequence[Example], path: str, listed: Iterable[str]) -> Field:
+    """The first field, when its classes are given. A slip of the keys makes no class of its own."""
+    spelling = {loose(label): label for label in listed}
+    answers: list[Answer] = []
+    unknown: Counter[str] = Counter()
+    for row in rows:
+        given = ", ".join(row.answers[0] or ())
+        label = spelling.get(loose(given))
+        answers.append(None if label is None else (label,))
+        unknown.update([given] if given and label is None else [])
+    warnings = []
+    if unknown:
+        names = ", ".join(f"{label!r} ({n:,})" for label, n in unknown.most_common(LISTED))
+        warnings.append(
+            f"These labels are not in --classes, so their tickets count as unlabelled: {names}"
+            f"{' and more' if len(unknown) > LISTED else ''}. Correct them, or list them."
+        )
+    return Field(path, f" in {path}" if len(rows[0].answers) > 1 else "", False, answers, warnings)
+
+
 def _each_label(answers: Iterable[Answer]) -> Iterable[str]:
     return (label for answer in answers for label in answer or ())
 

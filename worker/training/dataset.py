@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from worker.errors import UsageError
-from worker.training.answers import LISTED, Field, read_field
+from worker.training.answers import LISTED, Field, read_field, read_listed_field
+from worker.training.backlog import unlabelled
+from worker.training.classes import MAX_CLASSES, Classes
 from worker.training.examples import Answer, Example, head_name, list_lines, loose
 
 FOLDS = 10
 NEVER_HELD_OUT = -1
-MAX_CLASSES = 1000
 FEW_EXAMPLES = 5
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
 _WORD_BREAKS = re.compile(r"[_/:>-]+|(?<=[a-z])(?=[A-Z])")
@@ -35,6 +36,8 @@ class Dataset:
     texts: list[str]  # the tickets, then the name of each class
     folds: list[int]
     warnings: list[str]  # they name lines and labels, and quote no ticket
+    # Given a list of classes, the texts that have none of them. They teach the first head too.
+    backlog: list[str] | None = None
 
     @property
     def ticket_count(self) -> int:
@@ -46,32 +49,49 @@ def prepare(
     seed: int,
     label_fields: Sequence[str] = ("label",),
     multi_label: Sequence[str] = (),
+    listed: Classes | None = None,
 ) -> Dataset:
-    fields = [read_field(rows, n, path, multi_label) for n, path in enumerate(label_fields)]
+    """`listed` gives the first head's classes, which then need no tickets."""
+    fields = [
+        read_listed_field(rows, path, listed)
+        if listed and n == 0
+        else read_field(rows, n, path, multi_label)
+        for n, path in enumerate(label_fields)
+    ]
     warnings = [line for field in fields for line in field.warnings]
     by_row = zip(rows, zip(*(field.answers for field in fields), strict=True), strict=True)
     rows = [row._replace(answers=answers) for row, answers in by_row]
-    if empty := [row.line for row in rows if not _has_answer(row)]:
+    backlog = [row.text for row in unlabelled(rows)] if listed else None
+    if not listed and (empty := [row.line for row in rows if not _has_answer(row)]):
         warnings.append(f"Left out {len(empty):,} for missing_label ({list_lines(empty)}).")
     rows = _without_duplicates(list(filter(_has_answer, rows)), fields, warnings)
     sizes = [
         Counter(label for row in rows for label in row.answers[number] or ())
         for number in range(len(fields))
     ]
+    sizes[0].update(dict.fromkeys(listed or (), 0))
     # A class's name is one more example of it, which counts when there are few.
     names = [(number, label) for number, counts in enumerate(sizes) for label in sorted(counts)]
     tasks = []
     for number, (field, counts) in enumerate(zip(fields, sizes, strict=True)):
-        _check_classes(counts, field)
-        warnings += _tiny_class_warnings(counts, field)
+        if number or not listed:
+            _check_classes(counts, field)
+            warnings += _tiny_class_warnings(counts, field)
         named = [(label,) if head == number else None for head, label in names]
         tasks.append(_task(field, [row.answers[number] for row in rows], named))
+    described = [_class_text(label, None if head else listed) for head, label in names]
     return Dataset(
         tasks,
-        texts=[row.text for row in rows] + [_WORD_BREAKS.sub(" ", label) for _, label in names],
+        texts=[row.text for row in rows] + described,
         folds=_folds(rows, sizes, seed) + [NEVER_HELD_OUT] * len(names),
         warnings=warnings,
+        backlog=backlog,
     )
+
+
+def _class_text(label: str, listed: Classes | None) -> str:
+    name = _WORD_BREAKS.sub(" ", label)
+    return f"{name}: {listed[label]}" if listed and listed[label] else name
 
 
 def _has_answer(row: Example) -> bool:

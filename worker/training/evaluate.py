@@ -14,7 +14,7 @@ from worker.engines.protocol import Batch
 from worker.errors import StopError, UsageError
 from worker.models.scores import NamedHead, Scores
 from worker.training import metrics
-from worker.training.dataset import MAX_CLASSES
+from worker.training.classes import MAX_CLASSES
 from worker.training.examples import Example, loose, split_cells
 
 SCHEMA = 1

@@ -37,6 +37,7 @@ class Example(NamedTuple):
     text: str
     answers: tuple[Answer, ...]  # one for each label field
     record: int = 0  # its place in the file, since a JSON array may have them all on one line
+    id: str | None = None  # its own, or its row's number in a file that has none
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class LabelledFile:
             raise UsageError(f"There are no tickets in {self.name}.")
         decode = Decoder(settings, Cleaning(html=False)).decode
         self._ids = [getattr(decode(None, record.value), "id", None) for record in self._records]
+        self.is_numbered = not any(self._ids)
         self._settings = dataclasses.replace(settings, id_field=_NO_ID)
         self.label_fields = tuple(label_fields or [self._first_with_labels(fields)])
 
@@ -97,7 +99,8 @@ class LabelledFile:
                 case Ticket(text=text, fields=found):
                     answers = tuple(to_labels((found or {}).get(field)) for field in fields)
                     if answers[:needed].count(None) < needed or not need_labels:
-                        rows.append(Example(record.line, text, answers, place))
+                        ticket_id = str(record.line) if self.is_numbered else self._ids[place - 1]
+                        rows.append(Example(record.line, text, answers, place, ticket_id))
                     else:
                         left_out["missing_label"].append(record.line)
                         first_problem = first_problem or self._no_label(place, fields[0])

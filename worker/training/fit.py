@@ -34,9 +34,11 @@ from worker.text.language.detect import common_languages
 from worker.training import finetune, metrics
 from worker.training.dataset import FOLDS, Dataset, Task
 from worker.training.familiarity import fit_familiarity
+from worker.training.guessing import Backlog
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress, stacked
 from worker.training.precision import Threshold, choose_threshold
 from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
+from worker.training.row_cache import embed_once
 
 # Given a stage's name and size, it returns what to call with each finished amount.
 Stages: TypeAlias = Callable[[str, int], Callable[[int], None]]
@@ -113,7 +115,7 @@ def save(
         temperature=first.temperature,
         multi_label=first.multi_label,
         cleaning=cleaning,
-        languages=common_languages(data.texts[: data.ticket_count]),
+        languages=common_languages(data.texts[: data.ticket_count] + (data.backlog or [])),
         notes=trained.notes,
         heads=tuple(further),
         text_fields=fields.texts,
@@ -146,12 +148,13 @@ class _Trainer:
         self._base, self._conventions = checkpoint, conventions
         encoded = checkpoint.tokenizer(
             conventions.max_tokens, _tail_share(checkpoint), conventions.prompt
-        ).encode(data.texts)
-        self._tickets: Batch = [ticket.token_ids for ticket in encoded]
+        ).encode(data.texts + (data.backlog or []))
+        tickets: Batch = [ticket.token_ids for ticket in encoded]
+        self._tickets, self._unlabelled = tickets[: len(data.texts)], tickets[len(data.texts) :]
         self._truths, self._folds = list(map(_truth, data.tasks)), torch.tensor(data.folds)
 
     def run(self) -> Trained:
-        checkpoint, rows = self._base, self._embed(self._base)
+        checkpoint, rows = self._base, self._embed(self._base, self._tickets)
         delta: Delta = {}
         if self._recipe.mode == "quick":
             folds = [self._folds == fold for fold in range(FOLDS)]
@@ -163,42 +166,64 @@ class _Trainer:
             else:
                 checkpoint = finetune.with_changes(checkpoint, changes)
             # The heads are fitted to the encoder as it will be stored, rounding and all.
-            rows = self._embed(checkpoint.with_delta(delta))
-        heads = [self._fit(number, rows, folds) for number in range(len(self._truths))]
+            rows = self._embed(checkpoint.with_delta(delta), self._tickets)
+        backlog = None
+        if self._unlabelled:
+            backlog = Backlog(self._embed(checkpoint.with_delta(delta), self._unlabelled))
+        heads = [self._fit(0, rows, folds, backlog)]
+        heads += [self._fit(number, rows, folds) for number in range(1, len(self._truths))]
         outcomes = list(map(_validation, heads))
         target = self._recipe.target_precision
         threshold = None if target is None else choose_threshold(outcomes[0], target)
         published_as = checkpoint.location.pinned if checkpoint is self._base else None
         notes = self._notes(outcomes, threshold)
-        familiarity = self._familiarity(rows, None if self._recipe.mode == "quick" else folds[0])
+        unseen = None if self._recipe.mode == "quick" else folds[0]
+        familiarity = self._familiarity(rows, unseen, backlog, heads[0])
         return Trained(
             checkpoint, published_as, delta, heads, threshold, self._conventions, notes, familiarity
         )
 
-    def _familiarity(self, rows: Tensor, unseen: Tensor | None) -> Familiarity | None:
+    def _familiarity(
+        self, rows: Tensor, unseen: Tensor | None, backlog: Backlog | None, head: FittedHead
+    ) -> Familiarity | None:
         classes, known = self._truths[0]
         classes = classes.where(known, -1) if classes.ndim == 1 else classes
+        if backlog:
+            given = (backlog.rows @ head.layer.weight.T + head.layer.bias).argmax(dim=1)
+            rows, classes = torch.cat([rows, backlog.rows]), torch.cat([classes, given])
+            if unseen is not None:  # a share of the backlog, so that the rest can give centres
+                unseen = torch.cat([unseen, torch.arange(len(given)) % FOLDS == 0])
         return fit_familiarity(rows, classes, unseen)
 
-    def _embed(self, checkpoint: Checkpoint) -> Tensor:
-        device, threads = self._settings.device, self._settings.threads
-        advance = self._stages("Embedding", len(self._tickets))
-        pooling = self._conventions.pooling
-        rows = torch.tensor(embed(checkpoint, self._tickets, device, threads, advance, pooling))
+    def _embed(self, checkpoint: Checkpoint, tickets: Batch) -> Tensor:
+        settings, pooling = self._settings, self._conventions.pooling
+        begin = partial(self._stages, "Embedding")
+        if self._data.backlog is None:
+            advance = begin(len(tickets))
+            found = embed(checkpoint, tickets, settings.device, settings.threads, advance, pooling)
+        else:  # the same backlog comes back with each round of labels
+            found = embed_once(checkpoint, pooling, tickets, settings, begin)
+        rows = torch.tensor(found)
         if not rows.isfinite().all():
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return rows
 
-    def _fit(self, number: int, rows: Tensor, folds: list[Tensor]) -> FittedHead:
+    def _fit(
+        self, number: int, rows: Tensor, folds: list[Tensor], backlog: Backlog | None = None
+    ) -> FittedHead:
         classes, known = self._truths[number]
         folds = [fold[known] for fold in folds if fold[known].any()]
         held_out, also_held_out = _enough(folds, _ENOUGH_VALIDATION), []
         if number == 0 and self._recipe.target_precision:  # more tickets need less margin
             also_held_out = _enough(folds, _ENOUGH_FOR_A_THRESHOLD)[len(held_out) :]
         name = f" {self._data.tasks[number].name}" if len(self._truths) > 1 else ""
-        fits = len(LOOSENESS) * len(held_out) + len(also_held_out)
+        # A fit with the backlog takes too long to try each penalty.
+        fit, choices = (backlog.regress, (USUAL_LOOSENESS,)) if backlog else (regress, LOOSENESS)
+        fits = len(choices) * len(held_out) + len(also_held_out)
         advance = self._stages(f"Fitting the head{name}", fits)
-        return fit_head(rows[known], classes[known], held_out, advance, also_held_out)
+        return fit_head(
+            rows[known], classes[known], held_out, advance, also_held_out, fit=fit, choices=choices
+        )
 
     def _kept_from_tuning(self) -> Tensor:
         """One fold, or for each head a sample of a large one: the encoder never learns these."""
@@ -239,6 +264,8 @@ class _Trainer:
             "tickets": self._data.ticket_count,
             "validation": _figures(outcomes[0]),
         }
+        if self._data.backlog is not None:
+            notes["unlabelled"] = len(self._data.backlog)
         if further := list(zip(self._data.tasks, outcomes, strict=True))[1:]:
             notes["heads"] = {
                 task.name: {"tickets": task.ticket_count, "validation": _figures(outcome)}

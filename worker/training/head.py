@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,28 +30,41 @@ class FittedHead:
     validation: tuple[Tensor, Tensor] | None
 
 
+class Guesses(NamedTuple):
+    """Tickets that have no label."""
+
+    rows: Tensor
+    shares: Tensor  # [tickets, classes], summing to 1
+    weight: float  # of each, where a labelled ticket has 1
+
+
 def fit_head(
     rows: Tensor,
     classes: Tensor,
     held_out: Sequence[Tensor],
     advance: Callable[[int], None],
     also_held_out: Sequence[Tensor] = (),
+    *,
+    fit: Callable[[Tensor, Tensor, float], HeadLayer] | None = None,
+    choices: Sequence[float] = LOOSENESS,
 ) -> FittedHead:
     """Choose on the tickets that each mask in `held_out` marks, then fit on all of them.
 
-    Those in `also_held_out` join the validation once the penalty is chosen.
+    Those in `also_held_out` join the validation once the penalty is chosen. `fit` stands in for
+    `regress`, and `choices` are the values of its looseness to try.
     """
+    fit = fit or regress
     if sum(int(mask.sum()) for mask in held_out) < MIN_VALIDATION:
-        return FittedHead(regress(rows, classes, USUAL_LOOSENESS), 1.0, None)
+        return FittedHead(fit(rows, classes, USUAL_LOOSENESS), 1.0, None)
 
     def unseen_logits(mask: Tensor, looseness: float) -> Tensor:
-        layer = regress(rows[~mask], classes[~mask], looseness)
+        layer = fit(rows[~mask], classes[~mask], looseness)
         advance(1)
         return functional.linear(rows[mask], layer.weight, layer.bias)
 
     truth = torch.cat([classes[mask] for mask in held_out])
     trials = []
-    for looseness in LOOSENESS:
+    for looseness in choices:
         logits = torch.cat([unseen_logits(mask, looseness) for mask in held_out])
         temperature = fit_temperature(logits, truth)
         loss = float(log_losses(logits / temperature, truth).mean())
@@ -58,7 +72,7 @@ def fit_head(
     _, looseness, temperature, logits = min(trials, key=lambda trial: trial[0])
     logits = torch.cat([logits, *(unseen_logits(mask, looseness) for mask in also_held_out)])
     truth = torch.cat([truth, *(classes[mask] for mask in also_held_out)])
-    return FittedHead(regress(rows, classes, looseness), temperature, (logits, truth))
+    return FittedHead(fit(rows, classes, looseness), temperature, (logits, truth))
 
 
 def log_losses(logits: Tensor, classes: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -71,12 +85,15 @@ def log_losses(logits: Tensor, classes: Tensor, smoothing: float = 0.0) -> Tenso
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(dim=1)
 
 
-def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
+def regress(
+    rows: Tensor, classes: Tensor, looseness: float, guesses: Guesses | None = None
+) -> HeadLayer:
     """Every class must be among `classes`."""
     # An encoder that was not trained for sentences puts all its rows close together.
-    centre = rows.mean(dim=0)
-    spread = (rows - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
-    inputs = (rows - centre) * (_WEIGHT_SCALE / spread)
+    seen = torch.cat([rows, guesses.rows]) if guesses else rows
+    centre = seen.mean(dim=0)
+    spread = (seen - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
+    inputs = (seen - centre) * (_WEIGHT_SCALE / spread)
     importance = ticket_weights(classes)
     if classes.ndim == 1:
         bias = torch.zeros(int(classes.max()) + 1, requires_grad=True)
@@ -91,7 +108,10 @@ def regress(rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
     def loss() -> Tensor:
         optimizer.zero_grad()
         logits = functional.linear(inputs, weight, bias)
-        value = (log_losses(logits, classes) * importance).mean()
+        value = (log_losses(logits[: len(rows)], classes) * importance).mean()
+        if guesses:
+            guessed = functional.cross_entropy(logits[len(rows) :], guesses.shares, reduction="sum")
+            value = value + guessed * guesses.weight / len(rows)
         value = value + penalty * weight.square().sum()
         torch.autograd.backward(value)
         return value

@@ -12,10 +12,11 @@ from worker.training.examples import head_name, loose
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 DEFAULT_EPOCHS = 4
+DEFAULT_SUGGESTIONS = 150
 MAX_HEADS = 32
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
 
-TRAIN_SETTINGS = (
+_READING_SETTINGS = (
     *TEXT_SETTINGS,
     *FILE_SETTINGS,
     *CLEANING_SETTINGS,
@@ -24,7 +25,9 @@ TRAIN_SETTINGS = (
     "max_ticket_tokens",
     "allow_pickle",
 )
-EVAL_SETTINGS = (*TRAIN_SETTINGS, "min_confidence", "model", "engine", "expect_digest")
+TRAIN_SETTINGS = (*_READING_SETTINGS, "corrections")
+SUGGEST_SETTINGS = (*TRAIN_SETTINGS, "model", "engine")
+EVAL_SETTINGS = (*_READING_SETTINGS, "min_confidence", "model", "engine", "expect_digest")
 
 _FULL_MODE_ONLY = ("epochs", "learning_rate", "rank")
 _LIMITS = {

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from worker.errors import UsageError
 from worker.models.trained_fields import TrainedFields
+from worker.settings import Settings
 from worker.settings.cleaning import FOR_NEW_MODELS
-from worker.settings.model import ModelSettings
+from worker.training.backlog import corrected, corrections_of
+from worker.training.classes import Classes
 from worker.training.dataset import Dataset, prepare
 from worker.training.examples import DEFAULT_LABEL_FIELD, LabelledFile, describe_left_out
 from worker.training.precision import Threshold, tickets_needed
@@ -17,27 +19,43 @@ from worker.training.recipe import Recipe
 if TYPE_CHECKING:
     from worker.training.fit import Stages
 
+UNCHECKED = (
+    "The model's confidence is unchecked until there are labels to check it on. "
+    "`ticket-worker suggest` picks the tickets to label."
+)
+
 
 def train_to_folder(
     file: LabelledFile,
     out: Path,
     name: str | None,
     recipe: Recipe,
-    settings: ModelSettings,
+    settings: Settings,
     stages: "Stages",
     warn: Callable[[Iterable[str]], None],
+    classes: Classes | None = None,
 ) -> tuple[Dataset, dict[str, Any]]:
     """Gives what it was fitted on, and the manifest's notes."""
-    cleaning = settings.cleaning(FOR_NEW_MODELS)
-    examples = file.examples(cleaning)
+    cleaning = settings.model.cleaning(FOR_NEW_MODELS)
+    if classes and recipe.label_fields[0] in recipe.multi_label:
+        raise UsageError("--classes gives a ticket one class. Drop it, or --multi-label.")
+    is_corrected = bool(settings.corrections.corrections)
+    examples = file.examples(cleaning, need_labels=not (classes or is_corrected))
     warn(describe_left_out(examples.left_out))
-    data = prepare(examples.rows, recipe.seed, recipe.label_fields, recipe.multi_label)
+    rows = examples.rows
+    if is_corrected:
+        corrections = corrections_of(file, settings, cleaning)
+        rows = corrected(rows, corrections, file)
+        warn(corrections.warnings())
+    data = prepare(rows, recipe.seed, recipe.label_fields, recipe.multi_label, classes)
     warn(data.warnings)
+    if recipe.mode != "quick" and not data.ticket_count:
+        raise UsageError(f"--mode {recipe.mode} needs labelled tickets. Start without it.")
 
     from worker.training import fit  # a wrong file says so before torch loads
 
     _check_out(out, file.name)
-    trained = fit.train(data, recipe, settings, stages)
+    trained = fit.train(data, recipe, settings.model, stages)
     name = name or out.resolve().name
     label_field = file.label_fields[0]
     fields = TrainedFields(

@@ -1,0 +1,61 @@
+"""Classes for tickets that have no label, from the few that do and from how tickets cluster."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from worker.models.weights import HeadLayer
+from worker.training.head import LOOSENESS, Guesses, regress
+
+_NEIGHBOURS = 12
+_ROUNDS = 10
+_CLUSTER_TEMPERATURE = 0.05  # for cosines
+_SMOOTHING_STEPS = 2
+# The whole backlog counts as this many labelled tickets a class, so that labels soon outweigh it.
+_WORTH = 5
+_BLOCK = 1000  # rows that are compared with all the others at a time
+
+
+class Backlog:
+    """The embeddings of one or more unlabelled tickets."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+        # What all of a desk's tickets share says nothing of their classes.
+        self._origin = rows.mean(dim=0)
+        points = self._centred(rows)
+        count = max(1, min(_NEIGHBOURS, len(rows) // 100))
+        self._neighbours = torch.cat(
+            [(block @ points.T).topk(count).indices for block in torch.split(points, _BLOCK)]
+        )
+        self._points = functional.normalize(points + self._around(points) / 2)
+
+    def regress(self, rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
+        """As `regress`, on labelled rows and on the classes that those suggest for the backlog."""
+        return regress(rows, classes, looseness, self._guess(rows, classes))
+
+    def _guess(self, rows: Tensor, classes: Tensor) -> Guesses:
+        """Clusters do well on names alone, and a regression better with each label."""
+        layer = regress(rows, classes, max(LOOSENESS))
+        regressed = functional.linear(self.rows, layer.weight, layer.bias).softmax(dim=1)
+        shares = (regressed + self._clusters(rows, classes, len(layer.bias))) / 2
+        for _ in range(_SMOOTHING_STEPS):
+            shares = self._around(shares)
+        sharpened = functional.normalize(shares.square(), p=1)
+        return Guesses(self.rows, sharpened, min(1.0, _WORTH * len(layer.bias) / len(self.rows)))
+
+    def _clusters(self, rows: Tensor, classes: Tensor, count: int) -> Tensor:
+        """Soft k-means, with each centre held halfway to its class's name and labelled tickets."""
+        sums = torch.zeros(count, rows.shape[1]).index_add_(0, classes, self._centred(rows))
+        anchors = centres = functional.normalize(sums)
+        for _ in range(_ROUNDS):
+            shares = (self._points @ centres.T / _CLUSTER_TEMPERATURE).softmax(dim=1)
+            centres = functional.normalize(functional.normalize(shares.T @ self._points) + anchors)
+        return shares
+
+    def _centred(self, rows: Tensor) -> Tensor:
+        return functional.normalize(rows - self._origin)
+
+    def _around(self, values: Tensor) -> Tensor:
+        """The mean over each ticket's neighbours, itself among them."""
+        return functional.embedding_bag(self._neighbours, values, mode="mean")

@@ -1,0 +1,94 @@
+"""Embeddings kept between commands, so that each round of labelling need not work them out again.
+
+An entry is a hash and a row of numbers, with no text. A cache that is missing, read-only, busy or
+damaged costs only time.
+"""
+
+import contextlib
+import hashlib
+import sqlite3
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from worker.engines.embedding import embed
+from worker.engines.protocol import Batch, Logits
+from worker.models.cache import cache_folder
+from worker.models.checkpoint import Checkpoint
+from worker.models.digest import digest_of
+from worker.models.weights import Pooling
+from worker.settings.model import ModelSettings
+
+FILE_NAME = "embeddings-1.sqlite"  # the number is the format's version
+MAX_BYTES = 256 << 20  # of rows; the oldest go first
+_CHECK_BYTES = 8
+_SCHEMA = "CREATE TABLE IF NOT EXISTS embeddings (key BLOB UNIQUE NOT NULL, row BLOB NOT NULL)"
+_TRIM = """DELETE FROM embeddings WHERE rowid IN (SELECT place FROM (
+    SELECT rowid AS place, sum(length(row)) OVER (ORDER BY rowid DESC) AS bytes FROM embeddings
+) WHERE bytes > ?)"""
+
+
+def embed_once(
+    checkpoint: Checkpoint,
+    pooling: Pooling,
+    tickets: Batch,
+    settings: ModelSettings,
+    begin: Callable[[int], Callable[[int], None]],
+) -> Logits:
+    """As `embed`. `begin` hears how many tickets are new, if any are, and gives `advance`."""
+    facts = {"pooling": pooling, "device": settings.device}
+    encoder = digest_of(checkpoint.tensors, checkpoint.config, b"", facts).encode()
+    keys = [_hash(encoder + np.asarray(ticket, "<u4").tobytes(), 16) for ticket in tickets]
+    rows = _read(keys)
+    if new := {key: ticket for key, ticket in zip(keys, tickets, strict=True) if key not in rows}:
+        batch, advance = list(new.values()), begin(len(new))
+        fresh = embed(checkpoint, batch, settings.device, settings.threads, advance, pooling)
+        added = {key: row.tobytes() for key, row in zip(new, fresh.astype("<f4"), strict=True)}
+        _write(added)
+        rows |= added
+    return np.stack([np.frombuffer(rows[key], "<f4") for key in keys])
+
+
+def _read(keys: list[bytes]) -> dict[bytes, bytes]:
+    rows = {}
+    with _failures_ignored(), contextlib.closing(_connect()) as database:
+        for key in keys:
+            for (stored,) in database.execute("SELECT row FROM embeddings WHERE key = ?", [key]):
+                if isinstance(stored, bytes) and stored == _sealed(key, stored[_CHECK_BYTES:]):
+                    rows[key] = stored[_CHECK_BYTES:]
+    return rows
+
+
+def _write(rows: dict[bytes, bytes]) -> None:
+    with _failures_ignored(), contextlib.closing(_connect()) as database, database:
+        entries = ((key, _sealed(key, row)) for key, row in rows.items())
+        database.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?)", entries)
+        database.execute(_TRIM, [MAX_BYTES])
+
+
+def _connect() -> sqlite3.Connection:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    path = cache_folder() / FILE_NAME
+    path.touch(mode=0o600)  # a row still tells something of its ticket
+    database = sqlite3.connect(path)
+    database.execute(_SCHEMA)
+    return database
+
+
+@contextlib.contextmanager
+def _failures_ignored() -> Iterator[None]:
+    with contextlib.suppress(OSError):
+        try:
+            yield
+        except sqlite3.OperationalError:
+            pass  # busy, read-only or out of room
+        except sqlite3.DatabaseError:
+            (cache_folder() / FILE_NAME).unlink()
+
+
+def _sealed(key: bytes, row: bytes) -> bytes:
+    return _hash(key + row, _CHECK_BYTES) + row
+
+
+def _hash(content: bytes, size: int) -> bytes:
+    return hashlib.blake2b(content, digest_size=size).digest()

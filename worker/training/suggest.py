@@ -1,0 +1,151 @@
+"""`suggest` from a file to a file, as the command and the Python API both do it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from worker.engines.bulk import run_all
+from worker.engines.classifier import MULTI_LABEL_THRESHOLD
+from worker.engines.hardware import restoring_torch_threads, usable_cores
+from worker.engines.load import load_classifier
+from worker.engines.protocol import Batch
+from worker.errors import StopError, UsageError
+from worker.files.corrections import CorrectionFile, ModelFields
+from worker.files.writer import format_of, write_table
+from worker.messages.corrections import Correction
+from worker.models.model import Model, open_model
+from worker.models.scores import Scoring
+from worker.models.tokenizing import limit_tokenizer_threads
+from worker.settings import Settings
+from worker.settings.cleaning import Cleaning
+from worker.settings.model import ModelSettings
+from worker.training import selection
+from worker.training.backlog import MOST_UNLABELLED, corrected, corrections_of, unlabelled
+from worker.training.corrections import Corrections
+from worker.training.examples import Example, LabelledFile, describe_left_out
+from worker.training.fit import Stages
+from worker.training.row_cache import embed_once
+
+COLUMNS = ("id", "text", "suggested", "label")
+# Of each end of a ticket: more than a model reads, and two fit in a workbook's cell.
+_SHOWN_CHARS = 7000
+
+
+def suggest(
+    file: LabelledFile,
+    count: int,
+    out: str | None,
+    settings: Settings,
+    stages: Stages,
+    warn: Callable[[Iterable[str]], None],
+) -> list[dict[str, str]]:
+    """The rows that it writes to `out`, best first."""
+    if type(count) is not int or count < 1:
+        raise UsageError(f"--count: expected 1 or more, got {count!r}")
+    threads = settings.model.threads or usable_cores()
+    limit_tokenizer_threads(threads)
+    model = open_model(settings.model)
+    examples = file.examples(model.cleaning, need_labels=False)
+    corrections = corrections_of(file, settings, model.cleaning)
+    if out is not None:
+        _check_out(out, file, corrections, settings)
+    rows = corrected(examples.rows, corrections, file)
+    warn([*describe_left_out(examples.left_out), *corrections.warnings()])
+    labelled = [row for row in rows if row.answers[0] is not None]
+    waiting = _one_for_each_id(unlabelled(rows, max(count, MOST_UNLABELLED)), corrections)
+    if not waiting:
+        raise UsageError(
+            f"Every ticket in {file.name} has a label in {file.label_fields[0]} or a correction. "
+            "If that field holds something else, name another with --label-field."
+        )
+    if len(waiting) < count:
+        warn([f"Only {len(waiting):,} different tickets have no label yet."])
+    with restoring_torch_threads(threads):
+        picks = _pick(model, waiting, labelled, count, settings.model, stages)
+    table = [(_id_of(row), _shown(row.text), guess, "") for row, guess in picks]
+    if out is not None:
+        write_table(out, COLUMNS, table)
+    return [dict(zip(COLUMNS, cells, strict=True)) for cells in table]
+
+
+def _pick(
+    model: Model,
+    waiting: Sequence[Example],
+    labelled: Sequence[Example],
+    count: int,
+    settings: ModelSettings,
+    stages: Stages,
+) -> list[tuple[Example, str]]:
+    """Each with the model's answer."""
+    texts = [row.text for row in (*waiting, *labelled[-MOST_UNLABELLED:])]
+    tickets = [ticket.token_ids for ticket in model.tokenizer.encode(texts)]
+    pooling, begin = model.head.pooling if model.head else "mean", partial(stages, "Embedding")
+    embedded = torch.tensor(embed_once(model.checkpoint, pooling, tickets, settings, begin))
+    rows, known = embedded[: len(waiting)], embedded[len(waiting) :]
+    scores = _scores(model, rows, tickets[: len(waiting)], settings, stages)
+    if not (scores.isfinite().all() and embedded.isfinite().all()):
+        raise StopError(f"The model {model.name} gives values that overflow.")
+    several = model.scoring.multi_label
+    chosen = selection.choose(rows, selection.doubts(scores, multi_label=several), known, count)
+    best = scores.argmax(dim=1, keepdim=True) == torch.arange(len(model.labels))
+    given = scores >= MULTI_LABEL_THRESHOLD if several else best
+    return [
+        (waiting[n], "; ".join(model.labels[k] for k in given[n].nonzero().flatten().tolist()))
+        for n in chosen
+    ]
+
+
+def _scores(
+    model: Model, rows: Tensor, tickets: Batch, settings: ModelSettings, stages: Stages
+) -> Tensor:
+    """The first head's. One that `train` fitted needs only the embeddings."""
+    head, width = model.head, len(model.labels)
+    if head and head.normalize and [layer.activation for layer in head.layers] == ["none"]:
+        logits = functional.linear(rows, head.layers[0].weight, head.layers[0].bias).numpy()
+    else:
+        engine = load_classifier(settings).engine
+        logits = run_all(engine, tickets, stages("Scoring", len(tickets)))
+    first = Scoring(model.scoring.temperature, model.scoring.multi_label)
+    return torch.tensor(first(logits[:, :width])).float()
+
+
+def _one_for_each_id(rows: Sequence[Example], corrections: Corrections) -> list[Example]:
+    """Of corrections with one ID only the last counts, so a second would undo the first."""
+    by_id = {_id_of(row): row for row in rows}
+    return [row for key, row in by_id.items() if key not in corrections.by_id]
+
+
+def _id_of(row: Example) -> str:
+    """A ticket that lacks one, among others that have, is found again by its text."""
+    return row.id or f"line-{row.line}"
+
+
+def _shown(text: str) -> str:
+    if len(text) <= 2 * _SHOWN_CHARS:
+        return text
+    return f"{text[:_SHOWN_CHARS]} [...] {text[-_SHOWN_CHARS:]}"
+
+
+def _check_out(out: str, file: LabelledFile, given: Corrections, settings: Settings) -> None:
+    """Before the long work. A person's labels are never written over."""
+    format_of(out)
+    place = Path(out).resolve()
+    if not place.parent.is_dir():
+        raise UsageError(f"Cannot write {out}: there is no folder {place.parent}.")
+    if place in {Path(path).resolve() for path in (file.name, *settings.corrections.corrections)}:
+        raise UsageError(f"--out {out} is also an input. Name a new file for each round.")
+    if not place.is_file():
+        return
+    try:
+        held = list(CorrectionFile(out, settings.messages, Cleaning(), ModelFields()))
+    except StopError:
+        return  # it is no file of corrections
+    if any(isinstance(found, Correction) and found.id not in given.by_id for _, found in held):
+        raise UsageError(
+            f"{out} holds labels that would be lost. Pass it as --corrections, and name a new "
+            "file for --out."
+        )
