@@ -44,6 +44,7 @@ __all__ = [
     "classify",
     "create_worker",
     "evaluate",
+    "report",
     "suggest",
     "train",
 ]
@@ -249,6 +250,31 @@ def evaluate(
     old = None if against is None else os.fspath(against)
     has_truth = old is None or file.has_labels()
     return assess(file, known, _log_stage, _warn, has_truth=has_truth, against=old, page=page_path)
+
+
+def report(
+    *,
+    start_from: str | int = "earliest",
+    until: str | int = "end",
+    page: FilePath | None = None,
+    emerging: bool = True,
+    show_text: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """As `ticket-worker report --json`."""
+    from worker.overview.build import REPORT_SETTINGS, Wanted, build_report, span_of
+    from worker.reports.pages import check_page_path
+
+    known = _settings(settings, REPORT_SETTINGS, "reporting")
+    wanted = Wanted(span_of(start_from, until), emerging, show_text)
+    if page_path := Path(page).expanduser() if page else None:
+        check_page_path(page_path, *known.corrections.corrections)
+    built = build_report(known, wanted, _log_stage)
+    if page_path:
+        from worker.overview.page import write_report  # matplotlib is slow to import
+
+        write_report(page_path, built)
+    return built
 
 
 def create_worker(*, config: str | None = None, **settings: Any) -> Worker:

@@ -26,6 +26,7 @@ COMMANDS = {
     "train": "Fit a model to labelled tickets, or to a list of classes.",
     "suggest": "Pick the tickets most worth labelling.",
     "eval": "Score a model on labelled tickets, or compare two.",
+    "report": "Show the mix of labels, agreement with corrections and emerging topics.",
     "dlq": "List, export and replay dead letters.",
     "doctor": "Check a deployment's settings, and say how to fix them.",
     "status": "Show the group's workers, lag and time to drain.",

@@ -45,7 +45,7 @@ class Model:
         if not (self.head and self.familiarity):
             raise UsageError(
                 f"--review-on unfamiliar needs a model with class centres, and {self.name} has "
-                "none. Use `builtin` or one that this release's `train` wrote, or drop the reason."
+                "none. Fit one to your own tickets with this release's `train`, or drop the reason."
             )
         return dataclasses.replace(
             self,

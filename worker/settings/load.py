@@ -123,5 +123,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 def _one_item(name: str, raw: Any) -> Any:
     """A string is one item, commas and all. Only a variable has no other way to hold several."""
+    if isinstance(raw, list | tuple):
+        return [str(item) if isinstance(item, Path) else item for item in raw]
     raw = str(raw) if isinstance(raw, Path) else raw
     return [raw] if SETTINGS[name].repeatable and isinstance(raw, str) else raw

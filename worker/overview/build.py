@@ -1,0 +1,147 @@
+"""`report` from the topics to one object, as the command and the Python API both do it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from worker.errors import StopError, UsageError
+from worker.files.corrections import ModelFields
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.reader import read_topic
+from worker.overview import mix
+from worker.overview.agreement import CAVEAT, model_agreement
+from worker.overview.store import LabelStore, Span, open_store
+from worker.settings import Settings
+from worker.settings.kafka import CONNECTION_SETTINGS
+from worker.settings.load import SETTINGS
+from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
+from worker.settings.model import CLEANING_SETTINGS
+from worker.training.corrections import Corrections, read_corrections
+
+if TYPE_CHECKING:
+    from worker.training.fit import Stages
+
+SCHEMA = 1
+REPORT_SETTINGS = (
+    *CONNECTION_SETTINGS,
+    *("input_topic", "output_topic", "group", "corrections", "corrections_topic"),
+    *("id_field", "key_id_field", "schema_registry_url", "schema_registry_property"),
+    *TEXT_SETTINGS,
+    *FILE_SETTINGS,
+    *CLEANING_SETTINGS,
+    *("model", "device", "threads", "allow_pickle"),
+)
+
+
+def span_of(start_from: object, until: object) -> Span:
+    start = SETTINGS["start_from"].convert(start_from, "--start-from")
+    end = SETTINGS["until"].convert(until, "--until")
+    if start == "latest":
+        raise UsageError("`report` reads what the topics already hold. Give a time in the past.")
+    span = Span(start if isinstance(start, int) else None, end if isinstance(end, int) else None)
+    if not span.holds(span.start_ms or 0):
+        raise UsageError("--until is not after --start-from. An age, such as 7d, is before now.")
+    return span
+
+
+@dataclass(frozen=True)
+class Wanted:
+    span: Span
+    emerging: bool = True
+    show_text: bool = False
+
+    def __post_init__(self) -> None:
+        if self.show_text and not self.emerging:
+            raise UsageError("--show-text quotes emerging topics, which --no-emerging leaves out.")
+
+
+def build_report(settings: Settings, wanted: Wanted, stages: "Stages") -> dict[str, Any]:
+    """What `report --json` prints."""
+    with open_store() as store:
+        return _Builder(settings, wanted, stages, store).build()
+
+
+class _Builder:
+    def __init__(
+        self, settings: Settings, wanted: Wanted, stages: "Stages", store: LabelStore
+    ) -> None:
+        self._settings, self._wanted, self._stages, self._store = settings, wanted, stages, store
+        self._cluster = Cluster(settings.kafka)
+        self._start = "earliest" if wanted.span.start_ms is None else max(0, wanted.span.start_ms)
+        self._notes: list[str] = []
+
+    def build(self) -> dict[str, Any]:
+        store = self._store
+        self._cluster.require_topics([self._settings.kafka.output_topic])
+        corrections = self._corrections()
+        self._read_labels(corrections)
+        tickets = store.count("current")
+        first_ms, last_ms = next(store.rows("SELECT min(time_ms), max(time_ms) FROM current"))
+        middle = mix.middle_of(store, tickets)
+        times = {"first": first_ms, "middle": middle[0], "last": last_ms}
+        deleted = store.count("labels WHERE scope = '' AND deleted")
+        matched = store.count("(SELECT DISTINCT id FROM of_models WHERE answers NOT NULL)")
+        basis, topics = self._emerging(middle) if tickets and self._wanted.emerging else (None, [])
+        return {
+            "schema": SCHEMA,
+            "topic": self._settings.kafka.output_topic,
+            "span": {name: mix.iso(ms) if tickets else None for name, ms in times.items()},
+            "tickets": tickets,
+            "left_out": {
+                "superseded": store.label_records - tickets - deleted,
+                "deleted": deleted,
+                "malformed": store.malformed,
+            },
+            "labels": mix.label_mix(store, tickets, middle),
+            "timeline": mix.timeline(store),
+            "review": mix.review_shares(store, tickets),
+            "corrections": {
+                "in_force": len(corrections.by_id),
+                "matched": matched,
+                "left_out": corrections.counts_left_out(),
+                "caveat": CAVEAT,
+            },
+            "models": model_agreement(store, corrections.by_id),
+            "emerging_basis": basis,
+            "emerging_topics": topics,
+            "notes": self._notes,
+        }
+
+    def _corrections(self) -> Corrections:
+        settings, topic = self._settings, self._settings.corrections.topic_or_usual
+        is_default = not settings.corrections.corrections_topic
+        if topic and is_default and self._cluster.describe(topic) is None:
+            self._notes.append(f"There is no topic {topic}, so there are no corrections.")
+            return Corrections()
+        cleaning = settings.model.cleaning()
+        found = read_corrections(
+            settings, cleaning, ModelFields(), topic=topic, cluster=self._cluster
+        )
+        self._notes += found.warnings()
+        return found
+
+    def _read_labels(self, corrections: Corrections) -> None:
+        store, kafka = self._store, self._settings.kafka
+        records = read_topic(kafka, self._cluster, kafka.output_topic, self._start)
+        store.read(records, self._wanted.span, corrections.by_id)
+        if store.malformed and not store.has_seen_a_label:
+            raise StopError(f"No record in {kafka.output_topic} is a label. Check --output-topic.")
+        if store.malformed:
+            self._notes.append(
+                f"Records that are not labels: {store.malformed:,}. The first is at "
+                f"{store.first_malformed}."
+            )
+
+    def _emerging(self, middle: mix.Middle) -> tuple[str | None, list[dict[str, Any]]]:
+        settings, cluster = self._settings, self._cluster
+        if missing := [name for name in settings.input_topics if cluster.describe(name) is None]:
+            self._notes.append(
+                f"Emerging topics need the tickets, and there is no topic {missing[0]}. Check "
+                "--input-topic."
+            )
+            return None, []
+        from worker.overview.search import TopicSearch  # imports torch
+
+        search = TopicSearch(
+            settings, cluster, self._store, middle, self._start, self._stages, self._notes
+        )
+        return search.run(show_text=self._wanted.show_text)
