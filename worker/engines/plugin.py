@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -72,19 +71,13 @@ class PluggedEngine:
         self.tolerance: float = math.inf if tolerance is None else tolerance
         self.traits = _traits(self._engine, context.device, reference)
         self._flat = bool(getattr(self._engine, "flat_batches", False))
-        # Lists share these, since making and freeing an int for each token takes thrice as long.
-        self._token_ids = np.arange(context.tokenizer.vocabulary_size).astype(object)
 
     def run(self, batch: Batch) -> Logits:
         flat = TokenBatch.of(batch)
-        logits: Logits = self._engine.run(flat if self._flat else self._lists(flat))
+        logits: Logits = self._engine.run(flat if self._flat else flat.tolist())
         if self._carrier:
             logits = np.hstack([logits, self._carrier.further_logits(flat)])
         return logits
-
-    def _lists(self, batch: TokenBatch) -> list[list[int]]:
-        ids = self._token_ids.take(batch.ids)
-        return [ids[start:end].tolist() for start, end in pairwise(batch.offsets.tolist())]
 
     def _narrowed(self, context: EngineContext) -> EngineContext:
         def builtin(name: str) -> Engine:
