@@ -7,6 +7,8 @@ imports little, because Ctrl-C gives a traceback until `main` has begun.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -104,6 +106,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _prepare_process() -> None:
+    atexit.register(_skip_teardown)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as under `&` in a script
         signal.signal(signal.SIGINT, _interrupt)
     # The next file or socket to be opened would take a closed stream's number, and its output.
@@ -115,6 +118,12 @@ def _prepare_process() -> None:
     from worker.telemetry.stderr import use_lossy_stderr
 
     use_lossy_stderr()
+
+
+def _skip_teardown() -> None:
+    """Python would take torch's modules apart, object by object, before the process ends."""
+    gc.collect()  # Kafka clients that are in cycles still end their threads
+    gc.freeze()
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
