@@ -161,6 +161,14 @@ def test_a_backlog_is_read_no_further_than_the_in_flight_limit(rig):
     worker.wait_for("lag_records", 2006)  # though the partition is paused
 
 
+def test_behind_a_backlog_the_results_of_many_batches_go_out_together(rig):
+    rig.send(records := tickets(400))
+    model = FakeModel(seconds_per_batch=0.01, concurrency=1, max_batch_size=2)
+    running = rig.drain(model, commit_interval_ms=500)
+    rig.assert_labelled_once(records)
+    assert 0 < running.total("stage_seconds_count", stage="produce") < len(model.batch_sizes) / 2
+
+
 def test_a_backfill_covers_its_times_and_no_more(rig):
     base_ms = int(time.time() * 1000) - 3_600_000
     rig.send([{"value": ticket(n)[1], "timestamp": base_ms + 1000 * n} for n in range(10)])

@@ -108,6 +108,11 @@ class Scheduler(Generic[W]):
         """When a bucket that is not full becomes ready; infinity if nothing waits."""
         return min(b.due_s for queue in self._queues.values() for b in queue.buckets.all)
 
+    def waiting_work_s(self) -> float:
+        """How long one stream would take over all that waits, at its recent pace."""
+        tokens = sum(queue.buckets.tokens for queue in self._queues.values())
+        return tokens * self._seconds_per_token()
+
     def observe(self, tokens: int, seconds: float) -> None:
         """Learn the device's pace from a finished batch."""
         self._recent_s = self._recent_s * _SMOOTHING + seconds

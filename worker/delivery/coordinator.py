@@ -93,6 +93,12 @@ class Coordinator:
         full = len(self.running) >= self.model.traits.concurrency
         return full or any(map(runs_alone, self.running))
 
+    def backlog_s(self) -> float:
+        """How long the device has work for, with no further record or commit."""
+        if self._quarantine.active or self.awaits_commit:
+            return 0
+        return self.scheduler.waiting_work_s() / self.model.traits.concurrency
+
     def next_due_s(self) -> float:
         """When to ask for a batch again, if no event comes first."""
         blocked = self._quarantine.active or self._retries or self.device_is_taken()

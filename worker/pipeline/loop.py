@@ -26,6 +26,9 @@ _BUSY_TURN_S = 0.004
 # With one lane and no room on the device a new ticket could not start, and looking costs CPU.
 FULL_TURN_S = 0.016
 _IDLE_TURN_S = 0.05
+# A read or a write costs the worker and the broker about the same for six records as for sixty.
+# So behind a backlog the loop leaves Kafka alone for this share of the time that tickets wait.
+_REST_SHARE = 1 / 8
 _REPORT_EVERY_S = 0.5
 # The tokenizer gains from many records at once, and the next stage from getting some soon.
 _PREPARE_AT_ONCE = 512
@@ -64,8 +67,10 @@ class Pipeline:
         self._unprepared: dict[str, list[Job]] = {topic: [] for topic in self._preparing}
         self._being_prepared: set[str] = set()
         self._device = Threads("inference", mailbox)
-        self._report_at_s = 0.0
+        self._report_at_s = self._exchanged_s = 0.0
         self._has_lanes = len(settings.batching.lanes()) > 1
+        some_go_first = self._has_lanes or settings.messages.deadline_field
+        self._max_rest_s = 0 if some_go_first else settings.run.commit_interval_ms / 1000
         self.use_model(self._coordinator.model)
 
     def run(self) -> None:
@@ -75,10 +80,14 @@ class Pipeline:
             if ending and not self._partitions.unfinished():
                 return
             self._coordinator.scheduler.set_draining(ending)
-            self._read()
-            self._mailbox.handle(self._patience_s())
+            rest_s = self._rest_left_s()
+            if not rest_s:
+                self._read()
+            self._mailbox.handle(self._patience_s(rest_s))
             self._dispatch()
-            self._sink.tick()
+            if not rest_s:
+                self._sink.tick()
+                self._exchanged_s = time.monotonic()
             self._watch()
 
     def use_model(self, model: Classifier) -> None:
@@ -111,11 +120,15 @@ class Pipeline:
     def _idle(self) -> bool:
         return len(self._sources) == 1 and not self._partitions.unfinished()
 
-    def _patience_s(self) -> float:
+    def _rest_left_s(self) -> float:
+        rest_s = min(self._max_rest_s, _REST_SHARE * self._coordinator.backlog_s())
+        return max(0.0, self._exchanged_s + rest_s - time.monotonic())
+
+    def _patience_s(self, rest_s: float) -> float:
         if self._idle():
             return 0  # the source did the waiting
         if self._coordinator.device_is_taken() and not self._has_lanes:
-            return FULL_TURN_S
+            return rest_s or FULL_TURN_S
         return min(_BUSY_TURN_S, self._coordinator.next_due_s() - time.monotonic())
 
     def _prepare(self, topic: str, jobs: list[Job]) -> None:
