@@ -121,7 +121,9 @@ class Pipeline:
         return len(self._sources) == 1 and not self._partitions.unfinished()
 
     def _rest_left_s(self) -> float:
-        rest_s = min(self._max_rest_s, _REST_SHARE * self._coordinator.backlog_s())
+        """No rest while tickets can still keep to a latency budget."""
+        budget_s = (self._settings.batching.latency_budget_ms or 0) / 1000
+        rest_s = min(self._max_rest_s, _REST_SHARE * (self._coordinator.backlog_s() - budget_s))
         return max(0.0, self._exchanged_s + rest_s - time.monotonic())
 
     def _patience_s(self, rest_s: float) -> float:
