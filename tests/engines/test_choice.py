@@ -53,7 +53,7 @@ def test_an_engine_asked_for_by_name_fails_on_that_leak(monkeypatch):
     [
         (lambda logits, batch: logits[:, ::-1], "from the reference engine's"),
         (lambda logits, batch: logits * np.nan, "not finite"),
-        (lambda logits, batch: logits[:1], "for 6 tickets"),
+        (lambda logits, batch: logits[:1], "for 9 tickets"),
         (lambda logits, batch: logits * [[len(t) < TINY_WINDOW] for t in batch], "reference"),
         (lambda logits, batch: 1 / 0, "ZeroDivisionError"),
     ],

@@ -1,14 +1,15 @@
 """The checks that an engine passes on its device before it sees a ticket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from worker.engines.hardware import is_out_of_memory
 from worker.engines.protocol import Batch, Engine, Logits
+from worker.engines.unsure import find_unsure
 from worker.errors import SlowDownError
-from worker.models.scores import Scoring
+from worker.models.scores import Scores, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
 
@@ -24,20 +25,35 @@ PROBE_TEXTS = (
     "The parcel came on Tuesday. The box was fine, but the lamp (order 58213) flickers, and I "
     "can't sign in to print a return label. Is there a brighter model, and who do I speak to?",
 )
+FIXED_TICKETS = len(PROBE_TEXTS) + 1
+# Tolerances hold for ordinary tickets. A sound engine's very worst ones are the unsure ones.
+_UNSURE_TOLERANCES = 2
 
 
 class CheckError(Exception):
     """An engine gave an answer that cannot be used."""
 
 
-def probe_tickets(tokenizer: TicketTokenizer) -> TokenBatch:
-    """A few fixed tickets, of which one fills the model's token limit or passes 1,000 tokens.
+def probe_tickets(tokenizer: TicketTokenizer, unsure: Sequence[str] = ()) -> TokenBatch:
+    """A few fixed tickets, then the unsure ones. One fills the token limit or passes 1,000 tokens.
 
-    One of 8,192 would hold up every start for a minute.
+    A whole window of 8,192 would take a CPU minutes at each start.
     """
     story = " ".join(PROBE_TEXTS) + " "
     texts = [*PROBE_TEXTS[:2], story * (min(tokenizer.max_tokens, 512) // 40 + 1), *PROBE_TEXTS[2:]]
-    return tokenizer.tokenize(texts)[0]
+    return tokenizer.tokenize([*texts, *unsure])[0]
+
+
+def unsure_texts(
+    engine: Engine, tokenizer: TicketTokenizer, classes: int, scoring: Scoring
+) -> list[str]:
+    """Those whose first head this engine is unsure of."""
+    columns, first_head = scoring.spans[0]
+
+    def score(text: str) -> Scores:
+        return first_head(run_strictly(engine, tokenizer.tokenize([text])[0], classes)[:, columns])
+
+    return find_unsure(score)
 
 
 def run_strictly(engine: Engine, batch: Batch, classes: int) -> Logits:
@@ -66,7 +82,10 @@ def check_engine(
     scoring: Scoring,
     reference: Callable[[], Logits] | None,
 ) -> None:
-    """Hold the engine to itself, alone against batched, and to the reference if there is one."""
+    """Hold the engine to itself, alone against batched, and to the reference if there is one.
+
+    The reference may answer for the fixed tickets only.
+    """
 
     def run_alone(index: int) -> Logits:
         return run_strictly(engine, tickets.take([index]), classes)
@@ -74,11 +93,13 @@ def check_engine(
     alone = np.concatenate([run_alone(index) for index in range(len(tickets))])
     if engine.traits.batches_itself:
         with ThreadPoolExecutor(engine.traits.concurrency) as pool:
-            together = np.concatenate(list(pool.map(run_alone, range(len(tickets)))))
+            parts = list(pool.map(run_alone, range(len(tickets))))
     else:
-        # A GPU picks its kernels by the batch's size, so a full one is the hardest case.
-        full = TokenBatch.of(tickets.rows() * _copies_in_a_full_batch(engine, tickets))
-        together = run_strictly(engine, full, classes)
+        # A GPU picks its kernels by the batch's size, so there every size is tried.
+        most = _copies_in_a_full_batch(engine, tickets)
+        copies = range(1, most + 1) if engine.traits.device.startswith("cuda") else [most]
+        parts = [run_strictly(engine, TokenBatch.of(tickets.rows() * n), classes) for n in copies]
+    together = np.concatenate(parts)
     expected = np.resize(alone, together.shape)
     change = np.abs(scoring(together) - scoring(expected)).max()
     logit_change = np.abs(scoring.scaled(together - expected)).max()
@@ -87,13 +108,17 @@ def check_engine(
             f"batch-mates changed a ticket's score by {change:.4f} and its logits by "
             f"{logit_change:.3f}"
         )
-    if (
-        reference
-        and (error := np.abs(scoring(alone) - scoring(reference())).max()) > engine.tolerance
-    ):
-        raise CheckError(
-            f"a score is {error:.4f} from the reference engine's, and {engine.tolerance} is allowed"
-        )
+    if reference:
+        _compare(scoring(alone), scoring(reference()), engine.tolerance)
+
+
+def _compare(scores: Scores, reference: Scores, tolerance: float) -> None:
+    for index, error in enumerate(np.abs(scores[: len(reference)] - reference).max(axis=1)):
+        allowed = tolerance * (1 if index < FIXED_TICKETS else _UNSURE_TOLERANCES)
+        if error > allowed:
+            raise CheckError(
+                f"a score is {error:.4f} from the reference engine's, and {allowed} is allowed"
+            )
 
 
 def _copies_in_a_full_batch(engine: Engine, tickets: TokenBatch) -> int:

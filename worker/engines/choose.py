@@ -6,11 +6,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import orjson
 import torch
 
-from worker.engines.check import CheckError, check_engine, probe_tickets
+from worker.engines.check import (
+    FIXED_TICKETS,
+    CheckError,
+    check_engine,
+    probe_tickets,
+    unsure_texts,
+)
 from worker.engines.cuda import CudaEngine
 from worker.engines.cuda_runtime import CudaRuntime
 from worker.engines.hardware import has_fast_bf16
@@ -18,6 +26,7 @@ from worker.engines.packed import PRECISION_NAMES, PackedEngine
 from worker.engines.padded import PaddedEngine, Source
 from worker.engines.plugin import EngineContext, PluggedEngine, scoring_of
 from worker.engines.protocol import Engine, EngineUnavailableError, Logits
+from worker.engines.unsure import SEED_TEXTS
 from worker.errors import StopError, UsageError
 from worker.models.cache import cached
 from worker.models.checkpoint import Checkpoint
@@ -46,6 +55,11 @@ log = logging.getLogger(__name__)
 class _Candidate:
     name: str
     device: torch.device
+
+
+class _Reference(NamedTuple):
+    unsure: list[str]
+    logits: Logits  # of the fixed tickets, then of those
 
 
 def choose_engine(model: Model, name: str, device: str, threads: int) -> tuple[Engine, list[str]]:
@@ -112,7 +126,6 @@ def _devices(name: str) -> list[torch.device]:
 class _Chooser:
     def __init__(self, model: Model, devices: list[torch.device], threads: int) -> None:
         self._model, self._devices, self._threads = model, devices, threads
-        self._tickets = probe_tickets(model.tokenizer)
 
     def choose(self, name: str) -> tuple[Engine, list[str]]:
         rejected: list[str] = []
@@ -151,8 +164,14 @@ class _Chooser:
         compare = not is_reference and math.isfinite(engine.tolerance)
         scoring = scoring_of(engine, self._model.scoring)
         width = len(self._model.labels) + scoring.further_width
-        reference = (lambda: self._reference[:, :width]) if compare else None
-        check_engine(engine, self._tickets, width, scoring, reference)
+        tokenizer, rows = self._model.tokenizer, None
+        if compare and not isinstance(engine, PluggedEngine):
+            unsure = self._reference.unsure
+        else:
+            # A plug-in may run another model, and its tolerance was set on the fixed tickets.
+            unsure, rows = unsure_texts(engine, tokenizer, width, scoring), FIXED_TICKETS
+        reference = (lambda: self._reference.logits[:rows, :width]) if compare else None
+        check_engine(engine, probe_tickets(tokenizer, unsure), width, scoring, reference)
         return engine
 
     def _build(self, name: str, device: torch.device) -> Engine:
@@ -184,16 +203,17 @@ class _Chooser:
         )
 
     @cached_property
-    def _reference(self) -> Logits:
+    def _reference(self) -> _Reference:
         """The reference engine's answers. They are kept on disk, so that it is built only once."""
-        key = f"{self._model.digest} {self._model.output_size} {self._tickets.tolist()}".encode()
-        content = cached("reference", key, self._run_reference)
-        return np.frombuffer(content, "<f4").reshape(len(self._tickets), -1)
+        model = self._model
+        key = model.digest, model.output_size, probe_tickets(model.tokenizer, SEED_TEXTS).tolist()
+        unsure, logits = orjson.loads(cached("reference", orjson.dumps(key), self._run_reference))
+        return _Reference(unsure, np.array(logits, np.float32))
 
     def _run_reference(self) -> bytes:
-        engine = self._build("reference", CPU)
-        alone = (self._tickets.take([index]) for index in range(len(self._tickets)))
-        logits = np.concatenate(list(map(engine.run, alone)))
+        model, engine = self._model, self._build("reference", CPU)
+        unsure = unsure_texts(engine, model.tokenizer, model.output_size, model.scoring)
+        logits = [engine.run([t])[0].tolist() for t in probe_tickets(model.tokenizer, unsure)]
         del engine
         gc.collect()  # a transformers model has cycles, which would keep its weights
-        return logits.astype("<f4").tobytes()
+        return orjson.dumps([unsure, logits])

@@ -1,0 +1,50 @@
+"""What the check at start catches that sure tickets and one batch size would hide."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import SST2, read
+from worker.delivery.model import EngineTraits
+from worker.engines.check import CheckError, check_engine, probe_tickets, unsure_texts
+from worker.engines.packed import PackedEngine
+from worker.engines.unsure import find_unsure
+from worker.models.scores import Scoring
+from worker.models.tokens import TokenBatch
+
+
+class Nudged:
+    """Adds a little to the first logit in the batches that `when` picks."""
+
+    tolerance = 0.02
+
+    def __init__(self, run, traits, when):
+        self._run, self.traits, self._when = run, traits, when
+
+    def run(self, batch):
+        return self._run(batch) + np.float32([0.02 * self._when(len(batch)), 0])
+
+
+def test_unsure_tickets_show_a_change_that_the_fixed_ones_hide():
+    model = read(SST2, max_ticket_tokens=32)
+    sound = PackedEngine(model.weights, torch.float32, 1)
+    engine = Nudged(sound.run, replace(sound.traits, max_batch_size=1), lambda size: size > 1)
+    check_engine(engine, probe_tickets(model.tokenizer), 2, model.scoring, None)
+    unsure = unsure_texts(engine, model.tokenizer, 2, model.scoring)
+    with pytest.raises(CheckError, match="batch-mates changed"):
+        check_engine(engine, probe_tickets(model.tokenizer, unsure), 2, model.scoring, None)
+
+
+def test_on_a_gpu_each_size_of_batch_is_checked():
+    traits = EngineTraits("cuda:0", False, 2, 512, 40, 10)
+    engine = Nudged(lambda batch: np.zeros((len(batch), 2)), traits, lambda size: size == 7)
+    with pytest.raises(CheckError, match="batch-mates changed"):
+        check_engine(engine, TokenBatch.of([[2, 3]]), 2, Scoring(), None)
+
+
+@pytest.mark.parametrize("scores", [[1.0, 0.0], [1.0], [0.01] * 100])
+def test_the_search_ends_for_a_model_that_is_never_unsure(scores):
+    texts = find_unsure(lambda text: np.array([scores]))
+    assert len(set(texts)) == 3 and all(texts)
