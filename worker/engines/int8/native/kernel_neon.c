@@ -2,6 +2,15 @@
 #include "model.h"
 
 #ifdef __aarch64__
+#include <arm_neon.h>
+
+#ifdef __clang__
+BEGIN_TARGET("dotprod")
+#elif defined(__ARM_FEATURE_DOTPROD)
+BEGIN_TARGET("+dotprod") /* GCC cannot lower a level that the build's flags have set */
+#else
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
 #include "lanes_neon.h"
 
 /* Two registers, so that a tile's sums fill 24 of the 32. */
@@ -38,14 +47,9 @@ INLINE void add_word_products(Ints sums[2], Ints inputs, const Ints weights[2]) 
     }
 }
 
-/* In assembly, because compilers disagree on how to allow the intrinsic in one function only. */
-#ifdef __ARM_FEATURE_DOTPROD
-#define SDOT "sdot"
-#else
-#define SDOT ".arch armv8.4-a\nsdot"
-#endif
+/* In assembly, because older compilers offer the intrinsic only to a whole build for newer CPUs. */
 #define ADD_DOT(sums, weights) \
-    __asm__(SDOT " %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(inputs.low))
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(inputs.low))
 
 INLINE void add_byte_products(Ints sums[2], Ints inputs, const Ints weights[2]) {
     UNROLL for (int v = 0; v < 2; v++) {
@@ -60,4 +64,5 @@ INLINE void add_byte_products(Ints sums[2], Ints inputs, const Ints weights[2]) 
 void encode_neon(const Encoder *encoder, const Job *job, const Scratch *scratch) {
     encode(encoder, job, scratch);
 }
+END_TARGET
 #endif
