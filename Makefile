@@ -11,9 +11,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/ticket-worker demo
 
-# Half of the tests mostly wait for Kafka, so two processes share even two cores well.
+# Half of the tests mostly wait for Kafka, so three processes share even two cores well.
 test: lint
-	$(BIN)/pytest -rs --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -rs --numprocesses 3 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

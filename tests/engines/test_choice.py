@@ -25,7 +25,7 @@ def fp32_only(monkeypatch):
 class LeakyLayout(RunsLayout):
     """All of a batch attends as one ticket."""
 
-    def attend(self, qkv, *, first_only):
+    def attend(self, qkv, *, first_only, reach):
         q, k, v = qkv.permute(1, 2, 0, 3)
         mixed = torch.nn.functional.scaled_dot_product_attention(
             q, k[:, : self._tokens], v[:, : self._tokens]

@@ -1,8 +1,9 @@
 """The GPU engine. Only the tests marked `gpu` need one."""
 
 import contextlib
-import itertools
+import os
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -12,13 +13,11 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
 
-from tests.support.models import SST2, TINY_WINDOW, load, random_tickets, read
+from tests.support.models import TINY_WINDOW, load, random_tickets, read
 from worker.engines.check import PROBE_TEXTS
 from worker.engines.cuda import Capacity, CudaEngine, OffsetsLayout
-from worker.engines.cuda_runtime import CudaRuntime, varlen_attention
+from worker.engines.cuda_runtime import CudaRuntime, efficient_attention, flash_attention
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PackedEngine
 from worker.engines.protocol import EngineUnavailableError
@@ -28,16 +27,26 @@ from worker.models.weights import Familiarity
 
 @torch.library.custom_op("ticket_worker_tests::varlen", mutates_args=())
 def cpu_varlen(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offsets: torch.Tensor, longest: int
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    offsets: torch.Tensor,
+    key_starts: torch.Tensor,
+    key_counts: torch.Tensor,
+    most_queries: int,
+    most_keys: int,
 ) -> torch.Tensor:
-    """What the flash kernel does, and what it requires."""
-    assert offsets.dtype == torch.int32 and q.dtype in (torch.float16, torch.bfloat16)
-    assert (offsets[0], offsets[-1]) == (0, len(q)) and q.stride(-1) == 1
-    assert 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
+    """What both kernels do, and what they require."""
+    assert offsets.dtype == key_starts.dtype == key_counts.dtype == torch.int32
+    assert len(offsets) == len(key_starts) == len(key_counts) + 1
+    assert (offsets[0], offsets[-1]) == (0, len(q)) and q.stride(-1) == 1 and q.itemsize == 2
+    assert 0 <= offsets.diff().min() <= offsets.diff().max() <= most_queries
+    assert key_counts.max() <= most_keys and (key_starts[:-1] + key_counts).max() <= len(k)
     out = torch.empty(q.shape, dtype=q.dtype)
-    for start, end in set(itertools.pairwise(offsets.tolist())):
-        parts = (x[start:end].transpose(0, 1).float() for x in (q, k, v))
-        out[start:end] = torch.nn.functional.scaled_dot_product_attention(*parts).transpose(0, 1)
+    for n in offsets.diff().nonzero().flatten().tolist():
+        rows, keys = slice(*offsets[n : n + 2]), slice(key_starts[n], key_starts[n] + key_counts[n])
+        parts = (x.transpose(0, 1).float() for x in (q[rows], k[keys], v[keys]))
+        out[rows] = torch.nn.functional.scaled_dot_product_attention(*parts).transpose(0, 1)
     return out
 
 
@@ -45,7 +54,8 @@ class CpuRuntime:
     """Like a CUDA graph, a recording keeps operators and buffers, and runs no Python again."""
 
     device = torch.device("cpu")
-    attention = staticmethod(cpu_varlen)
+    dtypes = (torch.float16,)
+    attention = staticmethod(lambda q, k, v, pieces: cpu_varlen(q, k, v, *pieces))
 
     def __init__(self):
         self.recordings, self.replays, self.on_replay = 0, [], lambda: None
@@ -78,20 +88,50 @@ def weights(request, tiny):
 @pytest.fixture(scope="module")
 def rig(weights):
     runtime = CpuRuntime()
-    engine = CudaEngine(weights, torch.float16, runtime, token_capacities=(64, 256))
+    with mock.patch("worker.engines.cuda._PIECE_TOKENS", 32):
+        engine = CudaEngine(weights, torch.float16, runtime, token_capacities=(64, 256))
     return engine, runtime, PackedEngine(weights, torch.float32, 1)
 
 
 def test_a_buffer_describes_tickets_then_fillers_and_keeps_nothing_old():
-    capacity = Capacity(tokens=10, tickets=3, filler_tokens=4)
+    capacity = Capacity(tokens=12, tickets=3, piece_tokens=4)
     buffer = np.full(sum(capacity.sections), 99, np.int32)
-    capacity.fill(buffer, TokenBatch.of([[7, 8, 9], [5, 6]]))
-    assert [part.tolist() for part in np.split(buffer, [10, 20, 30])] == [
-        [7, 8, 9, 5, 6, 0, 0, 0, 0, 0],
-        [0, 1, 2, 0, 1, 0, 1, 2, 3, 0],
-        [0, 0, 0, 1, 1, 2, 2, 2, 2, 3],
-        [0, 3, 5, 9, 10, 10, 10],
+    capacity.fill(buffer, TokenBatch.of([[7, 8, 9, 7, 8], [5, 6]]))
+    assert [part.tolist() for part in np.split(buffer, np.cumsum(capacity.sections[:-1]))] == [
+        [7, 8, 9, 7, 8, 5, 6, 0, 0, 0, 0, 0],
+        [0, 1, 2, 3, 4, 0, 1, 0, 1, 2, 3, 0],
+        [0, 5, 7, 7],
+        [0, 4, 5, 7, 11, 12, 12, 12],
+        [0, 0, 5, 7, 11, 0, 0, 0],
+        [5, 5, 2, 4, 1, 0, 0],
     ]
+
+
+def test_a_layer_takes_eight_kernels_and_none_adds_atomically(weights):
+    def kernels(layers):
+        encoder = replace(weights.encoder, layers=weights.encoder.layers[:1] * layers)
+        prepare = plain_linear(CpuRuntime.device, torch.half)
+        run = PackedEncoder(replace(weights, encoder=encoder), "cpu", prepare, torch.half)
+        capacity = Capacity(64, 4, 32)
+        buffer = torch.zeros(sum(capacity.sections), dtype=torch.int32)
+        capacity.fill(buffer.numpy(), TokenBatch.of([[2, 3]]))
+        layout = OffsetsLayout(buffer, capacity, TINY_WINDOW, CpuRuntime.attention)
+        targets = [node.target for node in make_fx(lambda: run(layout))().graph.nodes]
+        return Counter(x.__name__.split(".")[0] for x in targets if not getattr(x, "is_view", True))
+
+    each = {"addmm": 2, "addmm_": 2, "native_layer_norm": 2, "varlen": 1, "gelu": 1}
+    assert kernels(3) - kernels(2) == each
+    assert not any("index_add" in name or "scatter" in name for name in kernels(1))
+
+
+def test_real_weights_pass_the_check_at_start_with_a_half_precision_stream(monkeypatch):
+    def engine(weights, *_):
+        runtime = CpuRuntime()
+        runtime.record = lambda work: work
+        return CudaEngine(weights, torch.float16, runtime, token_capacities=(64, 512))
+
+    monkeypatch.setattr("worker.engines.choose._packed", engine)
+    assert load("builtin", engine="packed-fp16", device="cpu").identity.engine == "packed-fp16"
 
 
 def test_replays_follow_each_new_batch(rig):
@@ -140,34 +180,24 @@ def test_a_failed_batch_gives_its_slot_back(rig, monkeypatch):
         engine.run([[9] * 97])
 
 
-def test_the_cuda_path_traces_with_fake_tensors_and_never_reads_a_value_back(weights):
+@pytest.mark.parametrize("attention", [flash_attention, efficient_attention])
+def test_the_cuda_path_traces_with_fake_tensors_and_never_reads_a_value_back(weights, attention):
     cuda, capacity = torch.device("cuda", 0), Capacity(256, 16, 96)
-    flash = sdpa_kernel(SDPBackend.FLASH_ATTENTION)  # weighing up cuDNN would ask the driver
-    with FakeTensorMode(allow_non_fake_inputs=True), flash, torch.no_grad():
-        encoder = PackedEncoder(weights, cuda, plain_linear(cuda, torch.float16))
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        encoder = PackedEncoder(weights, cuda, plain_linear(cuda, torch.half), torch.half)
         buffer = torch.zeros(sum(capacity.sections), dtype=torch.int32, device=cuda)
-        layout = OffsetsLayout(buffer, capacity, TINY_WINDOW, varlen_attention(varlen_attn))
-        logits = encoder(layout)
+        logits = encoder(OffsetsLayout(buffer, capacity, TINY_WINDOW, attention))
     assert (logits.shape, logits.dtype, logits.device) == ((16, 5), torch.float32, cuda)
 
 
-def test_attention_is_called_as_each_release_of_torch_expects():
-    def without_splits(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None):
-        return cu_seq_q, cu_seq_k, max_q, max_k
-
-    def with_splits(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, num_splits=None):
-        return num_splits
-
-    assert varlen_attention(without_splits)("q", "k", "v", "at", 9) == ("at", "at", 9, 9)
-    assert varlen_attention(with_splits)("q", "k", "v", "at", 9) == 1
-
-
-def test_older_gpus_and_fp32_are_left_to_the_padded_engine(weights, monkeypatch):
-    with pytest.raises(EngineUnavailableError, match="half precision"):
-        CudaEngine(weights, torch.float32, CpuRuntime())
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_a_t4_gets_the_kernel_that_it_has_and_only_fp16(weights, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    with pytest.raises(EngineUnavailableError, match="Ampere"):
-        CudaRuntime(torch.device("cuda", 0))
+    runtime = CudaRuntime(torch.device("cuda", 0))
+    assert runtime.attention is efficient_attention
+    for dtype, cause in ((torch.float32, "half precision"), (torch.bfloat16, "Ampere")):
+        with pytest.raises(EngineUnavailableError, match=cause):
+            CudaEngine(weights, dtype, runtime)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
@@ -178,29 +208,35 @@ def test_products_are_not_split_by_the_batchs_shape(monkeypatch):
     assert torch.backends.cuda.preferred_blas_library().name == "Cublaslt"
 
 
+GPU_MODEL = os.environ.get("GPU_TEST_MODEL", "builtin")  # `benchmarks gpu` names its own copy
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.mark.gpu
 @needs_gpu
-def test_on_a_gpu_graphs_match_fp32_at_every_capacity(weights):
-    engine = CudaEngine(weights, torch.float16, CudaRuntime(torch.device("cuda", 0)))
+@pytest.mark.parametrize("as_on_a_t4", [False, True])
+def test_on_a_gpu_graphs_match_fp32_at_every_capacity_and_repeat(weights, as_on_a_t4, monkeypatch):
+    monkeypatch.setattr("worker.engines.cuda._PIECE_TOKENS", 32)
+    runtime = CudaRuntime(torch.device("cuda", 0))
+    runtime.attention = efficient_attention if as_on_a_t4 else runtime.attention
+    engine = CudaEngine(weights, torch.float16, runtime)
     exact = PackedEngine(weights, torch.float32, 1)
     batches = [random_tickets(n, seed=n) for n in (1, 10, 30, 70, 110, 150, 220, 300, 700, 2)]
     with ThreadPoolExecutor(2) as pool:
         for batch, result in zip(batches, pool.map(engine.run, batches), strict=True):
             np.testing.assert_allclose(result, exact.run(batch), atol=0.01)
+            np.testing.assert_array_equal(result, engine.run(batch))
 
 
 @pytest.mark.gpu
 @needs_gpu
 def test_on_a_gpu_real_tickets_are_independent_and_a_reload_runs_beside_them():
-    classifier = load(SST2, device="cuda")
+    classifier = load(GPU_MODEL, device="cuda")
     assert (classifier.identity.engine, classifier.rejected_engines) == ("packed-fp16", [])
     tickets = classifier.encode([f"{a} {b}" for a in PROBE_TEXTS for b in PROBE_TEXTS] * 32)
     alone = np.concatenate([classifier.scores([ticket]) for ticket in tickets])
     with ThreadPoolExecutor(1) as pool:
-        reload = pool.submit(load, SST2, device="cuda")
+        reload = pool.submit(load, GPU_MODEL, device="cuda")
         while True:
             assert np.abs(classifier.scores(tickets) - alone).max() <= 0.001
             if reload.done():

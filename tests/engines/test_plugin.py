@@ -114,7 +114,7 @@ def test_an_engine_that_batches_itself_gets_single_tickets_with_no_wait(plug):
     ("name", "error", "cause"),
     [
         ("Sociable", StopError, "batch-mates changed"),
-        ("Forgetful", StopError, "for 30 tickets"),
+        ("Forgetful", StopError, "for 27 tickets"),
         ("Boastful", StopError, "from the reference"),
         ("Idle", UsageError, "limits that cannot work"),
         ("Missing", UsageError, "Cannot import"),

@@ -6,7 +6,6 @@ one copy to the device, one replay and one copy back. Each of two slots has its 
 and graphs, so one thread prepares the next batch while the other's runs.
 """
 
-import math
 import queue
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from worker.delivery.model import EngineTraits
 from worker.engines.bulk import sorted_batches
-from worker.engines.cuda_runtime import Runtime, VarlenAttention
+from worker.engines.cuda_runtime import Pieces, Runtime, VarlenAttention
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PRECISION_NAMES, TOLERANCES
 from worker.engines.protocol import Batch, EngineUnavailableError, Logits
@@ -28,38 +27,48 @@ from worker.models.weights import Weights
 TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
 _SLOTS = 2
 _TOKENS_PER_TICKET = 16  # a graph has room for one ticket in this many tokens
-_FILLER_TOKENS = 128
+_PIECE_TOKENS = 128  # the queries that one block of the attention kernel takes
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The shape of one graph, and of the one int32 buffer that describes a batch to it."""
+    """The shape of one graph, and of the one int32 buffer that describes a batch to it.
+
+    Attention launches blocks for its longest run of queries on every run. So a ticket's queries
+    are cut into pieces of one block, each of which reads all of that ticket's keys.
+    """
 
     tokens: int
     tickets: int
-    filler_tokens: int
+    piece_tokens: int
 
     @property
-    def places(self) -> int:
-        """For tickets and fillers."""
-        return self.tickets + math.ceil(self.tokens / self.filler_tokens)
+    def pieces(self) -> int:
+        """Each ticket may end in a short one, and so may the spare rows."""
+        return self.tokens // self.piece_tokens + self.tickets + 1
 
     @property
     def sections(self) -> tuple[int, ...]:
-        """Each row's token ID, position and place; then the places' offsets."""
-        return self.tokens, self.tokens, self.tokens, self.places + 1
+        """Rows' token IDs and positions; tickets' offsets; pieces' offsets and their keys."""
+        pieces = self.pieces
+        return self.tokens, self.tokens, self.tickets + 1, pieces + 1, pieces + 1, pieces
 
     def fill(self, buffer: NDArray[np.int32], batch: TokenBatch) -> None:
         """Write all of the buffer, so that nothing is left of the batch before."""
-        token_ids, positions, owners, offsets = np.split(buffer, np.cumsum(self.sections[:-1]))
+        buffer[:] = 0
+        sections = np.split(buffer, np.cumsum(self.sections[:-1]))
+        token_ids, positions, offsets, query_offsets, key_starts, key_counts = sections
         used = len(batch.ids)
-        # Kernels expect the offsets to cover every row. Places left after that have no length.
-        filler_ends = used + self.filler_tokens * np.arange(1, self.places - len(batch) + 1)
-        offsets[:] = np.concatenate([batch.offsets, filler_ends.clip(max=self.tokens)])
-        owners[:] = np.repeat(np.arange(self.places), np.diff(offsets))
-        positions[:] = np.arange(self.tokens) - offsets[owners]
         token_ids[:used] = batch.ids
-        token_ids[used:] = 0
+        offsets[: len(batch)], offsets[len(batch) :] = batch.offsets[:-1], used
+        # Spare rows attend too, as fillers, or they would hold whatever the memory held.
+        starts = np.concatenate([batch.offsets[:-1], range(used, self.tokens, self.piece_tokens)])
+        lengths = np.diff(starts := starts.astype(np.int32), append=self.tokens)
+        positions[:] = np.arange(self.tokens) - np.repeat(starts, lengths)
+        firsts = np.flatnonzero(positions % self.piece_tokens == 0)
+        query_offsets[: len(firsts)], query_offsets[len(firsts) :] = firsts, self.tokens
+        key_starts[: len(firsts)] = firsts - positions[firsts]
+        key_counts[: len(firsts)] = np.repeat(lengths, -(-lengths // self.piece_tokens))
 
 
 class OffsetsLayout:
@@ -69,22 +78,22 @@ class OffsetsLayout:
         self, buffer: Tensor, capacity: Capacity, longest: int, attention: VarlenAttention
     ) -> None:
         sections = torch.split(buffer, list(capacity.sections))
-        self.token_ids, self.positions, self._owners, self._offsets = sections
-        self._capacity, self._attention = capacity, attention
-        self._longest = min(longest, capacity.tokens)
+        self.token_ids, self.positions, self._offsets, queries, key_starts, key_counts = sections
+        self._pieces = Pieces(queries, key_starts, key_counts, capacity.piece_tokens, longest)
+        self._attention = attention
 
     def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
         q, k, v = qkv.unbind(1)
-        context = self._attention(q, k, v, self._offsets, self._longest).flatten(1)
+        context = self._attention(q, k, v, self._pieces).flatten(1)
         return self.first(context) if first_only else context
 
     def first(self, x: Tensor) -> Tensor:
-        starts = self._offsets[: self._capacity.tickets]
-        return x.index_select(0, starts.clamp(max=self._capacity.tokens - 1))
+        return x.index_select(0, self._offsets[:-1].clamp(max=len(x) - 1))
 
     def mean(self, x: Tensor) -> Tensor:
-        sums = x.new_zeros(self._capacity.places, x.shape[1]).index_add_(0, self._owners, x)
-        return (sums / self._offsets.diff().clamp(min=1)[:, None])[: self._capacity.tickets]
+        # It adds a ticket's rows in order. Atomic additions would round differently each time.
+        sums = torch.segment_reduce(x, "sum", offsets=self._offsets, unsafe=True)
+        return sums / self._offsets.diff().clamp(min=1)[:, None]
 
 
 class _Slot:
@@ -147,12 +156,14 @@ class CudaEngine:
                 "variable-length attention needs half precision, and attention heads whose size "
                 "is a multiple of 8, up to 256"
             )
-        if any(layer.reach is not None for layer in weights.encoder.layers):
-            raise EngineUnavailableError("it has no local attention")
+        if dtype not in runtime.dtypes:
+            raise EngineUnavailableError("bf16 needs an Ampere GPU or newer")
+        if weights.encoder.pre_norm or any(x.reach is not None for x in weights.encoder.layers):
+            raise EngineUnavailableError("on a GPU it has neither pre-norm nor local attention")
         self._longest = weights.encoder.max_tokens
         sizes = sorted({*token_capacities, max(*token_capacities, self._longest)})
-        filler = min(_FILLER_TOKENS, self._longest)
-        self._capacities = [Capacity(size, size // _TOKENS_PER_TICKET, filler) for size in sizes]
+        piece = min(_PIECE_TOKENS, self._longest)
+        self._capacities = [Capacity(size, size // _TOKENS_PER_TICKET, piece) for size in sizes]
         largest = self._capacities[-1]
         self.name = f"packed-{PRECISION_NAMES[dtype]}"
         self.tolerance = TOLERANCES[dtype]
@@ -165,7 +176,8 @@ class CudaEngine:
             max_wait_ms=10,
         )
         # A graph holds addresses, not references, so the weights must be kept alive here.
-        self._encoder = PackedEncoder(weights, runtime.device, plain_linear(runtime.device, dtype))
+        device = runtime.device
+        self._encoder = PackedEncoder(weights, device, plain_linear(device, dtype), dtype)
         self._free: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
         for _ in range(_SLOTS):
             self._free.put(_Slot(self._encoder, weights, self._capacities, runtime))

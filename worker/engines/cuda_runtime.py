@@ -1,19 +1,27 @@
 """Every call to CUDA that the GPU engine makes. The rest of that engine also runs on a CPU."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from worker.engines.protocol import EngineUnavailableError
-
-# Queries, keys and values as [tokens, heads, head size]; tickets' offsets; the longest ticket.
-VarlenAttention: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
 _WARM_UP_RUNS = 2
+
+
+class Pieces(NamedTuple):
+    """Runs of queries, which cover every row, and the keys that each attends to. All int32."""
+
+    query_offsets: Tensor  # [pieces + 1]
+    key_starts: Tensor  # [pieces + 1], though the last is not read
+    key_counts: Tensor  # [pieces]
+    most_queries: int
+    most_keys: int
+
+
+# Queries, keys and values are [tokens, heads, head size].
+VarlenAttention: TypeAlias = Callable[[Tensor, Tensor, Tensor, Pieces], Tensor]
 
 
 class Queue(Protocol):
@@ -30,6 +38,7 @@ class Queue(Protocol):
 
 class Runtime(Protocol):
     device: torch.device
+    dtypes: tuple[torch.dtype, ...]
     attention: VarlenAttention
 
     def host_buffer(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
@@ -37,27 +46,41 @@ class Runtime(Protocol):
     def queue(self) -> Queue: ...
 
 
-def varlen_attention(kernel: Callable[..., Any]) -> VarlenAttention:
-    """torch's flash attention. Only its first seven arguments are the same in every release."""
-    if "num_splits" in inspect.signature(kernel).parameters:
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, pieces: Pieces) -> Tensor:
+    """The kernel by name: `varlen_attn` may choose cuDNN's, which plans each new shape."""
+    kernel = torch.ops.aten._flash_attention_forward.default
+    options: dict[str, Any] = {"seqused_k": pieces.key_counts}
+    if any(argument.name == "num_splits" for argument in kernel._schema.arguments):
         # Left to choose, it splits keys by the batch's shape, which changes a ticket's rounding.
-        kernel = partial(kernel, num_splits=1)
-    return lambda q, k, v, offsets, longest: kernel(q, k, v, offsets, offsets, longest, longest)
+        options["num_splits"] = 1
+    places = pieces.query_offsets, pieces.key_starts, pieces.most_queries, pieces.most_keys
+    context: Tensor = kernel(
+        q, k, v, *places, dropout_p=0.0, is_causal=False, return_debug_mask=False, **options
+    )[0]
+    return context
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, pieces: Pieces) -> Tensor:
+    """For GPUs before Ampere, such as the T4, which have no flash kernel."""
+    kernel = torch.ops.aten._efficient_attention_forward.default
+    places = pieces.query_offsets, pieces.key_starts, pieces.most_queries, pieces.most_keys
+    options = {"dropout_p": 0.0, "custom_mask_type": 0, "seqlen_k": pieces.key_counts}
+    context: Tensor = kernel(q[None], k[None], v[None], None, *places, **options)[0]
+    return context.squeeze(0)
 
 
 class CudaRuntime:
     def __init__(self, device: torch.device) -> None:
-        from torch.nn.attention.varlen import varlen_attn  # slow to import
-
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise EngineUnavailableError("variable-length attention needs an Ampere GPU or newer")
+        has_flash = torch.cuda.get_device_capability(device) >= (8, 0)
         # Partial sums in half precision, or split by the batch's shape, would make a row depend on
         # how many rows there are. Only cuBLASLt can be told not to split.
         torch.backends.cuda.preferred_blas_library("cublaslt")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
         self.device = device
-        self.attention = varlen_attention(varlen_attn)
+        self.dtypes: tuple[torch.dtype, ...]
+        self.dtypes = (torch.float16, torch.bfloat16) if has_flash else (torch.float16,)
+        self.attention: VarlenAttention = flash_attention if has_flash else efficient_attention
 
     def host_buffer(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, pin_memory=True)

@@ -1,11 +1,12 @@
 """The packed forward pass: all tickets' tokens in one [tokens, hidden] matrix, with no padding.
 
 Only attention and pooling look across rows, and a `Layout` keeps both inside each ticket. Matrix
-products run in the engine's precision. The residual stream, the norms and the head stay in fp32.
+products run in the engine's precision. The head stays in fp32, and on a CPU so does the residual
+stream. On a GPU, products add straight into a stream of their own type: 8 kernels a layer, not 12.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Protocol, TypeAlias
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.models.weights import Activation, Linear, Weights, activate
+from worker.models.weights import Activation, Encoder, Linear, Norm, Weights, activate
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 PrepareLinear: TypeAlias = Callable[[Linear, Activation], Function]
+_AddTo: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the stream, and the product's input
 
 
 class Layout(Protocol):
@@ -40,10 +42,10 @@ class Layout(Protocol):
 @dataclass(frozen=True)
 class _Layer:
     qkv: Function
-    attention_out: Function
+    attention_out: _AddTo
     attention_norm: Function
     up: Function
-    down: Function
+    down: _AddTo
     output_norm: Function
     gate: Function | None
     rotation: int | None  # which of the encoder's tables
@@ -56,6 +58,31 @@ def plain_linear(device: torch.device, dtype: torch.dtype) -> PrepareLinear:
         return lambda x: activate(functional.linear(x.to(dtype), weight, bias), activation)
 
     return prepare
+
+
+def _with_early_biases(encoder: Encoder) -> Encoder:
+    """The same post-norm encoder, with no bias in the products that add into the stream.
+
+    The norm before each adds that bias instead, and the product that reads it takes it off again.
+    """
+
+    def moved(norm: Norm, reader: Linear, adder: Linear) -> tuple[Norm, Linear, Linear]:
+        return (
+            replace(norm, bias=norm.bias + adder.bias),
+            replace(reader, bias=reader.bias - reader.weight @ adder.bias),
+            replace(adder, bias=torch.zeros_like(adder.bias)),
+        )
+
+    norms, layers = [encoder.embedding_norm, *(x.output_norm for x in encoder.layers)], []
+    for number, x in enumerate(encoder.layers):
+        norms[number], qkv, out = moved(norms[number], x.qkv, x.attention_out)
+        norm, up, down = moved(x.attention_norm, x.up, x.down)
+        gate = x.gate and moved(x.attention_norm, x.gate, x.down)[1]
+        layers.append(
+            replace(x, qkv=qkv, attention_out=out, attention_norm=norm, up=up, gate=gate, down=down)
+        )
+    layers = [replace(x, output_norm=norm) for x, norm in zip(layers, norms[1:], strict=True)]
+    return replace(encoder, embedding_norm=norms[0], layers=tuple(layers))
 
 
 def _turns(rotation: Tensor) -> Tensor:
@@ -72,9 +99,27 @@ def _rotate(qkv: Tensor, turns: Tensor) -> None:
 
 
 class PackedEncoder:
-    def __init__(self, weights: Weights, device: torch.device, prepare: PrepareLinear) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        device: torch.device,
+        prepare: PrepareLinear,
+        stream_type: torch.dtype = torch.float32,
+    ) -> None:
+        """A stream in half precision needs a post-norm encoder, and products of that type."""
         encoder, positions = weights.encoder, weights.encoder.position_embeddings
-        to_device = methodcaller("to", device)
+        to_device, to_stream = methodcaller("to", device), methodcaller("to", device, stream_type)
+        if is_fused := stream_type != torch.float32:
+            encoder = _with_early_biases(encoder)
+
+        def adding(linear: Linear) -> _AddTo:
+            if is_fused:
+                weight = to_stream(linear.weight).T
+                return lambda stream, x: stream.addmm_(x, weight)
+            product = prepare(linear, "none")
+            return lambda stream, x: stream.add_(product(x))
+
+        self._stream_type = stream_type
         self._words = encoder.word_embeddings.to(device)
         self._positions = None if positions is None else positions.to(device)
         self._embedding_norm = encoder.embedding_norm.converted(to_device)
@@ -89,11 +134,11 @@ class PackedEncoder:
         self._layers = [
             _Layer(
                 qkv=prepare(layer.qkv, "none"),
-                attention_out=prepare(layer.attention_out, "none"),
-                attention_norm=layer.attention_norm.converted(to_device),
+                attention_out=adding(layer.attention_out),
+                attention_norm=layer.attention_norm.converted(to_stream),
                 up=prepare(layer.up, encoder.activation),
-                down=prepare(layer.down, "none"),
-                output_norm=layer.output_norm.converted(to_device),
+                down=adding(layer.down),
+                output_norm=layer.output_norm.converted(to_stream),
                 gate=prepare(layer.gate, "none") if layer.gate else None,
                 rotation=None if layer.rotation is None else id(layer.rotation),
                 reach=layer.reach,
@@ -107,7 +152,7 @@ class PackedEncoder:
         x = self._words.index_select(0, layout.token_ids)  # [tokens, hidden]
         if self._positions is not None:
             x.add_(self._positions.index_select(0, layout.positions))
-        x = stream = self._embedding_norm(x)
+        x = stream = self._embedding_norm(x).to(self._stream_type)
         turns = {key: table.index_select(0, layout.positions) for key, table in self._turns.items()}
         reads_first = self._head.pooling == "first"
         for layer in self._layers:
@@ -119,12 +164,10 @@ class PackedEncoder:
             context = layout.attend(qkv, first_only=first_only, reach=layer.reach)
             del qkv  # the products that follow can reuse its memory
             stream = layout.first(stream) if first_only else stream
-            x, stream = self._normed(
-                stream.add_(layer.attention_out(context)), layer.attention_norm
-            )
+            x, stream = self._normed(layer.attention_out(stream, context), layer.attention_norm)
             x = layer.up(x).mul_(layer.gate(x)) if layer.gate else layer.up(x)
-            x, stream = self._normed(stream.add_(layer.down(x)), layer.output_norm)
-        return self._head(x if reads_first else layout.mean(x))
+            x, stream = self._normed(layer.down(stream, x), layer.output_norm)
+        return self._head(x.float() if reads_first else layout.mean(x.float()))
 
     def _normed(self, stream: Tensor, norm: Function) -> tuple[Tensor, Tensor]:
         """What the next step reads, and the stream that it adds to."""

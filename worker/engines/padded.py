@@ -35,6 +35,8 @@ class PaddedEngine:
         name: str | None = None,
     ) -> None:
         on_gpu = device.type == "cuda"
+        if on_gpu:  # cuDNN's attention plans each new shape, which takes about 0.4 s
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.name = name or f"padded-{PRECISION_NAMES[dtype]}"
         self.tolerance = TOLERANCES[dtype]
         self.traits = EngineTraits(
