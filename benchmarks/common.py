@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import json
 import os
 import platform
@@ -35,6 +36,14 @@ def read_corpus(path: Path, limit: int | None = None) -> list[str]:
         return ["\n".join(filter(None, [t.get("subject"), t["text"]])) for t in tickets]
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise SystemExit(f"{path} is not a JSON Lines file with `text`: {error!r}") from None
+
+
+def read_labelled(path: Path) -> list[dict[str, str]]:
+    """JSON Lines with `text` and `label`, or CSV with those two columns in that order."""
+    with path.open(encoding="utf-8", newline="") as lines:
+        if path.suffix == ".csv":
+            return [{"text": text, "label": label} for text, label in list(csv.reader(lines))[1:]]
+        return [{"text": row["text"], "label": row["label"]} for row in map(json.loads, lines)]
 
 
 def spread(values: Iterable[float]) -> dict[str, float]:

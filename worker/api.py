@@ -27,6 +27,7 @@ from worker.training.recipe import (
     DEFAULT_ENCODER,
     DEFAULT_SUGGESTIONS,
     EVAL_SETTINGS,
+    JOIN_SETTINGS,
     SUGGEST_SETTINGS,
     TRAIN_SETTINGS,
     Recipe,
@@ -44,6 +45,7 @@ __all__ = [
     "classify",
     "create_worker",
     "evaluate",
+    "learn",
     "report",
     "suggest",
     "train",
@@ -226,6 +228,14 @@ def suggest(
     file = LabelledFile(_source(tickets), known.messages, fields, trained_fields(known.model))
     path = None if out is None else str(Path(out).expanduser())
     return suggesting.suggest(file, count, path, known, _log_stage, _warn)
+
+
+def learn(out: FilePath, *, name: str | None = None, **settings: Any) -> dict[str, Any]:
+    """As `ticket-worker learn --json`."""
+    from worker.training.learning import run
+
+    known = _settings(settings, JOIN_SETTINGS, "learning")
+    return run.learn(known, Path(out).expanduser(), name, _log_stage, _warn)
 
 
 def evaluate(

@@ -95,6 +95,17 @@ def test_a_backfill_ends_and_shares_no_group_or_object_with_the_live_workers():
     assert backfill["ConfigMap"]["metadata"]["name"] != live["ConfigMap"]["metadata"]["name"]
 
 
+def test_the_nightly_job_replaces_the_folder_that_the_workers_watch():
+    resources = kustomize("overlays/learning")
+    pod, worker, settings = pod_of(resources)
+    job = resources["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    (learner,) = job["containers"]
+    assert settings.run.watch_model
+    assert build_parser(["learn"]).parse_args(learner["args"]).out == settings.model.model
+    assert job["volumes"] == pod["volumes"]
+    assert all(learner[key] == worker[key] for key in ("env", "envFrom", "volumeMounts"))
+
+
 @pytest.mark.kafka
 def test_the_secure_overlay_signs_in_from_its_files(secure, tmp_path):
     _, container, _ = pod_of(kustomize("overlays/secure"))

@@ -7,15 +7,18 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from worker.delivery.model import Classifier
-from worker.errors import StopError
+from worker.errors import StopError, UsageError
 from worker.pipeline.threads import Mailbox
 from worker.settings.model import ModelSettings
 from worker.telemetry.logs import describe_without_text
 from worker.telemetry.metrics import Metrics
 
 _log = logging.getLogger("worker")
+
+_WATCH_EVERY_S = 2.0
 
 
 def load_model(settings: ModelSettings) -> Classifier:
@@ -25,9 +28,37 @@ def load_model(settings: ModelSettings) -> Classifier:
     return load_classifier(settings)
 
 
+class FolderWatch:
+    """Polls, since network volumes send no events. Make it before the folder is first read."""
+
+    def __init__(self, model: str | None) -> None:
+        self._folder = Path(model or "").expanduser()
+        if not (model and self._folder.is_dir()):
+            raise UsageError("--watch-model needs a folder in --model.")
+        self._loaded = self._seen = self._files()
+
+    def has_changed(self) -> bool:
+        """Only once it has stayed the same between two calls, since a copy takes a while."""
+        before, self._seen = self._seen, self._files()
+        return bool(before) and before == self._seen != self._loaded
+
+    def mark_loaded(self) -> None:
+        self._loaded = self._files()
+
+    def _files(self) -> set[tuple[Path, int, int, int]]:
+        try:
+            found = [(path, path.stat()) for path in self._folder.rglob("*") if path.is_file()]
+        except OSError:  # it is being replaced
+            return set()
+        return {(path, stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in found}
+
+
 class Reloader:
-    def __init__(self, load: Callable[[], Classifier], metrics: Metrics) -> None:
+    def __init__(
+        self, load: Callable[[], Classifier], metrics: Metrics, watch: FolderWatch | None = None
+    ) -> None:
         self.loading = False
+        self._watch = watch
         self._load = load
         self._metrics = metrics
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()  # safe in a signal handler
@@ -47,7 +78,7 @@ class Reloader:
             self._requests.put(False)
 
     def _serve(self, mailbox: Mailbox, switch: Callable[[Classifier], None]) -> None:
-        while self._requests.get():
+        while self._is_wanted():
             _log.info("Loading the model again")
             self.loading = True
             gc.collect()  # a model that was replaced earlier may still be held by its own cycles
@@ -58,6 +89,19 @@ class Reloader:
                 _log.error("The new model is refused, and the old one goes on: %s", cause)
                 self._metrics.model_reloads.labels("failed").inc()
             self.loading = False
+
+    def _is_wanted(self) -> bool:
+        """Waits for a request or a change. False once the worker stops."""
+        if self._watch is None:
+            return self._requests.get()
+        wanted = None
+        while wanted is None:
+            try:
+                wanted = self._requests.get(timeout=_WATCH_EVERY_S)
+            except queue.Empty:
+                wanted = self._watch.has_changed() or None
+        self._watch.mark_loaded()  # a folder that is refused is not tried until it changes again
+        return wanted
 
     def _switch(self, switch: Callable[[Classifier], None], model: Classifier) -> None:
         switch(model)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from worker.app.core import build_coordinator
-from worker.app.reload import Reloader, load_model
+from worker.app.reload import FolderWatch, Reloader, load_model
 from worker.delivery.coordinator import Coordinator
 from worker.delivery.model import Classifier
 from worker.delivery.routing import Routes
@@ -50,7 +50,8 @@ class Worker:
         self.threads_ended = True  # false if one hung, and only ending the process can stop it
         self._governor = Governor(settings, self.metrics)
         self._load_model = load
-        self._reloader = Reloader(self._load, self.metrics)
+        watch = FolderWatch(settings.model.model) if settings.run.watch_model else None
+        self._reloader = Reloader(self._load, self.metrics, watch)
         self._observer = Observer(self.metrics, settings)
         self._mailbox = Mailbox()
         self._shutdown = Shutdown()

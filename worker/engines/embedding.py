@@ -17,10 +17,10 @@ def embed(
     threads: int | None = None,
     advance: Callable[[int], None] | None = None,
     pooling: Pooling = "mean",
+    *,
+    unit: bool = True,
 ) -> Logits:
-    """[tickets, hidden], pooled and of length 1. `advance` hears each batch's size."""
-    engine = float_engine(
-        checkpoint, Head(pooling, normalize=True), device, threads or usable_cores()
-    )
+    """[tickets, hidden], pooled and with `unit` of length 1. `advance` hears each batch's size."""
+    engine = float_engine(checkpoint, Head(pooling, unit), device, threads or usable_cores())
     with restoring_torch_threads():
         return run_all(engine, tickets, advance)

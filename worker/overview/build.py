@@ -11,25 +11,15 @@ from worker.overview import mix
 from worker.overview.agreement import CAVEAT, model_agreement
 from worker.overview.store import LabelStore, Span, open_store
 from worker.settings import Settings
-from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.load import SETTINGS
-from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
-from worker.settings.model import CLEANING_SETTINGS
 from worker.training.corrections import Corrections, read_corrections
+from worker.training.recipe import JOIN_SETTINGS
 
 if TYPE_CHECKING:
     from worker.training.fit import Stages
 
 SCHEMA = 1
-REPORT_SETTINGS = (
-    *CONNECTION_SETTINGS,
-    *("input_topic", "output_topic", "group", "corrections", "corrections_topic"),
-    *("id_field", "key_id_field", "schema_registry_url", "schema_registry_property"),
-    *TEXT_SETTINGS,
-    *FILE_SETTINGS,
-    *CLEANING_SETTINGS,
-    *("model", "device", "threads", "allow_pickle"),
-)
+REPORT_SETTINGS = (*JOIN_SETTINGS, "output_topic")
 
 
 def span_of(start_from: object, until: object) -> Span:

@@ -41,6 +41,9 @@ class RunSettings:
     must_finish: bool = setting(
         False, "With --until, exit with 1 if a signal stops the worker before it gets there."
     )
+    watch_model: bool = setting(
+        False, "Load the --model folder again when it has been replaced, as SIGHUP does."
+    )
     max_rate: float | None = setting(
         None, "Read at most this many records a second.", minimum=0.001
     )

@@ -1,5 +1,7 @@
 """Centres for a model's classes, and how far from all of them a ticket is unfamiliar."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -49,6 +51,19 @@ def fit_familiarity(
     # This estimate of a quantile stays true for new tickets when there are few to take it from.
     threshold = np.quantile(torch.cat(similarities).numpy(), MARKED_SHARE, method="weibull")
     return _centred(rows, classes, round(float(threshold), 4))
+
+
+def with_centres_for(known: Familiarity, rows: Tensor, classes: Tensor) -> Familiarity:
+    """Tickets that were unfamiliar and now have a class give it centres, if there are enough."""
+    classes = _one_class_each(classes).where(known(rows) < 0, -1)
+    rows = functional.normalize(functional.normalize(rows) - known.origin)
+    members = [rows[classes == number] for number in sorted(set(classes.tolist()) - {-1})]
+    added = [
+        _means(own, max(1, len(own) // _TICKETS_PER_CENTRE))
+        for own in members
+        if len(own) >= _FEWEST_MEMBERS
+    ]
+    return replace(known, centres=torch.cat([known.centres, *added]))
 
 
 def _one_class_each(classes: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from worker.errors import UsageError
+from worker.settings.kafka import CONNECTION_SETTINGS
 from worker.settings.messages import FILE_SETTINGS, TEXT_SETTINGS
 from worker.settings.model import CLEANING_SETTINGS
 from worker.training.examples import head_name, loose
@@ -27,6 +28,16 @@ _READING_SETTINGS = (
 )
 TRAIN_SETTINGS = (*_READING_SETTINGS, "corrections")
 SUGGEST_SETTINGS = (*TRAIN_SETTINGS, "model", "engine")
+# For a command that finds tickets in their topics by ID.
+JOIN_SETTINGS = (
+    *CONNECTION_SETTINGS,
+    *("input_topic", "group", "corrections", "corrections_topic"),
+    *("id_field", "key_id_field", "schema_registry_url", "schema_registry_property"),
+    *TEXT_SETTINGS,
+    *FILE_SETTINGS,
+    *CLEANING_SETTINGS,
+    *("model", "device", "threads", "allow_pickle"),
+)
 EVAL_SETTINGS = (*_READING_SETTINGS, "min_confidence", "model", "engine", "expect_digest")
 
 _FULL_MODE_ONLY = ("epochs", "learning_rate", "rank")

@@ -54,7 +54,7 @@ def train_to_folder(
 
     from worker.training import fit  # a wrong file says so before torch loads
 
-    _check_out(out, file.name)
+    check_out(out, file.name)
     trained = fit.train(data, recipe, settings.model, stages)
     name = name or out.resolve().name
     label_field = file.label_fields[0]
@@ -67,13 +67,13 @@ def train_to_folder(
     return data, trained.notes
 
 
-def _check_out(out: Path, file: str) -> None:
+def check_out(out: Path, *files: str) -> None:
     """Before the long work, so that none of it is lost."""
     from worker.models.folder import check_writable
 
     check_writable(out)
     place = out.resolve()
-    if Path.cwd().is_relative_to(place) or Path(file).resolve().is_relative_to(place):
+    if any(Path(path).resolve().is_relative_to(place) for path in (".", *files)):
         raise UsageError(
             f"--out {out} is replaced whole, and holds the input or the current folder. Name a "
             "folder of its own."

@@ -1,0 +1,201 @@
+"""`learn`, and the guide that leads to it, with the real default encoder."""
+
+import csv
+import json
+import random
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pytest
+import torch
+
+from tests.support.kafka import make_topic, produce
+from tests.support.rig import Running, ticket
+from worker import api
+from worker.app import reload
+from worker.cli import build_parser
+from worker.errors import UsageError
+from worker.messages.corrections import Correction
+from worker.models.folder import BUILTIN_FOLDER, read_folder
+from worker.models.scores import NamedHead
+from worker.settings.load import load_settings
+from worker.training import row_cache
+from worker.training.corrections import Corrections
+from worker.training.learning.lessons import lessons_of
+
+GUIDE = (Path(__file__).parents[2] / "docs" / "learning.md").read_text()
+KNOWN = ("account", "billing", "shipping")
+
+
+@pytest.fixture(scope="module")
+def by_class(examples):
+    short = [row for row in examples["train"] if len(row["text"]) < 60]
+    return {name: [r["text"] for r in short if r["label"] == name] for name in (*KNOWN, "returns")}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory, by_class):
+    folder = tmp_path_factory.mktemp("start") / "model"
+    rows = [{"text": text, "label": name} for name in KNOWN for text in by_class[name][:8]]
+    api.train(rows, folder, threads=1)
+    return folder
+
+
+def labelled(by_class, names, first, last):
+    return [
+        {"id": f"{name}-{n}", "text": by_class[name][n], "label": name}
+        for name in names
+        for n in range(first, last)
+    ]
+
+
+def records(rows, *keys):
+    return [(row["id"], json.dumps({key: row[key] for key in ("id", *keys)})) for row in rows]
+
+
+def accuracy(rows, model):
+    return api.evaluate(rows, model=str(model), threads=1)["accuracy"]
+
+
+def test_the_guide_runs_from_a_list_of_queues_to_a_model_that_improves_itself(
+    rig, cli, by_class, tmp_path, monkeypatch, request
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(row_cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(reload, "_WATCH_EVERY_S", 0.05)
+    corrections = make_topic(rig.brokers)
+    for name, value in rig.given(corrections_topic=corrections).items():
+        value = value[0] if name == "input_topic" else value
+        monkeypatch.setenv(f"TICKET_WORKER_{name.upper()}", str(value))
+    commands = (shlex.split(line)[1:] for line in re.findall("^ticket-worker .*", GUIDE, re.M))
+
+    def next_command():
+        status, out, err = cli(*next(commands))
+        assert status == 0, err
+        return out
+
+    Path("classes.csv").write_text(re.search("```csv\n(.*?)```", GUIDE, re.S)[1])
+    backlog = labelled(by_class, KNOWN, 0, 15)
+    with Path("backlog.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), *((r["id"], r["text"]) for r in backlog)])
+    assert "unchecked" in next_command()
+    next_command()
+    book = openpyxl.load_workbook("round-1.xlsx")
+    for row in list(book.active.rows)[1:]:
+        row[3].value = row[0].value.split("-")[0]
+    book.save("round-1.xlsx")
+    assert "held out: accuracy" in next_command()
+
+    flags = vars(build_parser(["run"]).parse_args(next(commands)))
+    given = {name[8:]: value for name, value in flags.items() if name.startswith("setting:")}
+    worker = Running(load_settings(rig.given(**given | {"threads": 1})), reload.load_model)
+    request.addfinalizer(worker.worker.stop)
+    new = labelled(by_class, ["returns"], 0, 30)
+    rig.send(records([*labelled(by_class, KNOWN, 15, 40), *new], "text"))
+    worker.wait_for("labels_total", 105)
+    produce(rig.brokers, corrections, records(new, "label"))
+    printed = next_command()
+    assert "New classes: returns." in printed and "old 0.0%" in printed
+    worker.wait_for("model_reloads_total", outcome="ok")
+    rig.send([ticket("later", "I want to send these boots back for a refund")])
+    worker.wait_for("labels_total", 106)
+    worker.stop()
+    assert rig.labels()[-1]["label"] == "returns"
+    assert read_folder(Path("my-model.previous")).manifest.labels == KNOWN
+    assert worker.total("model_reloads_total") == 1
+
+    next_command()
+    assert "returns" in Path("report.html").read_text()
+    assert next(commands, None) is None
+
+
+def test_only_current_corrections_of_living_tickets_are_learned_and_only_once(
+    brokers, start, by_class, tmp_path
+):
+    tickets, corrections = make_topic(brokers, partitions=2), make_topic(brokers, partitions=2)
+    new = labelled(by_class, ["returns"], 0, 30)
+    deleted, withdrawn = (new[0]["id"], None), (new[1]["id"], None)
+    stream = records([*labelled(by_class, KNOWN, 8, 30), *new], "text")
+    produce(brokers, tickets, [*stream, deleted])
+    outdated = records([row | {"label": "outdated"} for row in new], "label")
+    expired = records([{"id": "gone", "label": "billing"}], "label")
+    produce(brokers, corrections, [*outdated, *records(new, "label"), withdrawn, *expired])
+    shutil.copytree(start, model := tmp_path / "model")
+    given = {"input_topic": tickets, "corrections_topic": corrections, "model": str(model)}
+
+    result = api.learn(model, brokers=brokers, threads=1, **given)
+    assert (result["promoted"], result["corrections"]) == (True, 28)
+    assert result["left_out"] == {"deleted": 1, "expired": 1}
+    assert read_folder(model).manifest.labels == (*KNOWN, "returns")
+    assert accuracy(labelled(by_class, ["returns"], 30, 50), model) >= 0.7
+    unseen = labelled(by_class, KNOWN, 30, 50)
+    assert accuracy(unseen, model) >= accuracy(unseen, start) - 0.1
+    stored = b"".join(path.read_bytes() for path in model.iterdir())
+    assert not any(row["text"].encode() in stored for row in new)
+
+    again = api.learn(model, brokers=brokers, threads=1, **given)
+    assert (again["promoted"], again["heads"]["label"]["reason"]) == (False, "too_few")
+    assert read_folder(tmp_path / "model.previous").manifest.labels == KNOWN
+
+
+def test_scrambled_corrections_write_nothing(cli, start, by_class, write_rows, tmp_path):
+    dice = random.Random(0)
+    rows = [row | {"label": dice.choice(KNOWN)} for row in labelled(by_class, KNOWN, 8, 40)]
+    flags = "--model", start, "--corrections", write_rows(rows), "--out", tmp_path / "m"
+    status, out, _ = cli("learn", *flags, "--json")
+    assert (status, json.loads(out)["promoted"]) == (0, False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_built_in_model_learns_a_class_and_keeps_its_other_heads(
+    write_rows, tmp_path, by_class
+):
+    things = ("a job", "an internship", "the open role", "a position", "the vacancy")
+    asks = ("How do I apply for", "Here is my CV for", "When is the interview for", "Salary of")
+    rows = [{"text": f"{ask} {thing}", "label": "careers"} for ask in asks for thing in things]
+    result = api.learn(out := tmp_path / "ours", corrections=[str(write_rows(rows))], threads=1)
+    assert [head["reason"] for head in result["heads"].values()] == ["better", "too_few", "too_few"]
+    old, new = read_folder(BUILTIN_FOLDER), read_folder(out)
+    assert (new.manifest.name, new.manifest.heads) == ("ours", old.manifest.heads)
+    assert torch.equal(new.head.layers[0].weight[-6:], old.head.layers[0].weight[-6:])
+    test = [{"text": "I would like to apply for a job with you", "label": "careers"}]
+    assert accuracy(test + labelled(by_class, KNOWN, 0, 3), out) == 1
+
+
+def test_answers_take_the_models_spelling_and_slips_make_no_class():
+    heads = [NamedHead("label", ("Billing", "other")), NamedHead("Tags", ("a", "b"), 1.0, True)]
+    given = [
+        *([Correction("", ("billing",))] * 6),
+        *([Correction("", ("Legal",))] * 4),
+        Correction("", ("legal",), {"tags": ("A; b",)}),
+        Correction("", ("biling",), {"mood": ("sad",)}),
+        Correction("", ("Billing", "other"), {"Tags": ()}),
+    ]
+    corrections = Corrections({str(n): one for n, one in enumerate(given)})
+    first, tags = lessons_of(heads, corrections)
+    assert (first.new_classes, first.truth.sum(dim=0).tolist()) == (("Legal",), [6, 0, 5])
+    assert (tags.ids, tags.truth.tolist()) == (["10", "12"], [[True, True], [False, False]])
+    assert corrections.counts_left_out() == {"unknown_head": 1, "not_one_label": 1, "rare_class": 1}
+
+
+def test_a_checkpoint_is_refused_with_the_remedy(encoder, tmp_path):
+    with pytest.raises(UsageError, match="ticket-worker train"):
+        api.learn(tmp_path / "m", model=str(encoder))
+
+
+def test_a_watched_folder_counts_as_changed_once_it_is_whole_and_still(tmp_path):
+    (folder := tmp_path / "m").mkdir()
+    (folder / "a").write_text("1")
+    watch = reload.FolderWatch(str(folder))
+    assert not watch.has_changed()
+    folder.rename(tmp_path / "old")
+    assert not watch.has_changed() and not watch.has_changed()
+    shutil.copytree(tmp_path / "old", folder)
+    assert [watch.has_changed(), watch.has_changed()] == [False, True]
+    watch.mark_loaded()
+    assert not watch.has_changed()
+    with pytest.raises(UsageError, match="needs a folder"):
+        reload.FolderWatch("builtin")
