@@ -30,6 +30,7 @@ from worker.training.recipe import (
     JOIN_SETTINGS,
     SUGGEST_SETTINGS,
     TRAIN_SETTINGS,
+    Mode,
     Recipe,
     check_label_fields,
 )
@@ -175,7 +176,7 @@ def train(
     pooling: Literal["first", "mean"] | None = None,
     prompt: str | None = None,
     store_encoder: bool | None = None,
-    mode: Literal["quick", "full"] = "quick",
+    mode: Mode = "quick",
     seed: int = 0,
     epochs: int | None = None,
     learning_rate: float | None = None,

@@ -90,7 +90,7 @@ def test_the_guide_runs_from_a_list_of_queues_to_a_model_that_improves_itself(
     assert "held out: accuracy" in next_command()
 
     flags = vars(build_parser(["run"]).parse_args(next(commands)))
-    given = {name[8:]: value for name, value in flags.items() if name.startswith("setting:")}
+    given = {name[8:]: value for name, value in flags.items() if name[:8] == "setting:" and value}
     worker = Running(load_settings(rig.given(**given | {"threads": 1})), reload.load_model)
     request.addfinalizer(worker.worker.stop)
     new = labelled(by_class, ["returns"], 0, 30)

@@ -4,6 +4,7 @@ import torch
 
 from worker.training import metrics
 from worker.training.head import fit_head, fit_temperature, regress
+from worker.training.objectives import Contrasting
 
 SCORES = np.array([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.3, 0.7, 0], [0.45, 0.55, 0]])
 OUTCOME = metrics.single_label(SCORES, np.array([0, 1, 1, 1]))
@@ -45,6 +46,16 @@ def test_the_temperature_undoes_a_known_distortion(distortion):
 def test_a_flawless_small_validation_does_not_give_certainty():
     logits, classes = torch.eye(2).repeat(10, 1) * 3, torch.arange(2).repeat(10)
     assert 0.9 < (logits / fit_temperature(logits, classes)).softmax(1).max() < 0.99
+
+
+def test_a_ticket_is_contrasted_with_its_classmates_latest_rows_and_not_with_itself():
+    dice, classes = torch.Generator().manual_seed(0), torch.arange(12) % 3
+    before, after = torch.nn.functional.normalize(torch.randn(2, 12, 8, generator=dice), dim=2)
+    objective = Contrasting(before, classes, torch.ones(12, dtype=torch.bool))
+    objective(after[1:], list(range(1, 12)))
+    centres = torch.stack([after[1:][classes[1:] == n].sum(dim=0) for n in range(3)])
+    expected = -(torch.cosine_similarity(after[:1], centres) * 10).log_softmax(0)[0]
+    assert objective(after[:1], [0]).item() == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_validation_never_sees_its_own_tickets():

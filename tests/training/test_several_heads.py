@@ -60,8 +60,9 @@ def test_each_head_learns_from_the_rows_that_have_it(cli, model, unseen):
         assert sorted(heads["Tags"]["labels"]) == row["Tags"]
 
 
-def test_full_mode_tunes_for_every_head(cli, evaluate, encoder, gappy, unseen, tmp_path):
-    options = ["--encoder", encoder, "--mode", "full", "--learning-rate", 1e-3, "--out", tmp_path]
+@pytest.mark.parametrize("mode", ["full", "contrastive"])
+def test_tuning_serves_every_head(cli, evaluate, encoder, gappy, unseen, tmp_path, mode):
+    options = ["--encoder", encoder, "--mode", mode, "--learning-rate", 1e-3, "--out", tmp_path]
     status, out, _ = cli("train", gappy, *FIELDS, *options)
     assert (status, "Tags: Fitted 3 classes to 107 tickets" in out) == (0, True)
     report = evaluate(unseen, *FIELDS, "--model", tmp_path, "--engine", "packed-fp32")

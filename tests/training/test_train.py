@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -175,5 +176,8 @@ def test_it_never_replaces_other_files(cli, encoder, few_tickets, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_full_mode_on_a_gpu(cli, evaluate, tickets, tmp_path):
-    assert cli("train", tickets, "--out", tmp_path, "--mode", "full", "--device", "cuda")[0] == 0
+    carried = os.environ.get("GPU_TEST_MODEL", "builtin")  # by `benchmarks gpu`
+    flags = ["--mode", "full", "--device", "cuda"]
+    flags += [] if carried == "builtin" else ["--encoder", f"{carried}/encoder"]
+    assert cli("train", tickets, "--out", tmp_path, *flags)[0] == 0
     assert evaluate(tickets, "--model", tmp_path)["accuracy"] > 0.95

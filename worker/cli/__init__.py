@@ -124,7 +124,8 @@ def _prepare_process() -> None:
 def _skip_teardown() -> None:
     """Python would take torch's modules apart, object by object, before the process ends."""
     gc.collect()  # Kafka clients that are in cycles still end their threads
-    gc.freeze()
+    if "triton" not in sys.modules:  # which would list its frozen objects as leaks
+        gc.freeze()
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from worker.cli.labelled import add_file_arguments, label_fields, warn
 from worker.cli.repeats import Switch
@@ -15,7 +15,14 @@ from worker.settings import Settings
 from worker.training.classes import read_classes
 from worker.training.dataset import Dataset
 from worker.training.examples import LabelledFile
-from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, NO_FIELD, TRAIN_SETTINGS, Recipe
+from worker.training.recipe import (
+    DEFAULT_ENCODER,
+    DEFAULT_EPOCHS,
+    NO_FIELD,
+    TRAIN_SETTINGS,
+    Mode,
+    Recipe,
+)
 from worker.training.run import UNCHECKED, train_to_folder
 
 SETTINGS = TRAIN_SETTINGS
@@ -56,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--encoder",
         default=DEFAULT_ENCODER,
         metavar="NAME[@REVISION]|DIR",
-        help="A BERT, DistilBERT, RoBERTa or XLM-R checkpoint. Default: all-MiniLM-L6-v2.",
+        help="Any encoder that transformers loads. Default: all-MiniLM-L6-v2.",
     )
     add(
         "--pooling",
@@ -76,18 +83,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--mode",
-        choices=("quick", "full"),
+        choices=get_args(Mode),
         default="quick",
-        help="`quick`, the default, fits a head. `full` also fine-tunes the encoder.",
+        help="`quick`, the default, fits a head. The others also tune the encoder: "
+        "`contrastive` is for a few labels a class, and `full` for many.",
     )
     add("--seed", type=int, default=0, metavar="N", help="For the split and the order. Default: 0.")
-    add = parser.add_argument_group("Full mode").add_argument
+    add = parser.add_argument_group("Tuning the encoder").add_argument
     add("--epochs", type=int, metavar="N", help=f"Passes over the file. Default: {DEFAULT_EPOCHS}.")
     add(
         "--learning-rate",
         type=float,
         metavar="N",
-        help="The peak. Default: 2e-4 for an encoder 384 wide, and 5e-5 for one 768 wide.",
+        help="The peak. Default: 2e-4 for an encoder 384 wide and 5e-5 for one 768 wide, and "
+        "half of that in contrastive mode.",
     )
     add(
         "--rank",

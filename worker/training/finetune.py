@@ -1,8 +1,7 @@
-"""Fine-tune an encoder's matrices, starting from a head that was fitted on it frozen.
+"""Fine-tune an encoder's matrices.
 
-A random head would wreck the pretrained features in the first steps. From a fitted one, a few
-epochs do. Embeddings, biases and norms stay frozen: that spares the optimiser most of a small
-encoder's weights, and leaves no trace of which words the tickets held.
+Embeddings, biases and norms stay frozen: that spares the optimiser most of a small encoder's
+weights, and leaves no trace of which words the tickets held.
 """
 
 import dataclasses
@@ -18,34 +17,22 @@ from worker.engines.protocol import Batch
 from worker.errors import StopError
 from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
-from worker.models.weights import HeadLayer, Pooling
-from worker.training.head import log_losses, stacked, ticket_weights
+from worker.models.weights import Pooling
+from worker.training.objectives import Objective
 
 _STEP_TICKETS = 32
 _PASS_TOKENS = 2048  # bounds memory: a step of long tickets takes several passes
 _SORTED_STEPS = 16  # steps whose tickets are sorted by length together
 _WARMUP_SHARE = 0.1
-_LABEL_SMOOTHING = 0.1
 _TOKEN_DROPOUT = 0.1
 _HEAD_LEARNING_RATE = 1e-2
-# Adam moves each weight by about the rate, so a wider encoder needs a lower one.
-_RATE_AT_WIDTH_384 = 2e-4
 
 
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
-    learning_rate: float | None
+    learning_rate: float
     seed: int
-
-
-@dataclass(frozen=True)
-class Objective:
-    """One head's part of the loss."""
-
-    layer: HeadLayer  # to start from
-    classes: Tensor  # of each ticket, as `regress` takes them
-    known: Tensor  # whether each ticket has an answer for this head
 
 
 def fine_tune(
@@ -58,22 +45,17 @@ def fine_tune(
     advance: Callable[[int], None],
 ) -> dict[str, Tensor]:
     """What to add to each matrix, by the name of its module."""
-    network = _Network(checkpoint, pooling, stacked([o.layer for o in objectives])).to(device)
+    network = _Network(checkpoint, pooling, objectives).to(device)
     before = {name: weight.detach().cpu().clone() for name, weight in network.matrices.items()}
     dice = random.Random(schedule.seed)
     steps = [step for _ in range(schedule.epochs) for step in _epoch(tickets, dice)]
     optimizer, decay = _optimizer(network, schedule.learning_rate, len(steps))
-    widths = [len(objective.layer.bias) for objective in objectives]
-    truths = [(o.classes.to(device), _weights(o).to(device)) for o in objectives]
     for step in steps:
         size = max(1, _PASS_TOKENS // max(len(tickets[index]) for index in step))
         for start in range(0, len(step), size):
             part = step[start : start + size]
-            logits = network([_thinned(tickets[index], dice) for index in part])
-            losses = [
-                (log_losses(own, classes[part], _LABEL_SMOOTHING) * weights[part]).sum()
-                for own, (classes, weights) in zip(logits.split(widths, 1), truths, strict=True)
-            ]
+            rows = network([_thinned(tickets[index], dice) for index in part])
+            losses = [objective(rows, part) for objective in objectives]
             torch.autograd.backward(torch.stack(losses).sum() / _STEP_TICKETS)
         if not torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0).isfinite():
             raise StopError("Fine-tuning diverged. Lower --learning-rate.")
@@ -104,7 +86,9 @@ def low_rank(changes: dict[str, Tensor], rank: int) -> Delta:
 
 
 class _Network(torch.nn.Module):
-    def __init__(self, checkpoint: Checkpoint, pooling: Pooling, head: HeadLayer) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, pooling: Pooling, objectives: Sequence[Objective]
+    ) -> None:
         super().__init__()
         # It stays in eval mode: on a CPU, dropping tokens costs far less than dropout does.
         self.encoder = checkpoint.transformers_model(with_head=False).requires_grad_(False)
@@ -113,36 +97,27 @@ class _Network(torch.nn.Module):
             if isinstance(module, torch.nn.Linear) and not name.startswith("pooler"):
                 # A copy, since the checkpoint shares this memory.
                 module.weight = self.matrices[name] = torch.nn.Parameter(module.weight.clone())
-        self.weight = torch.nn.Parameter(head.weight.clone())
-        self.bias = torch.nn.Parameter(head.bias.clone())
+        self.objectives = torch.nn.ModuleList(objectives)
         self._pooling = pooling
         self._padding_id = checkpoint.config.get("pad_token_id") or 0
 
     def forward(self, tickets: Batch) -> Tensor:
-        device, longest = self.weight.device, max(map(len, tickets))
+        device, longest = next(self.parameters()).device, max(map(len, tickets))
         padded = [[*ticket, *[self._padding_id] * (longest - len(ticket))] for ticket in tickets]
         lengths = torch.tensor([len(ticket) for ticket in tickets], device=device)
         mask = torch.arange(longest, device=device) < lengths[:, None]  # [tickets, tokens]
         output = self.encoder(input_ids=torch.tensor(padded, device=device), attention_mask=mask)
         rows = output.last_hidden_state
         pooled = rows[:, 0] if self._pooling == "first" else (rows * mask[..., None]).sum(dim=1)
-        return functional.linear(functional.normalize(pooled), self.weight, self.bias)
-
-
-def _weights(objective: Objective) -> Tensor:
-    """A ticket that lacks this head's answer counts for nothing in its loss."""
-    weights = torch.zeros(len(objective.known))
-    weights[objective.known] = ticket_weights(objective.classes[objective.known])
-    return weights
+        return functional.normalize(pooled)
 
 
 def _optimizer(
-    network: _Network, rate: float | None, steps: int
+    network: _Network, rate: float, steps: int
 ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-    rate = rate or _RATE_AT_WIDTH_384 * min(1.0, (384 / network.weight.shape[1]) ** 2)
     groups = [
         {"params": list(network.matrices.values()), "lr": rate},
-        {"params": [network.weight, network.bias], "lr": _HEAD_LEARNING_RATE},
+        {"params": list(network.objectives.parameters()), "lr": _HEAD_LEARNING_RATE},
     ]
     optimizer = torch.optim.Adam(groups, fused=True)
     warmup = max(1.0, _WARMUP_SHARE * steps)

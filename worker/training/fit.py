@@ -36,6 +36,7 @@ from worker.training.dataset import FOLDS, Dataset, Task
 from worker.training.familiarity import fit_familiarity
 from worker.training.guessing import Backlog
 from worker.training.head import LOOSENESS, USUAL_LOOSENESS, FittedHead, fit_head, regress, stacked
+from worker.training.objectives import Classifying, Contrasting
 from worker.training.precision import Threshold, choose_threshold
 from worker.training.recipe import DEFAULT_ENCODER, DEFAULT_EPOCHS, Recipe
 from worker.training.row_cache import embed_once
@@ -48,6 +49,7 @@ TAIL_SHARE = 0.75
 _ENOUGH_VALIDATION = 2000  # tickets
 _ENOUGH_FOR_A_THRESHOLD = 20_000
 _MAX_KEPT_FROM_TUNING = 600
+_RATES_AT_WIDTH_384 = {"full": 2e-4, "contrastive": 1e-4}
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,13 @@ class _Truth(NamedTuple):
     known: Tensor  # whether each text has an answer for this head
 
 
+class _Encoded(NamedTuple):
+    checkpoint: Checkpoint
+    delta: Delta
+    rows: Tensor  # of each text, from those two
+    backlog: Backlog | None
+
+
 class _Trainer:
     def __init__(
         self,
@@ -154,38 +163,48 @@ class _Trainer:
         self._truths, self._folds = list(map(_truth, data.tasks)), torch.tensor(data.folds)
 
     def run(self) -> Trained:
-        checkpoint, rows = self._base, self._embed(self._base, self._tickets)
-        delta: Delta = {}
-        if self._recipe.mode == "quick":
-            folds = [self._folds == fold for fold in range(FOLDS)]
+        mode, frozen = self._recipe.mode, self._embed(self._base, self._tickets)
+        if mode == "quick":
+            folds, unseen = [self._folds == fold for fold in range(FOLDS)], None
+            encoded = _Encoded(self._base, {}, frozen, self._backlog(self._base))
         else:
-            folds = [self._kept_from_tuning()]
-            changes = self._fine_tune(rows, ~folds[0])
-            if self._recipe.rank:
-                delta = finetune.low_rank(changes, self._recipe.rank)
-            else:
-                checkpoint = finetune.with_changes(checkpoint, changes)
-            # The heads are fitted to the encoder as it will be stored, rounding and all.
-            rows = self._embed(checkpoint.with_delta(delta), self._tickets)
-        backlog = None
-        if self._unlabelled:
-            backlog = Backlog(self._embed(checkpoint.with_delta(delta), self._unlabelled))
-        heads = [self._fit(0, rows, folds, backlog)]
-        heads += [self._fit(number, rows, folds) for number in range(1, len(self._truths))]
+            folds = [unseen := self._kept_from_tuning()]
+            encoded = self._tuned(frozen, ~unseen)
+        heads = [self._fit(number, encoded, folds) for number in range(len(self._truths))]
+        familiarity = self._familiarity(encoded, unseen, heads[0])
+        if mode == "contrastive" and folds[0].any():
+            # Few labels leave none to spare. What was measured without some is kept for all.
+            encoded = self._tuned(frozen, torch.ones_like(folds[0]))
+            heads = [self._refitted(number, encoded, head) for number, head in enumerate(heads)]
+            if familiarity and (whole := self._familiarity(encoded, None, heads[0])):
+                familiarity = dataclasses.replace(whole, min_similarity=familiarity.min_similarity)
         outcomes = list(map(_validation, heads))
         target = self._recipe.target_precision
         threshold = None if target is None else choose_threshold(outcomes[0], target)
+        checkpoint, delta = encoded[:2]
         published_as = checkpoint.location.pinned if checkpoint is self._base else None
         notes = self._notes(outcomes, threshold)
-        unseen = None if self._recipe.mode == "quick" else folds[0]
-        familiarity = self._familiarity(rows, unseen, backlog, heads[0])
         return Trained(
             checkpoint, published_as, delta, heads, threshold, self._conventions, notes, familiarity
         )
 
+    def _tuned(self, frozen: Tensor, used: Tensor) -> _Encoded:
+        changes, rank = self._fine_tune(frozen, used), self._recipe.rank
+        checkpoint = self._base if rank else finetune.with_changes(self._base, changes)
+        delta = finetune.low_rank(changes, rank) if rank else {}
+        # The heads are fitted to the encoder as it will be stored, rounding and all.
+        stored = checkpoint.with_delta(delta)
+        return _Encoded(
+            checkpoint, delta, self._embed(stored, self._tickets), self._backlog(stored)
+        )
+
+    def _backlog(self, checkpoint: Checkpoint) -> Backlog | None:
+        return Backlog(self._embed(checkpoint, self._unlabelled)) if self._unlabelled else None
+
     def _familiarity(
-        self, rows: Tensor, unseen: Tensor | None, backlog: Backlog | None, head: FittedHead
+        self, encoded: _Encoded, unseen: Tensor | None, head: FittedHead
     ) -> Familiarity | None:
+        rows, backlog = encoded.rows, encoded.backlog
         classes, known = self._truths[0]
         classes = classes.where(known, -1) if classes.ndim == 1 else classes
         if backlog:
@@ -208,9 +227,14 @@ class _Trainer:
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return rows
 
-    def _fit(
-        self, number: int, rows: Tensor, folds: list[Tensor], backlog: Backlog | None = None
-    ) -> FittedHead:
+    def _refitted(self, number: int, encoded: _Encoded, head: FittedHead) -> FittedHead:
+        classes, known = self._truths[number]
+        fit = encoded.backlog.regress if encoded.backlog and number == 0 else regress
+        layer = fit(encoded.rows[known], classes[known], head.looseness)
+        return dataclasses.replace(head, layer=layer)
+
+    def _fit(self, number: int, encoded: _Encoded, folds: list[Tensor]) -> FittedHead:
+        rows, backlog = encoded.rows, None if number else encoded.backlog
         classes, known = self._truths[number]
         folds = [fold[known] for fold in folds if fold[known].any()]
         held_out, also_held_out = _enough(folds, _ENOUGH_VALIDATION), []
@@ -226,8 +250,9 @@ class _Trainer:
         )
 
     def _kept_from_tuning(self) -> Tensor:
-        """One fold, or for each head a sample of a large one: the encoder never learns these."""
-        fold = (self._folds == 0).nonzero().flatten()
+        """A fold or two, or for each head a sample of them, which stay new to the encoder."""
+        last = 1 if self._recipe.mode == "contrastive" else 0
+        fold = ((self._folds == 0) | (self._folds == last)).nonzero().flatten()
         dice = torch.Generator().manual_seed(self._recipe.seed)
         fold = fold[torch.randperm(len(fold), generator=dice)]
         most = _ENOUGH_VALIDATION if self._recipe.target_precision else _MAX_KEPT_FROM_TUNING
@@ -237,16 +262,12 @@ class _Trainer:
     def _fine_tune(self, rows: Tensor, used: Tensor) -> dict[str, Tensor]:
         recipe = self._recipe
         tickets = [self._tickets[index] for index in used.nonzero().flatten().tolist()]
-        objectives = [
-            finetune.Objective(
-                regress(rows[used & known], classes[used & known], USUAL_LOOSENESS),
-                classes[used],
-                known[used],
-            )
-            for classes, known in self._truths
-        ]
+        kind = Contrasting if recipe.mode == "contrastive" else Classifying
+        objectives = [kind(rows[used], *(part[used] for part in truth)) for truth in self._truths]
+        # Adam moves each weight by about the rate, so a wider encoder needs a lower one.
+        usual_rate = _RATES_AT_WIDTH_384[recipe.mode] * min(1.0, (384 / rows.shape[1]) ** 2)
         schedule = finetune.Schedule(
-            recipe.epochs or DEFAULT_EPOCHS, recipe.learning_rate, recipe.seed
+            recipe.epochs or DEFAULT_EPOCHS, recipe.learning_rate or usual_rate, recipe.seed
         )
         device = _device(self._settings.device)
         advance = self._stages(f"Fine-tuning on {device}", schedule.epochs * len(tickets))

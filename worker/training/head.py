@@ -28,6 +28,7 @@ class FittedHead:
     temperature: float
     # Each validation ticket's logits, from a fit that had not seen it, and its class.
     validation: tuple[Tensor, Tensor] | None
+    looseness: float = USUAL_LOOSENESS
 
 
 class Guesses(NamedTuple):
@@ -72,7 +73,7 @@ def fit_head(
     _, looseness, temperature, logits = min(trials, key=lambda trial: trial[0])
     logits = torch.cat([logits, *(unseen_logits(mask, looseness) for mask in also_held_out)])
     truth = torch.cat([truth, *(classes[mask] for mask in also_held_out)])
-    return FittedHead(fit(rows, classes, looseness), temperature, (logits, truth))
+    return FittedHead(fit(rows, classes, looseness), temperature, (logits, truth), looseness)
 
 
 def log_losses(logits: Tensor, classes: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 from worker.errors import UsageError
 from worker.settings.kafka import CONNECTION_SETTINGS
@@ -16,6 +16,8 @@ DEFAULT_EPOCHS = 4
 DEFAULT_SUGGESTIONS = 150
 MAX_HEADS = 32
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
+
+Mode: TypeAlias = Literal["quick", "contrastive", "full"]
 
 _READING_SETTINGS = (
     *TEXT_SETTINGS,
@@ -40,7 +42,7 @@ JOIN_SETTINGS = (
 )
 EVAL_SETTINGS = (*_READING_SETTINGS, "min_confidence", "model", "engine", "expect_digest")
 
-_FULL_MODE_ONLY = ("epochs", "learning_rate", "rank")
+_TUNING_ONLY = ("epochs", "learning_rate", "rank")
 _LIMITS = {
     "epochs": (1, 100),
     "learning_rate": (1e-7, 1e-2),
@@ -61,7 +63,7 @@ class Recipe:
     pooling: Literal["first", "mean"] | None = None  # None: as the encoder declares
     prompt: str | None = None  # None: likewise
     store_encoder: bool | None = None  # None: any but the built-in model's, which the image holds
-    mode: Literal["quick", "full"] = "quick"
+    mode: Mode = "quick"
     seed: int = 0
     epochs: int | None = None  # None: DEFAULT_EPOCHS
     learning_rate: float | None = None  # None: chosen by the encoder's width
@@ -69,14 +71,14 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_label_fields(self.label_fields)
-        if self.mode not in ("quick", "full"):
-            raise UsageError(f"--mode: expected quick or full, got {self.mode!r}")
+        if self.mode not in get_args(Mode):
+            raise UsageError(f"--mode: expected quick, contrastive or full, got {self.mode!r}")
         if self.pooling not in (None, "first", "mean"):
             raise UsageError(f"--pooling: expected first or mean, got {self.pooling!r}")
         for name, (low, high) in _LIMITS.items():
             flag, value = "--" + name.replace("_", "-"), getattr(self, name)
-            if value is not None and name in _FULL_MODE_ONLY and self.mode != "full":
-                raise UsageError(f"{flag} needs --mode full.")
+            if value is not None and name in _TUNING_ONLY and self.mode == "quick":
+                raise UsageError(f"{flag} needs --mode full or contrastive.")
             is_number = isinstance(value, int | type(low))
             if value is not None and not (is_number and low <= value <= high):
                 raise UsageError(f"{flag}: expected {low} to {high}, got {value!r}")
@@ -85,19 +87,19 @@ class Recipe:
                 f"--multi-label takes a --label-field ({', '.join(self.label_fields)}), or "
                 f"{NO_FIELD} alone."
             )
-        is_tuned_whole = self.mode == "full" and not self.rank
+        is_tuned_whole = self.mode != "quick" and not self.rank
         is_unpublished = is_tuned_whole or Path(self.encoder).expanduser().is_dir()
         if self.store_encoder is False and is_unpublished:
             raise UsageError(
-                "--no-store-encoder needs an encoder from Hugging Face, and with --mode full a "
+                "--no-store-encoder needs an encoder from Hugging Face, and if that is tuned a "
                 "--rank."
             )
 
     def summary(self) -> dict[str, Any]:
-        tuning = {name: getattr(self, name) for name in _FULL_MODE_ONLY}
+        tuning = {name: getattr(self, name) for name in _TUNING_ONLY}
         tuning["epochs"] = self.epochs or DEFAULT_EPOCHS
         chosen = {"label_fields": [*self.label_fields], "mode": self.mode, "seed": self.seed}
-        return chosen | (tuning if self.mode == "full" else {})
+        return chosen | ({} if self.mode == "quick" else tuning)
 
 
 def check_label_fields(fields: tuple[str, ...]) -> None:
