@@ -180,7 +180,7 @@ class Seen:
 class Follower:
     """Reads new output on a thread. `linger_ms` makes it cheaper and its `read_s` later."""
 
-    def __init__(self, kafka: KafkaSettings, linger_ms: int = 0) -> None:
+    def __init__(self, kafka: KafkaSettings, linger_ms: int = 0, fetch_wait_ms: int = 100) -> None:
         self.seen: dict[str, Seen] = {}
         self._linger_s = linger_ms / 1000
         self._closed = False
@@ -190,7 +190,7 @@ class Follower:
                 "group.id": "follower",
                 "enable.auto.commit": False,
                 "isolation.level": "read_committed",
-                "fetch.wait.max.ms": linger_ms or 100,
+                "fetch.wait.max.ms": linger_ms or fetch_wait_ms,
                 "fetch.min.bytes": 1 << 20 if linger_ms else 1,
                 "fetch.queue.backoff.ms": 10,
             }

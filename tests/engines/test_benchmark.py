@@ -12,6 +12,7 @@ from benchmarks.engines.measure import measure
 from benchmarks.engines.peer_transformers import Naive
 from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Contender, Task
+from benchmarks.gpu import __main__ as gpu
 from tests.support.models import read
 from worker.errors import StopError
 from worker.settings.model import ModelSettings
@@ -55,3 +56,15 @@ def test_the_limit_counts_only_the_products_that_the_head_reads(tiny):
     keys_and_values = tokens * 2 * hidden**2
     expected = 2 * (2 * keys_and_values + tokens * per_row + per_row)
     assert limit.needed_operations(read(tiny).weights, [[9] * tokens]) == expected
+
+
+def test_every_step_of_the_gpu_command_runs_on_a_cpu(tmp_path):
+    out = tmp_path / "report.json"
+    status = gpu.main(["--device=cpu", "--smoke", f"--kit={tmp_path / 'none'}", f"--out={out}"])
+    steps = json.loads(out.read_text())["steps"]
+    assert status == 0, [step.get("log") for step in steps.values()]
+    agreements = [row for row in steps["engines"]["results"] if "score_error" in row]
+    assert len(agreements) == 4 and all(row["score_error"] < 0.05 for row in agreements)
+    assert "skipped" in steps["tests"]["results"][0]["pytest"]
+    assert "p99_ms" in steps["worker"]["results"][-1]
+    assert "transformers, compiled" in steps["compiled"]["results"][0]["tickets_per_s"]
