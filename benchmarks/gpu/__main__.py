@@ -25,7 +25,7 @@ from benchmarks.gpu import kit
 
 _ROOT = Path(__file__).parents[2]
 # The most seconds for each, in order of worth. What one leaves unused goes to the last.
-_STEPS = {"prepare": 60, "tests": 90, "engines": 110, "worker": 80, "compiled": 130}
+_STEPS = {"prepare": 50, "tests": 80, "engines": 170, "worker": 70, "compiled": 100}
 _LOG_CHARS = 4000
 
 
@@ -37,11 +37,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("corpus", type=Path, nargs="?", help="JSON Lines with `text`. Default: the built-in one.")
-    add("--device", default="cuda")
+    add("--device", default="cuda", help="`cpu` tries each step on next to nothing, as a test.")
     add("--kit", type=Path, default=_ROOT / "build" / "gpu-kit.tar.xz")
     add("--pack", action="store_true", help="Write the kit, and measure nothing.")
     add("--python-version", default="3.12", help="That of the GPU's machine, for --pack.")
-    add("--smoke", action="store_true", help="Every step on next to nothing. Ignore its figures.")
     add("--out", type=Path, default=_ROOT / "build" / "gpu.json")
     return parser.parse_args(argv)
 
@@ -86,13 +85,13 @@ def main(argv: list[str] | None = None) -> int:
     if args.pack:
         print(kit.pack(args.kit, args.python_version, _ROOT))
         return 0
-    report: dict[str, Any] = {"format": 1, "device": args.device, "smoke": args.smoke, "steps": {}}
+    report: dict[str, Any] = {"format": 1, "device": args.device, "steps": {}}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     deadline_s = time.monotonic() + sum(_STEPS.values())
     with tempfile.TemporaryDirectory() as scratch:
         if args.kit.is_file():
             kit.install(args.kit, Path(scratch), _ROOT)
-        plan = {"device": args.device, "smoke": args.smoke, "scratch": scratch}
+        plan = {"device": args.device, "scratch": scratch}
         plan["corpus"] = args.corpus and str(args.corpus.resolve())
         for name, limit_s in _STEPS.items():
             left_s = max(1, deadline_s - time.monotonic())

@@ -48,13 +48,12 @@ _ALONE_TICKETS = 256
 @dataclass(frozen=True)
 class Plan:
     device: str
-    smoke: bool
     scratch: str
     corpus: str | None
 
     @property
-    def on_gpu(self) -> bool:
-        return self.device != "cpu"
+    def smoke(self) -> bool:
+        return self.device == "cpu"
 
     @property
     def texts(self) -> list[str]:
@@ -81,7 +80,7 @@ class Bench:
 
     def transformers(self, dtype: torch.dtype | None = None, *, compiled: bool = False) -> Engine:
         """Sorted and padded, at the token budget that suits it best."""
-        usual = torch.float16 if self._plan.on_gpu else torch.float32
+        usual = torch.float32 if self._plan.smoke else torch.float16
         peer = Transformers(self._task, dtype or usual)
         if compiled:
             backend = "eager" if self._plan.smoke else "inductor"
@@ -140,7 +139,7 @@ def _in_order(engine: Engine, tickets: TokenBatch, size: int) -> np.ndarray:
 
 
 def prepare(plan: Plan) -> Results:
-    gpu = torch.cuda.get_device_name(plan.device) if plan.on_gpu else None
+    gpu = None if plan.smoke else torch.cuda.get_device_name(plan.device)
     yield describe_hardware() | {"gpu": gpu, "c_loops": bool(find_spec("worker.speedups._loops"))}
     if (carried := Path(plan.scratch, kit.ENCODER)).is_dir():
         kit.write_model(carried, Path(plan.models["minilm"]))
@@ -191,7 +190,6 @@ def compiled(plan: Plan) -> Results:
 def worker(plan: Plan) -> Results:
     """From when a ticket was due to be sent until a reader had its label."""
     kafka, texts = KafkaSettings(), plan.texts
-    loads = _LOADS if plan.on_gpu else (10,) if plan.smoke else (50, 100, 200)
     flags = ["--model", plan.models["minilm"], "--device", plan.device]
     for setting in ("fetch.wait.max.ms=2", "consumer.group.protocol=consumer"):
         flags += ["--kafka-property", setting]  # this broker sits out each idle fetch in full
@@ -203,7 +201,7 @@ def worker(plan: Plan) -> Results:
         follower = stack.enter_context(live.Follower(kafka, fetch_wait_ms=2))
         follower.wait_for(sender.send(texts[:16]), process)
         yield {"log": [line for line in process.log().splitlines() if "Ready" in line]}
-        for load in loads:
+        for load in (10,) if plan.smoke else _LOADS:
             arrivals = live.poisson_arrivals(load, 1 if plan.smoke else _LOAD_S)
             due = sender.send(live.cycle(texts, len(arrivals)), arrivals)
             latency = live.latencies_ms(follower.wait_for(due, process))

@@ -60,7 +60,7 @@ def test_the_limit_counts_only_the_products_that_the_head_reads(tiny):
 
 def test_every_step_of_the_gpu_command_runs_on_a_cpu(tmp_path):
     out = tmp_path / "report.json"
-    status = gpu.main(["--device=cpu", "--smoke", f"--kit={tmp_path / 'none'}", f"--out={out}"])
+    status = gpu.main(["--device=cpu", f"--kit={tmp_path / 'none'}", f"--out={out}"])
     steps = json.loads(out.read_text())["steps"]
     assert status == 0, [step.get("log") for step in steps.values()]
     agreements = [row for row in steps["engines"]["results"] if "score_error" in row]
