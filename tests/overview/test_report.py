@@ -1,12 +1,14 @@
 """`report`'s figures, from labels that are written straight to real Kafka."""
 
 import json
+import random
 import re
 from html.parser import HTMLParser
 
 import pytest
 
 from tests.support.kafka import make_topic, produce, unique
+from tests.support.rig import ROOT
 from worker import api
 from worker.cli import main
 from worker.errors import StopError, UsageError
@@ -158,3 +160,32 @@ def test_names_stay_text_in_the_terminal_and_the_page(topics, tmp_path, capsys):
     assert any('<script src="x">' in text for text in texts)
     assert main(["report", *flags(given), "--no-emerging", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == report(given)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_topic_that_joins_the_stream_comes_first_and_is_quoted_only_on_request(
+    topics, brokers, tmp_path, monkeypatch, marked
+):
+    monkeypatch.setattr("worker.overview.search._MOST_TICKETS", 250)
+    rows = map(json.loads, (ROOT / "examples/builtin/train.jsonl").read_bytes().splitlines())
+    usual = [row["text"] for row in rows if len(row["text"]) < 40]
+    pets = ("dog", "cat", "rabbit", "puppy", "kitten", "parrot", "hamster", "horse")
+    asks = ("my {} is sick", "vet for my {}", "my {} will not eat", "my {} needs a vet")
+    new = [ask.format(pet) for ask in asks for pet in pets]
+    dice = random.Random(0)
+    texts = dice.sample(usual, 268)
+    texts[220:] = dice.sample([*texts[220:], *new], 80)
+    reasons = [["unfamiliar"] if marked and text in new[::2] else [] for text in texts]
+    given = topics([label(n, reasons=why) for n, why in enumerate(reasons)])
+    given["input_topic"] = make_topic(brokers)
+    records = [{"key": str(n), "value": json.dumps({"text": text})} for n, text in enumerate(texts)]
+    produce(brokers, given["input_topic"], records)
+
+    found = report(given, emerging=True, show_text=marked, page=tmp_path / "p.html", threads=1)
+    first = found["emerging_topics"][0]
+    assert found["emerging_basis"] == ("marks" if marked else "growth")
+    assert (first["trend"], first["unfamiliar"]) == ("new", 16 * marked)
+    assert 20 <= first["tickets"] <= 38 and "vet" in first["words"]
+    assert all(texts[int(key)] in new for key in first["ids"])
+    page = (tmp_path / "p.html").read_text()
+    assert any(text in page + json.dumps(found) for text in new) == marked

@@ -1,8 +1,10 @@
-"""Emerging topics: groups of unfamiliar tickets, with their size, growth and telling words."""
+"""Emerging topics: groups of tickets that surged or are unfamiliar, with their telling words."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from worker.engines.embedding import embed
 from worker.engines.protocol import Logits
@@ -22,38 +24,27 @@ _MOST_TOPICS = 10
 _EXAMPLES = 3
 _EXAMPLE_CHARS = 300
 _MOST_TOKENS = 256
-_SHRINK_ORIGIN_BY = 5  # tickets, since the mean of a few says little about the rest
 
 
 class Sampled(NamedTuple):
     id: str
     label: str
     is_later: bool  # than the span's middle ticket
+    is_unfamiliar: bool
+    weight: float  # how many tickets it stands for
     text: str
 
 
 def emerging_topics(
-    tickets: Sequence[Sampled],
-    ordinary: Sequence[str] | None,
-    rows: Logits,
-    scale: float,
-    *,
-    show_text: bool,
+    tickets: Sequence[Sampled], rows: Logits, *, show_text: bool
 ) -> list[dict[str, Any]]:
-    """Large and growing topics first. Each ticket stands for `scale`.
-
-    `rows` embeds `tickets`, then some of `ordinary`. Without those, nobody has said which tickets
-    are unfamiliar, and only a group that grew is a topic.
-    """
-    usual = rows if ordinary is None else rows[len(tickets) :]
-    origin = usual.sum(axis=0) / (len(usual) + _SHRINK_ORIGIN_BY)
-    groups = [[tickets[n] for n in group] for group in find_groups(rows[: len(tickets)], origin)]
-    if ordinary is None:
-        groups = [group for group in groups if _trend(group) in ("new", "growing")]
-        ordinary = [ticket.text for ticket in tickets if not ticket.is_later]
-    groups.sort(key=lambda group: -sum(1 if ticket.is_later else -0.5 for ticket in group))
-    rest = Vocabulary(ordinary)
-    return [_topic(group, rest, scale, show_text) for group in groups[:_MOST_TOPICS]]
+    """Those that surged first, and of those the largest. `tickets` are oldest first."""
+    found = find_groups(rows, np.array([ticket.is_unfamiliar for ticket in tickets]))
+    groups = [([tickets[n] for n in members], surged) for members, surged in found]
+    groups.sort(key=lambda group: (group[1], _excess(group[0])), reverse=True)
+    grouped = {ticket.id for group, _ in groups for ticket in group}
+    rest = Vocabulary(ticket.text for ticket in tickets if ticket.id not in grouped)
+    return [_topic(group, surged, rest, show_text) for group, surged in groups[:_MOST_TOPICS]]
 
 
 def embed_plainly(
@@ -72,23 +63,29 @@ def embed_plainly(
     return embed(checkpoint, tickets, settings.device, settings.threads, advance, pooling)
 
 
-def _trend(group: list[Sampled]) -> str:
+def _excess(group: list[Sampled]) -> float:
+    return sum(ticket.weight * (1 if ticket.is_later else -0.5) for ticket in group)
+
+
+def _trend(group: list[Sampled], surged: bool) -> str:
+    """The members of a surge were chosen for being recent, and have passed a harder test."""
     later = sum(ticket.is_later for ticket in group)
     earlier = len(group) - later
-    if not is_beyond_chance(earlier, later):
+    if not (surged or is_beyond_chance(earlier, later)):
         return "no clear change"
     return "fading" if later < earlier else "growing" if earlier else "new"
 
 
-def _topic(group: list[Sampled], rest: Vocabulary, scale: float, show_text: bool) -> dict[str, Any]:
-    later = sum(ticket.is_later for ticket in group)
-    earlier = len(group) - later
+def _topic(group: list[Sampled], surged: bool, rest: Vocabulary, show_text: bool) -> dict[str, Any]:
+    later = round(sum(ticket.weight for ticket in group if ticket.is_later))
+    earlier = round(sum(ticket.weight for ticket in group if not ticket.is_later))
     topic = {
-        "tickets": round(earlier * scale) + round(later * scale),
-        "earlier": round(earlier * scale),
-        "later": round(later * scale),
+        "tickets": earlier + later,
+        "earlier": earlier,
+        "later": later,
+        "unfamiliar": round(sum(ticket.weight for ticket in group if ticket.is_unfamiliar)),
         "growth": later / earlier if earlier else None,
-        "trend": _trend(group),
+        "trend": _trend(group, surged),
         "words": Vocabulary(ticket.text for ticket in group).telling(rest),
         "labelled_as": Counter(ticket.label for ticket in group).most_common(1)[0][0],
         "ids": [ticket.id for ticket in group[: 5 * _EXAMPLES]],

@@ -15,14 +15,12 @@ from worker.settings import Settings
 from worker.training.fit import Stages
 from worker.training.join import find_tickets
 
-# The worker's marks, those that --model gives now, or every ticket.
+# Which tickets are unfamiliar: those that the worker marked, those that --model marks now, or none.
 Basis = Literal["marks", "model", "growth"]
 
 _IS_MARKED = "instr(review, 'unfamiliar')"
-_MOST_GROUPED = 3000  # tickets; grouping takes the square of it in memory
-_MOST_SCORED = 10_000
-_MOST_ORDINARY = 2000
-_ENOUGH_FOR_AN_ORIGIN = 300
+_MOST_TICKETS = 5000  # each costs a pass of the encoder
+_MOST_MARKED = 2000  # of those; they are few, so they get more than their share
 # A worker that marks gives about 1 in 20, so this many with none means that it did not.
 _LONGEST_UNMARKED_START = 300
 
@@ -48,26 +46,19 @@ class TopicSearch:
             self.notes.append(f"Emerging topics need an encoder. {error}")
             return None, []
         basis = self._basis(model)
-        sample, ordinary, scale = self._sample(basis, model)
-        if not sample:
+        if not (sample := self._sample(basis, model)):
             return None, []
+        texts = [ticket.text for ticket in sample]
         if basis == "model":
             classifier = load_classifier(replace(settings, marks_unfamiliar=True))
-            tickets = [one.token_ids for one in classifier.encode([t.text for t in sample])]
+            tickets = [one.token_ids for one in classifier.encode(texts)]
             logits = run_all(classifier.engine, tickets, self.stages("Scoring", len(sample)))
-            marked = list(zip(sample, classifier.scoring.unfamiliar(logits) or (), strict=True))
-            ordinary = [t.text for t, is_marked in marked if not is_marked][:_MOST_ORDINARY]
-            sample = [t for t, is_marked in marked if is_marked]
-            scale *= max(1, len(sample) / _MOST_GROUPED)
-            del sample[_MOST_GROUPED:]
-        if scale > 1:
-            self.notes.append(f"Topics' sizes are estimated from 1 ticket in {scale:.1f}.")
-        if not sample:
-            return basis, []
-        texts = [*(ticket.text for ticket in sample), *ordinary[:_ENOUGH_FOR_AN_ORIGIN]]
+            marks = zip(sample, classifier.scoring.unfamiliar(logits) or (), strict=True)
+            sample = [ticket._replace(is_unfamiliar=mark) for ticket, mark in marks]
+        if (weight := max(ticket.weight for ticket in sample)) > 1:
+            self.notes.append(f"Topics' sizes are estimated from 1 ticket in up to {weight:.1f}.")
         rows = embed_plainly(texts, model, settings, self.stages)
-        rest = None if basis == "growth" else ordinary
-        return basis, emerging_topics(sample, rest, rows, scale, show_text=show_text)
+        return basis, emerging_topics(sample, rows, show_text=show_text)
 
     def _basis(self, model: Model) -> Basis:
         store = self.store
@@ -87,21 +78,23 @@ class TopicSearch:
             )
         return "marks"
 
-    def _sample(self, basis: Basis, model: Model) -> tuple[list[Sampled], list[str], float]:
-        """An even sample, the texts of some other tickets, and how many each one stands for."""
-        among = f"current WHERE {_IS_MARKED}" if basis == "marks" else "current"
-        query = f"SELECT id, label, {mix.IS_LATER} FROM {among} ORDER BY place_of(id) LIMIT ?"
-        limit = _MOST_SCORED if basis == "model" else _MOST_GROUPED
-        chosen = {row[0]: row for row in self.store.rows(query, *self.middle, limit)}
-        others = _MOST_ORDINARY if basis == "marks" else 0
-        found = find_tickets(
-            self.settings, self.cluster, chosen, model.cleaning, others=others, start=self.start
-        )
-        texts = found.texts
+    def _sample(self, basis: Basis, model: Model) -> list[Sampled]:
+        """Oldest first. It is even among the marked tickets, and among the others."""
+        marked = f"ifnull({_IS_MARKED}, 0)" if basis == "marks" else "0"
+        columns = f"time_ms, offset, id, label, {mix.IS_LATER}"
+        chosen: list[tuple[Any, ...]] = []
+        for is_marked, most in ((True, _MOST_MARKED), (False, _MOST_TICKETS)):
+            among = f"current WHERE {'' if is_marked else 'NOT '}{marked}"
+            query = f"SELECT {columns} FROM {among} ORDER BY place_of(id) LIMIT ?"
+            rows = list(self.store.rows(query, *self.middle, most - len(chosen)))
+            weight = self.store.count(among) / max(1, len(rows))
+            chosen += [(*row, is_marked, weight) for row in rows]
+        wanted = {row[2] for row in chosen}
+        found = find_tickets(self.settings, self.cluster, wanted, model.cleaning, start=self.start)
         sample = [
-            Sampled(key, label, is_later, texts[key])
-            for key, label, is_later in chosen.values()
-            if key in texts
+            Sampled(key, label, is_later, is_marked, weight, found.texts[key])
+            for _, _, key, label, is_later, is_marked, weight in sorted(chosen)
+            if key in found.texts
         ]
         if unread := len(chosen) - len(sample) - len(found.deleted):
             self.notes.append(
@@ -109,4 +102,4 @@ class TopicSearch:
                 "expired or cannot be read, so they may seem newer than they are. Check "
                 "--input-topic, --id-field and --text-field, or shorten the span."
             )
-        return sample, list(found.others.values()), self.store.count(among) / len(chosen)
+        return sample

@@ -10,11 +10,11 @@ Report = dict[str, Any]
 _MOST_CLASSES = 25
 _MOST_MODELS_IN_DETAIL = 3
 _BASES = {
-    "marks": "Groups of tickets that the worker marked unfamiliar, the large and growing first.",
-    "model": "Groups of tickets that --model finds unfamiliar, the large and growing first.",
+    "marks": "Groups of like tickets that surged, then groups that the worker marked unfamiliar.",
+    "model": "Groups of like tickets that surged, then groups that --model finds unfamiliar.",
     "growth": (
-        "No label is marked unfamiliar, so these are the groups of any tickets that grew by more "
-        "than chance. A trained --model, or the worker's --review-on unfamiliar, finds more."
+        "Groups of like tickets that surged. No label is marked unfamiliar: a trained --model, or "
+        "the worker's --review-on unfamiliar, finds more."
     ),
     None: "They were not looked for.",
 }
@@ -110,7 +110,7 @@ def emerging(report: Report) -> Iterator[Table]:
         [
             str(number),
             ", ".join(topic["words"]) or "(none that many share)",
-            *(f"{topic[key]:,}" for key in ("tickets", "earlier", "later")),
+            *(f"{topic[key]:,}" for key in ("tickets", "unfamiliar", "earlier", "later")),
             topic["trend"],
             _name(topic["labelled_as"]),
         ]
@@ -119,7 +119,8 @@ def emerging(report: Report) -> Iterator[Table]:
     note = _BASES[report["emerging_basis"]]
     if report["emerging_basis"] and not rows:
         note += " There are none."
-    header = ["", "Telling words", "Tickets", "Earlier", "Later", "Trend", "Labelled as"]
+    counts = ["Tickets", "Unfamiliar", "Earlier", "Later"]
+    header = ["", "Telling words", *counts, "Trend", "Labelled as"]
     yield Table("Emerging topics", note, header, rows)
     if examples := [[str(n), text] for n, topic in topics for text in topic.get("examples", ())]:
         yield Table("Their most typical tickets", "", ["", "Text"], examples)

@@ -50,7 +50,7 @@ class Contrasting(Objective):
         members = classes if classes.ndim > 1 else functional.one_hot(classes).float()
         self.members = Buffer(members * known[:, None])
         self.latest = Buffer(rows.clone())
-        self.sums = Buffer(self.members.T @ rows)
+        self.sums: Tensor = Buffer(self.members.T @ rows)
 
     def forward(self, rows: Tensor, places: list[int]) -> Tensor:
         own = self.members[places]
