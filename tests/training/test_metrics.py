@@ -54,7 +54,7 @@ def test_a_ticket_is_contrasted_with_its_classmates_latest_rows_and_not_with_its
     objective = Contrasting(before, classes, torch.ones(12, dtype=torch.bool))
     objective(after[1:], list(range(1, 12)))
     centres = torch.stack([after[1:][classes[1:] == n].sum(dim=0) for n in range(3)])
-    expected = -(torch.cosine_similarity(after[:1], centres) * 10).log_softmax(0)[0]
+    expected = -(torch.cosine_similarity(after[:1], centres) * 20).log_softmax(0)[0]
     assert objective(after[:1], [0]).item() == pytest.approx(expected.item(), abs=1e-4)
 
 

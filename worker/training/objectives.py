@@ -11,7 +11,7 @@ from torch.nn import Buffer, Parameter, functional
 from worker.training.head import USUAL_LOOSENESS, log_losses, regress, ticket_weights
 
 _LABEL_SMOOTHING = 0.1
-_COSINE_TEMPERATURE = 0.1
+_COSINE_TEMPERATURE = 0.05
 _SHORTEST_CENTRE = 0.25  # squared; a ticket that is alone in its class leaves it none
 
 
