@@ -99,6 +99,9 @@ def test_the_acls_listed_for_the_other_commands_are_enough(secure, tmp_path, cap
     transactions = [("WRITE", "TRANSACTIONAL_ID", f"{worked.group}-*")]
     write, read = [("WRITE", "TOPIC", tickets)], [("READ", "TOPIC", dlq), *group]
     of_dlq = f"--dlq-topic={dlq} --group={worked.group}"
+    # The labels serve as corrections, since each has an ID and a label.
+    of_corrections = f"--corrections-topic={labels} --group={worked.group}"
+    joining = [("READ", "TOPIC", tickets), ("READ", "TOPIC", labels), *group]
     needs = {
         f"send {tmp_path}/one.jsonl --to={tickets}": write,
         f"tail --until=end --output-topic={labels} --group={worked.group}": [
@@ -106,6 +109,8 @@ def test_the_acls_listed_for_the_other_commands_are_enough(secure, tmp_path, cap
             *group,
         ],
         f"dlq list {of_dlq}": read,
+        f"learn --out={tmp_path}/m --input-topic={tickets} {of_corrections}": joining,
+        f"report --no-emerging --output-topic={labels} {of_corrections}": joining,
         f"dlq replay --to={tickets} {of_dlq}": [*read, *write, *journal, *transactions],
     }
     for command, grants in needs.items():
