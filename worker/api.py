@@ -176,7 +176,7 @@ def train(
     pooling: Literal["first", "mean"] | None = None,
     prompt: str | None = None,
     store_encoder: bool | None = None,
-    mode: Mode = "quick",
+    mode: Mode = "auto",
     seed: int = 0,
     epochs: int | None = None,
     learning_rate: float | None = None,

@@ -3,6 +3,7 @@
 import csv
 import json
 import sqlite3
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -166,6 +167,7 @@ def test_the_choice_is_unsure_varied_and_away_from_labelled_tickets():
         ("c.csv", "a\nb\n", "add a header row"),
         ("c.csv", "label\na\nb\nA\n", "Row 4 .* repeats 'A' from row 2"),
         ("c.csv", "label,description\na,x\n,y\n", "Row 3 .* needs one `label`"),
+        ("c.csv", "label\na\nb\n```\n", "Row 4 .* says nothing in words"),
         ("c.jsonl", '{"label": "a"}\n{"label"\n', "Row 2 .* not JSON"),
     ],
 )
@@ -176,6 +178,15 @@ def test_a_list_of_classes(tmp_path, name, content, expected):
     else:
         with pytest.raises(api.StopError, match=expected):
             read_classes(str(tmp_path / name))
+
+
+@mock.patch("worker.training.run._BACKLOG_WORTH_TUNING_ON", 100)
+def test_a_large_backlog_with_no_label_tunes_the_encoder(backlog, truth, tmp_path):
+    notes = api.train(backlog, tmp_path, classes=CLASSES, threads=1)
+    assert (notes["mode"], notes["epochs"], notes["validation"]) == ("contrastive", 1, None)
+    assert api.evaluate(truth.values(), model=str(tmp_path), threads=1)["accuracy"] > 0.85
+    one_label = [*backlog, {"id": "x", "text": "my invoice is wrong", "label": "Q2"}]
+    assert api.train(one_label, tmp_path, classes=CLASSES, threads=1)["mode"] == "quick"
 
 
 def test_the_cache_is_bounded_private_and_safe_to_damage(small, backlog, tmp_path, monkeypatch):

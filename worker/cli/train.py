@@ -84,9 +84,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mode",
         choices=get_args(Mode),
-        default="quick",
-        help="`quick`, the default, fits a head. The others also tune the encoder: "
-        "`contrastive` is for a few labels a class, and `full` for many.",
+        default="auto",
+        help="`quick` fits a head. `contrastive`, for few labels, and `full`, for many, also tune "
+        "the encoder. Default: `quick`, or `contrastive` for a backlog of 1,000 with no label.",
     )
     add("--seed", type=int, default=0, metavar="N", help="For the split and the order. Default: 0.")
     add = parser.add_argument_group("Tuning the encoder").add_argument

@@ -40,6 +40,8 @@ def checked_classes(rows: Iterable[tuple[int, Any, Any]], source: str) -> Classe
         labels, place = to_labels(found), f"Row {number} of {source}"
         if not labels or len(labels) > 1:
             raise UsageError(f"{place} needs one `label` of 1 to {MAX_LABEL_CHARS} characters.")
+        if not (description or any(map(str.isalnum, labels[0]))):
+            raise UsageError(f"{place} says nothing in words. Give it a `description`, or drop it.")
         if not isinstance(description, str | None):
             raise UsageError(f"{place} has a `description` that is not one text.")
         if (first := seen.setdefault(loose(labels[0]), number)) != number:

@@ -262,8 +262,16 @@ class _Trainer:
     def _fine_tune(self, rows: Tensor, used: Tensor) -> dict[str, Tensor]:
         recipe = self._recipe
         tickets = [self._tickets[index] for index in used.nonzero().flatten().tolist()]
+        rows, truths = rows[used], [_Truth(x.classes[used], x.known[used]) for x in self._truths]
+        if not self._data.ticket_count and (backlog := self._backlog(self._base)):
+            places, guesses = backlog.surest(rows, recipe.seed)
+            tickets += [self._unlabelled[place] for place in places.tolist()]
+            rows, classes = torch.cat([rows, backlog.rows[places]]), truths[0].classes
+            truths = [
+                _Truth(torch.cat([classes, guesses]), torch.ones(len(rows), dtype=torch.bool))
+            ]
         kind = Contrasting if recipe.mode == "contrastive" else Classifying
-        objectives = [kind(rows[used], *(part[used] for part in truth)) for truth in self._truths]
+        objectives = [kind(rows, *truth) for truth in truths]
         # Adam moves each weight by about the rate, so a wider encoder needs a lower one.
         usual_rate = _RATES_AT_WIDTH_384[recipe.mode] * min(1.0, (384 / rows.shape[1]) ** 2)
         schedule = finetune.Schedule(

@@ -1,11 +1,13 @@
 """Classes for tickets that have no label, from the few that do and from how tickets cluster."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from worker.models.weights import HeadLayer
-from worker.training.head import LOOSENESS, Guesses, regress
+from worker.training.head import LOOSENESS, USUAL_LOOSENESS, Guesses, regress
 
 _NEIGHBOURS = 12
 _ROUNDS = 10
@@ -13,6 +15,8 @@ _CLUSTER_TEMPERATURE = 0.05  # for cosines
 _SMOOTHING_STEPS = 2
 # The whole backlog counts as this many labelled tickets a class, so that labels soon outweigh it.
 _WORTH = 5
+_SURE_SHARE = 2 / 3  # of each class
+_MOST_TO_TUNE_ON = 3000
 _BLOCK = 1000  # rows that are compared with all the others at a time
 
 
@@ -33,6 +37,19 @@ class Backlog:
     def regress(self, rows: Tensor, classes: Tensor, looseness: float) -> HeadLayer:
         """As `regress`, on labelled rows and on the classes that those suggest for the backlog."""
         return regress(rows, classes, looseness, self._guess(rows, classes))
+
+    def surest(self, names: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """Some tickets to tune on, and their likely classes, from each class's name alone."""
+        layer = self.regress(names, torch.arange(len(names)), USUAL_LOOSENESS)
+        scores = functional.linear(self.rows, layer.weight, layer.bias).softmax(dim=1)
+        confidence, classes = scores.max(dim=1)
+        order, dice = confidence.argsort(descending=True), torch.Generator().manual_seed(seed)
+        chosen = []
+        for number in range(len(names)):
+            own = order[classes[order] == number]
+            sure = torch.randperm(math.ceil(_SURE_SHARE * len(own)), generator=dice)
+            chosen.append(own[sure[: _MOST_TO_TUNE_ON // len(names)]])
+        return (places := torch.cat(chosen)), classes[places]
 
     def _guess(self, rows: Tensor, classes: Tensor) -> Guesses:
         """Clusters do well on names alone, and a regression better with each label."""

@@ -17,7 +17,7 @@ DEFAULT_SUGGESTIONS = 150
 MAX_HEADS = 32
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
 
-Mode: TypeAlias = Literal["quick", "contrastive", "full"]
+Mode: TypeAlias = Literal["auto", "quick", "contrastive", "full"]
 
 _READING_SETTINGS = (
     *TEXT_SETTINGS,
@@ -63,7 +63,7 @@ class Recipe:
     pooling: Literal["first", "mean"] | None = None  # None: as the encoder declares
     prompt: str | None = None  # None: likewise
     store_encoder: bool | None = None  # None: any but the built-in model's, which the image holds
-    mode: Mode = "quick"
+    mode: Mode = "quick"  # `train_to_folder` settles `auto`, by the data
     seed: int = 0
     epochs: int | None = None  # None: DEFAULT_EPOCHS
     learning_rate: float | None = None  # None: chosen by the encoder's width
@@ -72,12 +72,14 @@ class Recipe:
     def __post_init__(self) -> None:
         check_label_fields(self.label_fields)
         if self.mode not in get_args(Mode):
-            raise UsageError(f"--mode: expected quick, contrastive or full, got {self.mode!r}")
+            raise UsageError(
+                f"--mode: expected auto, quick, contrastive or full, got {self.mode!r}"
+            )
         if self.pooling not in (None, "first", "mean"):
             raise UsageError(f"--pooling: expected first or mean, got {self.pooling!r}")
         for name, (low, high) in _LIMITS.items():
             flag, value = "--" + name.replace("_", "-"), getattr(self, name)
-            if value is not None and name in _TUNING_ONLY and self.mode == "quick":
+            if value is not None and name in _TUNING_ONLY and not self._tunes:
                 raise UsageError(f"{flag} needs --mode full or contrastive.")
             is_number = isinstance(value, int | type(low))
             if value is not None and not (is_number and low <= value <= high):
@@ -87,7 +89,7 @@ class Recipe:
                 f"--multi-label takes a --label-field ({', '.join(self.label_fields)}), or "
                 f"{NO_FIELD} alone."
             )
-        is_tuned_whole = self.mode != "quick" and not self.rank
+        is_tuned_whole = self._tunes and not self.rank
         is_unpublished = is_tuned_whole or Path(self.encoder).expanduser().is_dir()
         if self.store_encoder is False and is_unpublished:
             raise UsageError(
@@ -95,11 +97,15 @@ class Recipe:
                 "--rank."
             )
 
+    @property
+    def _tunes(self) -> bool:
+        return self.mode in ("contrastive", "full")
+
     def summary(self) -> dict[str, Any]:
         tuning = {name: getattr(self, name) for name in _TUNING_ONLY}
         tuning["epochs"] = self.epochs or DEFAULT_EPOCHS
         chosen = {"label_fields": [*self.label_fields], "mode": self.mode, "seed": self.seed}
-        return chosen | ({} if self.mode == "quick" else tuning)
+        return chosen | (tuning if self._tunes else {})
 
 
 def check_label_fields(fields: tuple[str, ...]) -> None:

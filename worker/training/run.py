@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from worker.training.recipe import Recipe
 if TYPE_CHECKING:
     from worker.training.fit import Stages
 
+_BACKLOG_WORTH_TUNING_ON = 1000  # tickets
 UNCHECKED = (
     "The model's confidence is unchecked until there are labels to check it on. "
     "`ticket-worker suggest` picks the tickets to label."
@@ -49,8 +51,7 @@ def train_to_folder(
         warn(corrections.warnings())
     data = prepare(rows, recipe.seed, recipe.label_fields, recipe.multi_label, classes)
     warn(data.warnings)
-    if recipe.mode != "quick" and not data.ticket_count:
-        raise UsageError(f"--mode {recipe.mode} needs labelled tickets. Start without it.")
+    recipe = _settled(recipe, data)
 
     from worker.training import fit  # a wrong file says so before torch loads
 
@@ -65,6 +66,19 @@ def train_to_folder(
     if trained.threshold and not trained.threshold.supported:
         warn([_unsupported(trained.threshold)])
     return data, trained.notes
+
+
+def _settled(recipe: Recipe, data: Dataset) -> Recipe:
+    """With no labels, the encoder is tuned on guesses, which one pass makes the most of."""
+    if recipe.mode == "auto":
+        gains = not data.ticket_count and len(data.backlog or ()) >= _BACKLOG_WORTH_TUNING_ON
+        may_tune = recipe.store_encoder is not False
+        recipe = replace(recipe, mode="contrastive" if gains and may_tune else "quick")
+    if data.ticket_count or recipe.mode == "quick":
+        return recipe
+    if recipe.mode == "full" or not data.backlog:
+        raise UsageError(f"--mode {recipe.mode} needs labelled tickets. Start without it.")
+    return replace(recipe, epochs=recipe.epochs or 1)
 
 
 def check_out(out: Path, *files: str) -> None:
