@@ -132,7 +132,7 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, int rea
         for (int token = near.first; token < near.end; token += COLUMNS) {
             scoring.panels = (uint8_t *)(scratch->keys + token * width);
             scoring.sums = scratch->scores + token;
-            wide_tile(&scoring);
+            attention_tile(&scoring);
         }
         float worths[TILE_ROWS];
         for (int row = 0; row < height; row++) {
@@ -149,7 +149,7 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, int rea
         for (int column = 0; column < width; column += COLUMNS) {
             blending.panels = (uint8_t *)(scratch->values + near.first * LANES) +
                               column / LANES * blending.panel_stride;
-            wide_tile(&blending);
+            attention_tile(&blending);
             for (int row = 0; row < height; row++) {
                 UNROLL for (int i = 0; i < COLUMNS; i += LANES) {
                     store(row_of(out, first + row) + column + i,

@@ -3,9 +3,9 @@
 
 #include "tile.h"
 
-enum { NARROW_ROWS = TILE_ROWS, NARROW_PANELS = TILE_PANELS };
+enum { NARROW_ROWS = TILE_ROWS, NARROW_PANELS = LINEAR_PANELS };
 
 static __attribute__((noinline)) void narrow_tile(const Tile *tile, const Linear *linear,
                                                   int column) {
-    sum_tile(*tile, linear->starts + column, add_byte_products);
+    sum_tile(*tile, linear->starts + column, add_byte_products, LINEAR_VECTORS);
 }

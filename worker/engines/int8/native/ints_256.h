@@ -2,7 +2,7 @@
 #pragma once
 
 typedef __m256i Ints;
-enum { TILE_PANELS = 1 };
+enum { TILE_PANELS = 1, LINEAR_PANELS = 1 };
 
 INLINE Ints splat_ints(int32_t x) { return _mm256_set1_epi32(x); }
 INLINE Ints load_ints(const void *x) { return _mm256_loadu_si256((const Ints *)x); }

@@ -2,7 +2,8 @@
 #pragma once
 
 typedef __m512i Ints;
-enum { TILE_PANELS = 2 };
+/* Of 32 registers, a linear layer keeps sums in 24. Attention has too few columns for that. */
+enum { TILE_PANELS = 2, LINEAR_PANELS = 4 };
 
 INLINE Ints splat_ints(int32_t x) { return _mm512_set1_epi32(x); }
 INLINE Ints load_ints(const void *x) { return _mm512_loadu_si512(x); }

@@ -42,15 +42,15 @@ static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linea
     int groups = tile.steps / GROUP_STEPS;
     const uint16_t *starts = linear->group_starts + (ptrdiff_t)column * groups * 2;
     volatile Ints *totals = (Ints *)tile.sums; /* in memory: there is no register left */
-    EACH_SUM (row, v) totals[row * TILE_VECTORS + v] = splat_ints(0);
+    EACH_SUM (row, v, TILE_VECTORS) totals[row * TILE_VECTORS + v] = splat_ints(0);
     for (int group = 0; group < groups; group++) {
         prefetch_ahead(&tile, GROUP_STEPS);
         Ints sums[TILE_ROWS][TILE_VECTORS];
-        EACH_SUM (row, v) sums[row][v] = load_ints(starts + v * LANES);
+        EACH_SUM (row, v, TILE_VECTORS) sums[row][v] = load_ints(starts + v * LANES);
         UNROLL for (int step = 0; step < GROUP_STEPS; step++) {
-            add_step(&tile, step, add_byte_products, sums);
+            add_step(&tile, step, add_byte_products, TILE_VECTORS, sums);
         }
-        EACH_SUM (row, v) {
+        EACH_SUM (row, v, TILE_VECTORS) {
             volatile Ints *total = totals + row * TILE_VECTORS + v;
             *total =
                 _mm256_add_epi32(*total, _mm256_madd_epi16(sums[row][v], _mm256_set1_epi16(1)));

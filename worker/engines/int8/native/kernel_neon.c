@@ -17,7 +17,7 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 typedef struct {
     int32x4_t low, high;
 } Ints;
-enum { TILE_PANELS = 1 };
+enum { TILE_PANELS = 1, LINEAR_PANELS = 1 };
 
 INLINE Ints splat_ints(int32_t x) { return (Ints){vdupq_n_s32(x), vdupq_n_s32(x)}; }
 INLINE Ints load_ints(const void *x) { return (Ints){vld1q_s32(x), vld1q_s32((int32_t *)x + 4)}; }

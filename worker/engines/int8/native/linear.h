@@ -52,7 +52,7 @@ static void multiply_rows(const Linear *linear, int first, int last, Rows out, F
                           const Scratch *scratch) {
     _Alignas(LINE_BYTES) int32_t sums[SPARE_ROWS * 2 * LANES];
     int height = linear->narrow ? NARROW_ROWS : TILE_ROWS;
-    int width = (linear->narrow ? NARROW_PANELS : TILE_PANELS) * LANES;
+    int width = (linear->narrow ? NARROW_PANELS : LINEAR_PANELS) * LANES;
     int bytes = row_bytes(linear), tiles = (out.count + height - 1) / height;
     Tile tile = {.sums = sums,
                  .input_stride = bytes + LINE_BYTES,

@@ -1,7 +1,8 @@
 /* A tile is the integer product of a few input rows and a few panels, held in registers.
  *
- * A kernel supplies `Ints`, its operations, TILE_PANELS and `add_word_products`, from which this
- * file makes the 16-bit tile. It also supplies `narrow_tile`, NARROW_ROWS and NARROW_PANELS.
+ * A kernel supplies `Ints`, its operations, TILE_PANELS, LINEAR_PANELS and `add_word_products`,
+ * from which this file makes the 16-bit tiles. It also supplies `narrow_tile`, NARROW_ROWS and
+ * NARROW_PANELS.
  */
 #pragma once
 
@@ -9,6 +10,7 @@ enum {
     TILE_ROWS = 6,
     INTS_LANES = sizeof(Ints) / sizeof(int32_t),
     TILE_VECTORS = TILE_PANELS * LANES / INTS_LANES, /* two, at either register width */
+    LINEAR_VECTORS = LINEAR_PANELS * LANES / INTS_LANES,
 };
 
 typedef struct {
@@ -38,33 +40,41 @@ INLINE Ints load_weights(const Tile *tile, ptrdiff_t step, int vector) {
                      column % LANES * STEP_BYTES);
 }
 
-INLINE void add_step(const Tile *tile, ptrdiff_t step, Products add_products,
-                     Ints sums[TILE_ROWS][TILE_VECTORS]) {
-    Ints weights[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load_weights(tile, step, v);
+INLINE void add_step(const Tile *tile, ptrdiff_t step, Products add_products, int vectors,
+                     Ints sums[TILE_ROWS][LINEAR_VECTORS]) {
+    Ints weights[LINEAR_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) weights[v] = load_weights(tile, step, v);
     UNROLL for (int row = 0; row < TILE_ROWS; row++) {
         Ints inputs = repeat_step(tile->inputs + row * tile->input_stride + step * STEP_BYTES);
-        add_products(sums[row], inputs, weights);
+        UNROLL for (int v = 0; v < vectors; v += TILE_VECTORS) {
+            add_products(sums[row] + v, inputs, weights + v);
+        }
     }
 }
 
-#define EACH_SUM(row, v) \
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+#define EACH_SUM(row, v, vectors) \
+    UNROLL for (int row = 0; row < TILE_ROWS; row++) UNROLL for (int v = 0; v < vectors; v++)
 
 /* `starts` is NULL, or what each column's sum begins at. */
-INLINE void sum_tile(Tile tile, const int32_t *starts, Products add_products) {
-    Ints sums[TILE_ROWS][TILE_VECTORS];
-    EACH_SUM (row, v) sums[row][v] = starts ? load_ints(starts + v * INTS_LANES) : splat_ints(0);
+INLINE void sum_tile(Tile tile, const int32_t *starts, Products add_products, int vectors) {
+    Ints sums[TILE_ROWS][LINEAR_VECTORS];
+    EACH_SUM (row, v, vectors)
+        sums[row][v] = starts ? load_ints(starts + v * INTS_LANES) : splat_ints(0);
     ptrdiff_t step = 0;
     do {
         prefetch_to_l2(tile.ahead);
         tile.ahead += tile.ahead_stride;
-        add_step(&tile, step, add_products, sums);
+        add_step(&tile, step, add_products, vectors, sums);
     } while (++step < tile.steps);
-    EACH_SUM (row, v) store_ints(tile.sums + row * tile.sum_stride + v * INTS_LANES, sums[row][v]);
+    EACH_SUM (row, v, vectors)
+        store_ints(tile.sums + row * tile.sum_stride + v * INTS_LANES, sums[row][v]);
 }
 
 /* Never inlined: a tile needs every register. */
+static __attribute__((noinline)) void attention_tile(const Tile *tile) {
+    sum_tile(*tile, NULL, add_word_products, TILE_VECTORS);
+}
+
 static __attribute__((noinline)) void wide_tile(const Tile *tile) {
-    sum_tile(*tile, NULL, add_word_products);
+    sum_tile(*tile, NULL, add_word_products, LINEAR_VECTORS);
 }
