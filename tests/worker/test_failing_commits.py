@@ -1,16 +1,19 @@
 """Commits that Kafka keeps refusing, and producers that it has forgotten or cannot reach."""
 
+import contextlib
 import gc
+import threading
 import time
 import weakref
 
 import pytest
-from confluent_kafka import KafkaError, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
+from worker.kafka.commit.call_timeout import CallTimeoutError, call_within
 from worker.telemetry.commit_failures import CommitFailures
 
 
@@ -109,6 +112,29 @@ def test_the_producers_replaced_in_a_long_outage_are_freed(broker, make_rig, mon
     wait_until(lambda: rig.lag() == 0)
     rig.assert_labelled_once(records)
     wait_until(lambda: len(alive) == 1)
+
+
+def test_an_abandoned_call_that_fails_later_frees_its_client(monkeypatch):
+    monkeypatch.setattr("worker.kafka.commit.call_timeout._GRACE_S", 0)
+    given_up, alive = threading.Event(), weakref.WeakSet()
+
+    class Client:
+        def __init__(self):
+            alive.add(self)
+
+        def commit(self, timeout_s):
+            given_up.wait()
+            raise KafkaException(KafkaError(KafkaError._FENCED))
+
+    gc.disable()
+    try:
+        with contextlib.suppress(CallTimeoutError):
+            call_within(Client().commit, 0)
+        assert alive
+        given_up.set()
+        wait_until(lambda: not alive, 5)
+    finally:
+        gc.enable()
 
 
 def test_one_kind_of_client_error_does_not_hide_another(rig, monkeypatch, caplog):

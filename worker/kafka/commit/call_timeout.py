@@ -24,7 +24,8 @@ def call_within(call: Callable[[float], object], timeout_s: float) -> None:
             call(timeout_s)
             outcome.put([])
         except Exception as error:
-            outcome.put([error])
+            # Its traceback leads back to `outcome`: a cycle, if the caller has stopped waiting.
+            outcome.put([error.with_traceback(None)])
 
     threading.Thread(target=run, name="transaction", daemon=True).start()
     # Counted in ticks, so that time for which the whole process was frozen counts as one.
