@@ -98,7 +98,7 @@ def test_a_new_model_cleans_emails_and_reads_the_end_of_a_long_ticket(tiny):
     ("options", "message"),
     [
         ({"brokers": "a"}, "does not apply to training"),
-        ({"mode": "fast"}, "expected auto, quick, contrastive or full"),
+        ({"mode": "fast"}, "expected quick, contrastive or full"),
         ({"target_precision": 95}, "expected 0.5 to 0.9999"),
         ({"mode": "full", "epochs": 1.5}, "--epochs: expected"),
         ({"label_field": []}, "expected 1 to 32"),

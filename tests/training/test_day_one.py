@@ -185,6 +185,8 @@ def test_a_large_backlog_with_no_label_tunes_the_encoder(backlog, truth, tmp_pat
     notes = api.train(backlog, tmp_path, classes=CLASSES, threads=1)
     assert (notes["mode"], notes["epochs"], notes["validation"]) == ("contrastive", 1, None)
     assert api.evaluate(truth.values(), model=str(tmp_path), threads=1)["accuracy"] > 0.85
+    plain = api.train(backlog, tmp_path, classes=CLASSES, self_training=False, threads=1)
+    assert plain["mode"] == "quick"
     one_label = [*backlog, {"id": "x", "text": "my invoice is wrong", "label": "Q2"}]
     assert api.train(one_label, tmp_path, classes=CLASSES, threads=1)["mode"] == "quick"
 

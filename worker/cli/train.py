@@ -84,9 +84,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mode",
         choices=get_args(Mode),
-        default="auto",
-        help="`quick` fits a head. `contrastive`, for few labels, and `full`, for many, also tune "
-        "the encoder. Default: `quick`, or `contrastive` for a backlog of 1,000 with no label.",
+        default="quick",
+        help="`quick`, the default, fits a head. The others also tune the encoder: "
+        "`contrastive` is for a few labels a class, and `full` for many.",
+    )
+    add(
+        "--self-training",
+        action=Switch,
+        default=True,
+        help="With --classes, 1,000 tickets or more and no label, first tune the encoder on its "
+        "surest guesses. Default: on.",
     )
     add("--seed", type=int, default=0, metavar="N", help="For the split and the order. Default: 0.")
     add = parser.add_argument_group("Tuning the encoder").add_argument

@@ -17,7 +17,7 @@ DEFAULT_SUGGESTIONS = 150
 MAX_HEADS = 32
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
 
-Mode: TypeAlias = Literal["auto", "quick", "contrastive", "full"]
+Mode: TypeAlias = Literal["quick", "contrastive", "full"]
 
 _READING_SETTINGS = (
     *TEXT_SETTINGS,
@@ -63,7 +63,8 @@ class Recipe:
     pooling: Literal["first", "mean"] | None = None  # None: as the encoder declares
     prompt: str | None = None  # None: likewise
     store_encoder: bool | None = None  # None: any but the built-in model's, which the image holds
-    mode: Mode = "quick"  # `train_to_folder` settles `auto`, by the data
+    mode: Mode = "quick"
+    self_training: bool = True  # with no label at all, tune the encoder on its surest guesses
     seed: int = 0
     epochs: int | None = None  # None: DEFAULT_EPOCHS
     learning_rate: float | None = None  # None: chosen by the encoder's width
@@ -72,9 +73,7 @@ class Recipe:
     def __post_init__(self) -> None:
         check_label_fields(self.label_fields)
         if self.mode not in get_args(Mode):
-            raise UsageError(
-                f"--mode: expected auto, quick, contrastive or full, got {self.mode!r}"
-            )
+            raise UsageError(f"--mode: expected quick, contrastive or full, got {self.mode!r}")
         if self.pooling not in (None, "first", "mean"):
             raise UsageError(f"--pooling: expected first or mean, got {self.pooling!r}")
         for name, (low, high) in _LIMITS.items():
@@ -99,7 +98,7 @@ class Recipe:
 
     @property
     def _tunes(self) -> bool:
-        return self.mode in ("contrastive", "full")
+        return self.mode != "quick"
 
     def summary(self) -> dict[str, Any]:
         tuning = {name: getattr(self, name) for name in _TUNING_ONLY}

@@ -70,15 +70,14 @@ def train_to_folder(
 
 def _settled(recipe: Recipe, data: Dataset) -> Recipe:
     """With no labels, the encoder is tuned on guesses, which one pass makes the most of."""
-    if recipe.mode == "auto":
-        gains = not data.ticket_count and len(data.backlog or ()) >= _BACKLOG_WORTH_TUNING_ON
-        may_tune = recipe.store_encoder is not False
-        recipe = replace(recipe, mode="contrastive" if gains and may_tune else "quick")
-    if data.ticket_count or recipe.mode == "quick":
+    if data.ticket_count:
         return recipe
-    if recipe.mode == "full" or not data.backlog:
+    if recipe.mode != "quick":
         raise UsageError(f"--mode {recipe.mode} needs labelled tickets. Start without it.")
-    return replace(recipe, epochs=recipe.epochs or 1)
+    may_tune = recipe.self_training and recipe.store_encoder is not False
+    if may_tune and len(data.backlog or ()) >= _BACKLOG_WORTH_TUNING_ON:
+        return replace(recipe, mode="contrastive", epochs=1)
+    return recipe
 
 
 def check_out(out: Path, *files: str) -> None:
