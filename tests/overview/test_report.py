@@ -112,6 +112,14 @@ def test_agreement_is_by_digest_class_and_head(topics):
     assert (new["agreement"], new["heads"]["mood"]["agreement"]) == (1, 0)
 
 
+def test_a_correction_agrees_however_it_is_capitalised(topics):
+    heads = {"Tags": {"label": "a", "labels": ["a", "b"]}}
+    labels = [label(0, heads=heads), label(1, "Returns, refunds")]
+    fixes = [correction(0, "Billing", heads={"tags": "B; a"}), correction(1, "returns,  refunds")]
+    (model,) = report(topics(labels, fixes))["models"]
+    assert (model["agreement"], model["heads"]["Tags"]["agreement"]) == (1, 1)
+
+
 def test_corrections_may_be_a_file_or_absent_but_a_named_topic_must_exist(topics, tmp_path):
     given = topics([label(0), label(1, labels=["billing", "account"])])
     with pytest.raises(StopError, match="has no topic"):

@@ -141,6 +141,20 @@ def test_a_persons_labels_are_never_written_over(small, backlog, tmp_path):
     assert filled.read_bytes() == before
 
 
+@pytest.mark.parametrize("row", ["1.23457E+11,hello,Q1", "T-1,hello, you,Q1", ",,Q1"])
+def test_nor_are_labels_that_cannot_be_read(small, backlog, tmp_path, row):
+    (out := tmp_path / "next.csv").write_text(f"id,text,label\n{row}\n")
+    with pytest.raises(api.UsageError, match="labels that would be lost"):
+        api.suggest(backlog, out, model=str(small))
+
+
+@pytest.mark.parametrize("name", ["next.csv", "next.xlsx", "next.jsonl"])
+def test_a_round_that_nobody_filled_in_is_replaced(small, backlog, tmp_path, name):
+    for count in (2, 3):
+        rows = api.suggest(backlog, tmp_path / name, model=str(small), count=count, threads=1)
+    assert len(rows) == 3
+
+
 def test_any_classifier_can_suggest(make_checkpoint, backlog):
     model = make_checkpoint(bias=[0.0, 1.0])
     rows = api.suggest(backlog, count=3, model=str(model), engine="packed-fp32", threads=1)

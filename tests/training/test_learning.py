@@ -18,12 +18,15 @@ from worker import api
 from worker.app import reload
 from worker.cli import build_parser
 from worker.errors import UsageError
+from worker.kafka.client.cluster import Cluster
 from worker.messages.corrections import Correction
 from worker.models.folder import BUILTIN_FOLDER, read_folder
 from worker.models.scores import NamedHead
+from worker.settings.cleaning import Cleaning
 from worker.settings.load import load_settings
 from worker.training import row_cache
 from worker.training.corrections import Corrections
+from worker.training.join import find_tickets
 from worker.training.learning.lessons import lessons_of
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "learning.md").read_text()
@@ -139,6 +142,30 @@ def test_only_current_corrections_of_living_tickets_are_learned_and_only_once(
     again = api.learn(model, brokers=brokers, threads=1, **given)
     assert (again["promoted"], again["heads"]["label"]["reason"]) == (False, "too_few")
     assert read_folder(tmp_path / "model.previous").manifest.labels == KNOWN
+
+
+def test_a_file_is_learned_once_and_no_model_is_lost_by_a_slip(
+    start, by_class, write_rows, tmp_path
+):
+    files = [str(write_rows(labelled(by_class, ["returns"], 0, 30)))]
+    shutil.copytree(start, model := tmp_path / "model")
+    assert api.learn(model, model=str(model), corrections=files, threads=1)["promoted"]
+    again = api.learn(model, model=str(model), corrections=files, threads=1)
+    assert again["heads"]["label"]["reason"] == "too_few"
+    with pytest.raises(UsageError, match="what to start from"):
+        api.learn(model, corrections=files)
+    with pytest.raises(UsageError, match="would be written over"):
+        api.learn(model, model=f"{model}.previous", corrections=files)
+
+
+@pytest.mark.parametrize(("sample", "error"), [(1000, 0), (200, 0.2)])
+def test_a_sample_stands_for_living_tickets_and_not_for_their_updates(rig, sample, error):
+    deletions = [(str(n), None) for n in range(100)]
+    versions = records([{"id": str(n), "text": "hello"} for n in range(600)] * 3, "text")
+    produce(rig.brokers, rig.topic, [*versions, *deletions])
+    settings = load_settings(rig.given())
+    found = find_tickets(settings, Cluster(settings.kafka), (), Cleaning(), others=sample)
+    assert found.others_count == pytest.approx(500, rel=error)
 
 
 def test_scrambled_corrections_write_nothing(cli, start, by_class, write_rows, tmp_path):

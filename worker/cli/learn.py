@@ -15,7 +15,7 @@ from worker.training.recipe import JOIN_SETTINGS
 SETTINGS = JOIN_SETTINGS
 EXAMPLES = """\
   ticket-worker learn --model my-model --out my-model
-  ticket-worker learn --corrections fixed.xlsx --out my-model
+  ticket-worker learn --corrections fixed.xlsx --out new-model
   ticket-worker learn --model my-model --out candidate --json"""
 
 _VERDICTS = {

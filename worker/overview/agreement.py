@@ -8,6 +8,7 @@ import orjson
 
 from worker.messages.corrections import Correction
 from worker.overview.store import FIRST_HEAD, LabelStore
+from worker.training.examples import loose, split_cells
 
 CAVEAT = (
     "Agreement is not accuracy. People correct mostly mistakes, and do not see them all, so "
@@ -42,19 +43,33 @@ def _of_model(
     for ticket_id, written_ms, answers in store.rows(query, digest):
         correction = corrections[ticket_id]
         labelled_later += written_ms > (correction.timestamp_ms or written_ms)
-        truths = {**correction.heads, FIRST_HEAD: correction.label}
+        further_truths = {loose(name): answer for name, answer in correction.heads.items()}
+        truths = {**further_truths, FIRST_HEAD: correction.label}
         for head, given in orjson.loads(answers).items():
-            if (truth := truths.get(head)) is not None:
+            if (truth := truths.get(loose(head))) is not None:
                 heads[head][frozenset(given), frozenset(truth)] += 1
     first = _compared(heads.pop(FIRST_HEAD, Counter()), tickets)
     further = {name: _compared(pairs, tickets) for name, pairs in sorted(heads.items())}
     return first | {"labelled_after_correction": labelled_later, "heads": further}
 
 
+def _respelled(pairs: _Pairs) -> _Pairs:
+    """Corrections in the model's spelling, as `learn` takes them."""
+    own = {label for given, _ in pairs for label in given}
+    others = {label for _, truth in pairs for label in truth}
+    spellings = {loose(label): label for label in (*sorted(others), *sorted(own))}
+    respelled: _Pairs = Counter()
+    for (given, truth), count in pairs.items():
+        parts = split_cells(sorted(truth), set(map(loose, own)))
+        labels = parts if all(loose(part) in spellings for part in parts) else truth
+        respelled[given, frozenset(x if x in own else spellings[loose(x)] for x in labels)] += count
+    return respelled
+
+
 def _compared(pairs: _Pairs, tickets: int) -> dict[str, Any]:
     right, found, mistaken = Counter[str](), Counter[str](), Counter[str]()
     confusions = Counter[tuple[str, str]]()
-    for (given, truth), count in pairs.items():
+    for (given, truth), count in _respelled(pairs).items():
         right.update(dict.fromkeys(truth, count))
         found.update(dict.fromkeys(truth & given, count))
         mistaken.update(dict.fromkeys(given - truth, count))

@@ -33,7 +33,7 @@ class Metrics:
         self.needs_review = counter("needs_review_total", "Labels that need review.")
         self.review_reasons = counter(
             "review_reasons_total",
-            "The same, by each of their reasons: low_confidence, language or truncated.",
+            "The same, by each of their reasons: low_confidence, language, truncated, unfamiliar.",
             "reason",
         )
         self.routed = counter(

@@ -27,7 +27,7 @@ class Found:
     deleted: set[str]
     refused: set[str]  # the worker would make a dead letter of every version
     others: dict[str, str]  # the texts of an even sample of the tickets that were not wanted
-    records: int  # all that were read
+    others_count: int  # the tickets that the sample stands for
 
 
 def find_tickets(
@@ -45,12 +45,11 @@ def find_tickets(
     # Cleaning costs the most, so only the tickets that are kept get it.
     roughly, fully = Decoder(messages, Cleaning(html=False)), Decoder(messages, cleaning)
     latest, sample = Latest[str](), _Sample(others)
-    refused, count = set(), 0
+    refused = set()
     cluster.require_topics(settings.input_topics)
     with registry_must_answer():
         for topic in settings.input_topics:
             for record in read_topic(settings.kafka, cluster, topic, start):
-                count += 1
                 ticket_id = getattr(_decode(roughly, record), "id", None)
                 if ticket_id is None or not (ticket_id in wanted or sample.take(ticket_id, latest)):
                     continue
@@ -62,12 +61,13 @@ def find_tickets(
                     case Rejection() if ticket_id in wanted:
                         refused.add(ticket_id)
     last = latest.values()
+    sampled = {key: text for key, text in last.items() if text and key not in wanted}
     return Found(
         texts={key: text for key, text in last.items() if text and key in wanted},
         deleted={key for key, text in last.items() if text is None and key in wanted},
         refused=refused - last.keys(),
-        others={key: text for key, text in last.items() if text and key not in wanted},
-        records=count,
+        others=sampled,
+        others_count=round(len(sampled) / sample.share),
     )
 
 
@@ -93,13 +93,15 @@ class _Sample:
         self._size = size
         self._highest_first: list[tuple[float, str]] = []
         self._ids: set[str] = set()
+        self.share = 1.0  # of all IDs, which is about the lowest place that was dropped
 
     def take(self, ticket_id: str, kept: Latest[str]) -> bool:
         if self._size and ticket_id not in self._ids:
             self._ids.add(ticket_id)
             heapq.heappush(self._highest_first, (-place_of(ticket_id), ticket_id))
             if len(self._ids) > self._size:
-                _, dropped = heapq.heappop(self._highest_first)
+                negated_place, dropped = heapq.heappop(self._highest_first)
+                self.share = min(self.share, -negated_place)
                 self._ids.remove(dropped)
                 kept.forget(dropped)
         return ticket_id in self._ids

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from worker.delivery.records import Rejection
 from worker.engines.bulk import run_all
 from worker.engines.classifier import MULTI_LABEL_THRESHOLD
 from worker.engines.hardware import restoring_torch_threads, usable_cores
@@ -16,7 +17,7 @@ from worker.engines.protocol import Batch
 from worker.errors import StopError, UsageError
 from worker.files.corrections import CorrectionFile, ModelFields
 from worker.files.writer import format_of, write_table
-from worker.messages.corrections import Correction
+from worker.messages.corrections import NO_ANSWER, Correction
 from worker.models.model import Model, open_model
 from worker.models.scores import Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
@@ -138,14 +139,19 @@ def _check_out(out: str, file: LabelledFile, given: Corrections, settings: Setti
         raise UsageError(f"Cannot write {out}: there is no folder {place.parent}.")
     if place in {Path(path).resolve() for path in (file.name, *settings.corrections.corrections)}:
         raise UsageError(f"--out {out} is also an input. Name a new file for each round.")
-    if not place.is_file():
+    if not (place.is_file() and place.stat().st_size):
         return
     try:
         held = list(CorrectionFile(out, settings.messages, Cleaning(), ModelFields()))
-    except StopError:
-        return  # it is no file of corrections
-    if any(isinstance(found, Correction) and found.id not in given.by_id for _, found in held):
+    except StopError as error:
         raise UsageError(
-            f"{out} holds labels that would be lost. Pass it as --corrections, and name a new "
-            "file for --out."
-        )
+            f"{out} may hold labels that would be lost, so name a new file for --out. It cannot be "
+            f"read: {error}"
+        ) from None
+    for _, found in held:
+        is_blank = isinstance(found, Rejection) and found.reason == NO_ANSWER
+        if not (is_blank or (isinstance(found, Correction) and found.id in given.by_id)):
+            raise UsageError(
+                f"{out} holds labels that would be lost. Pass it as --corrections, and name a new "
+                "file for --out."
+            )

@@ -1,5 +1,6 @@
 """What the corrections say of one head: which tickets, and the right classes of each."""
 
+import hashlib
 from collections import Counter
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Lesson(NamedTuple):
     ids: list[str]
     new_classes: tuple[str, ...]
     truth: Tensor  # [ids, the head's classes and then the new ones], of booleans
+    fingerprints: list[str]  # by which a model knows what it has learned, and keeps no text
 
 
 def lessons_of(heads: list[NamedHead], corrections: Corrections) -> list[Lesson]:
@@ -61,7 +63,13 @@ def _lesson(head: NamedHead, corrections: Corrections, *, is_first: bool) -> Les
     truth = torch.zeros(len(answers), len(numbers), dtype=torch.bool)
     for row, answer in enumerate(answers.values()):
         truth[row, [numbers[label] for label in answer]] = True
-    return Lesson(list(answers), tuple(new), truth)
+    fingerprints = [_fingerprint(corrections.by_id[key], answer) for key, answer in answers.items()]
+    return Lesson(list(answers), tuple(new), truth, fingerprints)
+
+
+def _fingerprint(correction: Correction, answer: tuple[str, ...]) -> str:
+    taught = "\0".join([correction.id, correction.text or "", *sorted(answer)])
+    return hashlib.blake2b(taught.encode(errors="replace"), digest_size=4).hexdigest()
 
 
 def _further_answer(correction: Correction, head: str) -> tuple[str, ...] | None:

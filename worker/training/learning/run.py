@@ -80,6 +80,16 @@ def learn(
             f"`learn` needs a built-in model or one from `train`, and {wanted.model} is neither. "
             "Fit one with `ticket-worker train`, which takes --corrections too."
         )
+    if not wanted.model and is_model_folder(out):
+        raise UsageError(
+            f"{out} holds a model, and --model does not say what to start from. Add --model {out} "
+            "to improve it, or --model builtin to replace it."
+        )
+    if source.resolve() == previous_of(out):
+        raise UsageError(
+            f"--model {wanted.model} would be written over by the model in {out}. Copy it to "
+            "another folder, and start from that."
+        )
     for place in (out, previous_of(out)):
         check_out(place, *settings.corrections.corrections)
     threads = wanted.threads or usable_cores()
@@ -117,9 +127,7 @@ def _read_tickets(settings: Settings, model: Model, folder: ModelFolder) -> _Tic
     cluster = Cluster(settings.kafka)
     found = find_tickets(settings, cluster, by_id, model.cleaning, others=_MOST_UNCORRECTED)
     corrections.join(found)
-    is_sampled = found.records - len(found.texts) > _MOST_UNCORRECTED
-    count = found.records - len(found.texts) if is_sampled else len(found.others)
-    return _Tickets(corrections, found.others, count if found.others else 0)
+    return _Tickets(corrections, found.others, found.others_count)
 
 
 @dataclass
@@ -147,13 +155,11 @@ class _Learner:
         return list(map(self._try, self._heads, layers, self._lessons))
 
     def refitted(self, outcomes: list[_Outcome], name: str) -> ModelFolder:
-        corrections = self.tickets.corrections.by_id
-        for outcome in filter(lambda outcome: outcome.is_refitted, outcomes):
-            times = [corrections[key].timestamp_ms or 0 for key in outcome.lesson.ids]
-            self._learned[outcome.head.name] = {
+        for head, _, lesson, _ in filter(lambda outcome: outcome.is_refitted, outcomes):
+            self._learned[head.name] = {
                 "from": self.model.digest,
-                "corrections": len(times),
-                "until_ms": max(*times, self._learned_until_ms(outcome.head)),
+                "corrections": len(lesson.ids),
+                "fingerprints": " ".join(sorted({*self._known_to(head), *lesson.fingerprints})),
             }
         first, *further = (outcome.head for outcome in outcomes)
         manifest = replace(
@@ -165,8 +171,8 @@ class _Learner:
             notes={**self.folder.manifest.notes, "learned": self._learned},
         )
         layers = (*self.folder.head.layers[:-1], stacked([one.layer for one in outcomes]))
-        head = replace(self.folder.head, layers=layers)
-        return ModelFolder(manifest, head, self.folder.delta, self._familiarity(outcomes[0]))
+        stack = replace(self.folder.head, layers=layers)
+        return ModelFolder(manifest, stack, self.folder.delta, self._familiarity(outcomes[0]))
 
     def _embed(self, texts: dict[str, str]) -> None:
         model, settings = self.model, self.settings.model
@@ -188,9 +194,8 @@ class _Learner:
     def _try(self, head: NamedHead, layer: HeadLayer, lesson: Lesson) -> _Outcome:
         if not lesson.ids:
             return _Outcome(head, layer, lesson, Verdict("too_few"))
-        corrections, until_ms = self.tickets.corrections.by_id, self._learned_until_ms(head)
-        corrected = self._rows(lesson.ids)
-        was_learned = [0 < (corrections[key].timestamp_ms or 0) <= until_ms for key in lesson.ids]
+        corrected, known = self._rows(lesson.ids), self._known_to(head)
+        was_learned = [fingerprint in known for fingerprint in lesson.fingerprints]
         corrected.folds[torch.tensor(was_learned)] = ALWAYS_FITTED
         others = list(self.tickets.uncorrected)
         verdict, new = try_refit(
@@ -214,8 +219,8 @@ class _Learner:
         rows = replace(head, layers=head.layers[:-1])(torch.stack([self._pooled[k] for k in ids]))
         return Rows(rows, torch.tensor([int(place_of(text) * FOLDS) for text in texts]))
 
-    def _learned_until_ms(self, head: NamedHead) -> int:
-        return int(self._learned.get(head.name, {}).get("until_ms", 0))
+    def _known_to(self, head: NamedHead) -> set[str]:
+        return set(self._learned.get(head.name, {}).get("fingerprints", "").split())
 
     def _familiarity(self, first: _Outcome) -> Familiarity | None:
         if not (self.folder.familiarity and first.is_refitted):
