@@ -8,6 +8,7 @@ import orjson
 
 from worker.messages.corrections import Correction
 from worker.overview.store import FIRST_HEAD, LabelStore
+from worker.training.corrections import further_answer
 from worker.training.examples import loose, split_cells
 
 CAVEAT = (
@@ -43,10 +44,9 @@ def _of_model(
     for ticket_id, written_ms, answers in store.rows(query, digest):
         correction = corrections[ticket_id]
         labelled_later += written_ms > (correction.timestamp_ms or written_ms)
-        further_truths = {loose(name): answer for name, answer in correction.heads.items()}
-        truths = {**further_truths, FIRST_HEAD: correction.label}
         for head, given in orjson.loads(answers).items():
-            if (truth := truths.get(loose(head))) is not None:
+            truth = correction.label if head == FIRST_HEAD else further_answer(correction, head)
+            if truth is not None:
                 heads[head][frozenset(given), frozenset(truth)] += 1
     first = _compared(heads.pop(FIRST_HEAD, Counter()), tickets)
     further = {name: _compared(pairs, tickets) for name, pairs in sorted(heads.items())}
@@ -58,9 +58,10 @@ def _respelled(pairs: _Pairs) -> _Pairs:
     own = {label for given, _ in pairs for label in given}
     others = {label for _, truth in pairs for label in truth}
     spellings = {loose(label): label for label in (*sorted(others), *sorted(own))}
+    never_split = set(map(loose, own))
     respelled: _Pairs = Counter()
     for (given, truth), count in pairs.items():
-        parts = split_cells(sorted(truth), set(map(loose, own)))
+        parts = split_cells(sorted(truth), never_split)
         labels = parts if all(loose(part) in spellings for part in parts) else truth
         respelled[given, frozenset(x if x in own else spellings[loose(x)] for x in labels)] += count
     return respelled

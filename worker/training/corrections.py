@@ -12,6 +12,7 @@ from worker.kafka.tools.reader import read_topic
 from worker.messages.corrections import NO_ANSWER, Correction, CorrectionDecoder
 from worker.settings import Settings
 from worker.settings.cleaning import Cleaning
+from worker.training.examples import loose
 from worker.training.join import Found, registry_must_answer
 
 _ANY_MODEL = ModelFields()
@@ -66,6 +67,11 @@ class Corrections:
         self.withdrawn.discard(ticket_id)
         text = correction.text or (earlier.text if earlier else None)
         self.by_id[ticket_id] = replace(correction, text=text)
+
+
+def further_answer(correction: Correction, head: str) -> tuple[str, ...] | None:
+    """For a head after the first, however its name is spelled."""
+    return {loose(name): answer for name, answer in correction.heads.items()}.get(loose(head))
 
 
 def read_corrections(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worker.messages.corrections import Correction
 from worker.models.scores import NamedHead
-from worker.training.corrections import Corrections
+from worker.training.corrections import Corrections, further_answer
 from worker.training.examples import loose, split_cells, usual_spellings
 
 FEWEST_FOR_A_NEW_CLASS = 5  # so that a slip of the keys makes no class
@@ -37,7 +37,7 @@ def _lesson(head: NamedHead, corrections: Corrections, *, is_first: bool) -> Les
     own = {loose(label): label for label in head.labels} | {label: label for label in head.labels}
     answers: dict[str, tuple[str, ...]] = {}
     for key, correction in corrections.by_id.items():
-        answer = correction.label if is_first else _further_answer(correction, head.name)
+        answer = correction.label if is_first else further_answer(correction, head.name)
         if answer is None:
             continue
         if head.multi_label and len(answer) == 1 and loose(answer[0]) not in own:
@@ -70,7 +70,3 @@ def _lesson(head: NamedHead, corrections: Corrections, *, is_first: bool) -> Les
 def _fingerprint(correction: Correction, answer: tuple[str, ...]) -> str:
     taught = "\0".join([correction.id, correction.text or "", *sorted(answer)])
     return hashlib.blake2b(taught.encode(errors="replace"), digest_size=4).hexdigest()
-
-
-def _further_answer(correction: Correction, head: str) -> tuple[str, ...] | None:
-    return {loose(name): answer for name, answer in correction.heads.items()}.get(loose(head))
