@@ -146,10 +146,24 @@ def group_lag(brokers, group, topic):
     with _consumer(brokers, group) as consumer:
         numbers = consumer.list_topics(topic, TIMEOUT_S).topics[topic].partitions
         lag = 0
-        for place in consumer.committed([TopicPartition(topic, n) for n in numbers], TIMEOUT_S):
+        places = [TopicPartition(topic, n) for n in numbers]
+        for place in ask_coordinator(lambda: consumer.committed(places, TIMEOUT_S)):
             first, end = consumer.get_watermark_offsets(place, TIMEOUT_S)
             lag += end - max(first, place.offset)
         return lag
+
+
+def ask_coordinator(request):
+    """A broker that has just started answers before its group coordinator has loaded."""
+    loading = KafkaError.NOT_COORDINATOR, KafkaError.COORDINATOR_LOAD_IN_PROGRESS
+    deadline = time.monotonic() + TIMEOUT_S
+    while True:
+        try:
+            return request()
+        except KafkaException as failure:
+            if failure.args[0].code() not in loading or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def _consumer(brokers, group):
