@@ -15,7 +15,7 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 
 from benchmarks import live
 from benchmarks.common import spread
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 
 _SEND_EVERY_S = 0.002
 

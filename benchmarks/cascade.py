@@ -24,8 +24,8 @@ from benchmarks.engines.contenders import CONTENDERS
 from benchmarks.engines.measure import say, set_up
 from benchmarks.engines.task import Task
 from worker import api
-from worker.config.model import ModelSettings
-from worker.config.training import DEFAULT_ENCODER
+from worker.config.commands import DEFAULT_ENCODER
+from worker.config.settings import ModelSettings
 from worker.engines.protocol import run_all
 from worker.models.model import open_model
 

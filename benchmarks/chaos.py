@@ -31,7 +31,7 @@ from benchmarks.chaos_records import (
 )
 from ops.broker.broker import LocalBroker, LocalCluster
 from tests.support.kafka import group_lag, make_topic, unique
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 
 GUARANTEES = ("at-least-once", "exactly-once")
 _WORKER_FAULTS = ("kill_worker", "freeze_worker", "replace_worker", "kill_child")

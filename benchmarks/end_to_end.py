@@ -12,7 +12,7 @@ from benchmarks import live
 from benchmarks.backlog import QuietRig, rates_and_costs
 from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
 from benchmarks.host import NULL_ENGINE
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.engines.load import load_classifier
 from worker.engines.protocol import run_all
 

@@ -20,7 +20,7 @@ import orjson
 
 from benchmarks.common import read_labelled
 from worker.capacity.counts import read_counts
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.models.model import open_model
 from worker.reports.emerging import plain_encoder
 from worker.reports.figures import iso

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.engines.hardware import usable_cores
 from worker.engines.int8.encoder import linears_of
 from worker.engines.int8.engine import Int8Engine

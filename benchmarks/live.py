@@ -25,7 +25,7 @@ from confluent_kafka import OFFSET_END, Consumer, Producer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from ops.broker.broker import LocalBroker
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.kafka.client.cluster import Cluster
 
 TIMEOUT_S = 300

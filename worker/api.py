@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 from worker.capacity.measure import profile_for
-from worker.config import Settings
-from worker.config.commands import ReportOptions
+from worker.config.commands import (
+    EvalOptions,
+    LearnOptions,
+    ReportOptions,
+    SuggestOptions,
+    TrainOptions,
+)
 from worker.config.declare import Options, settings_of, unknown_setting
 from worker.config.load import SETTINGS, load_settings
-from worker.config.model import ModelSettings
-from worker.config.training import EvalOptions, LearnOptions, SuggestOptions, TrainOptions
-from worker.core.predictions import ModelIdentity
-from worker.core.records import Record, Rejection, Ticket
+from worker.config.settings import ModelSettings, Settings
+from worker.core.records import ModelIdentity, Record, Rejection, Ticket
 from worker.engines import explain as explaining
 from worker.engines.explain import Passage
 from worker.errors import StopError, UsageError
@@ -23,10 +26,9 @@ from worker.files.output import check_output
 from worker.messages import presets
 from worker.messages.decode import Decoder
 from worker.messages.jsonvalue import as_value
-from worker.models.trained_fields import trained_fields
+from worker.models.model import trained_fields
 from worker.runtime.local import HeadLabel, Label, Labeller, Result
-from worker.runtime.reload import load_model
-from worker.runtime.service import Worker
+from worker.runtime.service import Worker, load_model
 from worker.training.dataset import checked_classes
 from worker.training.examples import LabelledFile
 

@@ -18,7 +18,7 @@ from benchmarks.engines.contenders import CONTENDERS
 from benchmarks.engines.measure import measure, say
 from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Task
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.engines.hardware import usable_cores
 from worker.errors import StopError
 from worker.models.model import open_model

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from worker.config.model import ModelSettings
-from worker.core.predictions import EngineTraits
+from worker.config.settings import ModelSettings
+from worker.core.records import EngineTraits
 from worker.engines.protocol import Engine
 from worker.models.files import cache_folder
 from worker.models.model import Model

@@ -55,7 +55,8 @@ def write_model(carried: Path, folder: Path) -> None:
     """The built-in model, but for its encoder's rounding."""
     import safetensors.torch
 
-    from worker.models.folder import BUILTIN_FOLDER, ENCODER_FOLDER, read_folder, write_folder
+    from worker.models.files import ENCODER_FOLDER
+    from worker.models.folder import BUILTIN_FOLDER, read_folder, write_folder
 
     def fill(draft: Path) -> None:
         shutil.copytree(carried, encoder := draft / ENCODER_FOLDER)
@@ -76,7 +77,7 @@ def _pack_encoder(folder: Path) -> None:
     import safetensors.torch
     import torch
 
-    from worker.config.model import ModelSettings
+    from worker.config.settings import ModelSettings
     from worker.models.locate import TOKENIZER_FILES
     from worker.models.model import open_model
 

@@ -26,8 +26,7 @@ from benchmarks.engines.peer_transformers import Transformers
 from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Task
 from benchmarks.gpu import kit
-from worker.config.kafka import KafkaSettings
-from worker.config.model import ModelSettings
+from worker.config.settings import KafkaSettings, ModelSettings
 from worker.engines.choose import float_engine
 from worker.engines.hardware import usable_cores
 from worker.engines.load import load_classifier

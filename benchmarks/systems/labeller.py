@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from transformers import pipeline
 
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.models.model import open_model
 
 

@@ -16,8 +16,8 @@ from examples.builtin import corpus
 from examples.builtin.corpus import Example
 from examples.builtin.forms import Form, Tokens, Wrapper, restyled, wrappers
 from examples.builtin.network import Input, Network, Output
-from worker.config.model import FOR_NEW_MODELS
-from worker.messages.paths import FieldPath
+from worker.config.settings import FOR_NEW_MODELS
+from worker.messages.names import FieldPath
 from worker.messages.text import TextReader
 from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.folder import BUILTIN_FOLDER, Manifest, write_folder

@@ -6,8 +6,7 @@ from tokenizers import Tokenizer
 from benchmarks.common import read_corpus
 from tests.support.models import MINILM
 from worker.capacity.texts import sample_texts
-from worker.config.messages import MessageSettings
-from worker.config.model import ModelSettings
+from worker.config.settings import MessageSettings, ModelSettings
 from worker.files.samples import CORPUS
 
 

@@ -5,10 +5,10 @@ import pytest
 
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, GPU, profile_of, saved
-from worker.capacity import host_cost, measure
+from worker.capacity import measure
 from worker.cli import main, sizing
-from worker.config.batching import BatchingSettings
 from worker.config.load import load_settings
+from worker.config.settings import BatchingSettings
 from worker.errors import StopError, UsageError
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import Costs, Point, fit_costs, load_profile
@@ -125,7 +125,7 @@ def test_an_engine_that_batches_by_itself_gets_single_tickets_and_no_wait():
 def test_tune_saves_a_profile_with_no_text(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sizing, "load_model", lambda _: FakeModel())
     monkeypatch.setattr(measure, "FULL", QUICK)
-    monkeypatch.setattr(host_cost, "LONE_TICKETS_S", 0.3)
+    monkeypatch.setattr(measure, "LONE_TICKETS_S", 0.3)
     sample, out = tmp_path / "sample.csv", tmp_path / "profile.json"
     sample.write_text("text\nmy confidential parcel\n")
     assert main(["tune", "--sample", str(sample), "--out", str(sample)]) == 2

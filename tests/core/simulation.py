@@ -7,17 +7,24 @@ import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
-from worker.config.batching import Lane
-from worker.config.kafka import KafkaSettings
-from worker.config.messages import MessageSettings
-from worker.core.commit_point import CommitPoint
+from worker.config.settings import KafkaSettings, MessageSettings
 from worker.core.coordinator import Coordinator, runs_alone
-from worker.core.job import Prepared, one_by_one
-from worker.core.ledger import Acknowledgements, Ledger, PartitionLedgers
-from worker.core.predictions import Encoded, ModelIdentity, Predictions
-from worker.core.records import DecodedChunk, Record, Records, Rejection, Ticket, Tombstone
-from worker.core.scheduler import Limits, Scheduler
-from worker.messages.review import Review
+from worker.core.ledger import Acknowledgements, CommitPoint, Ledger, PartitionLedgers
+from worker.core.records import (
+    DecodedChunk,
+    Encoded,
+    ModelIdentity,
+    Predictions,
+    Prepared,
+    Record,
+    Records,
+    Rejection,
+    Ticket,
+    Tombstone,
+    one_by_one,
+)
+from worker.core.scheduler import Lane, Limits, Scheduler
+from worker.messages.labels import Review
 from worker.messages.routing import Routes
 
 TOPIC = "tickets"

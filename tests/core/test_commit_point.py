@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.core.commit_point import READS_BYTES, SPAN, CommitPoint, Group, Origin, Suspect
+from worker.core.ledger import READS_BYTES, SPAN, CommitPoint, Group, Origin, Suspect
 from worker.errors import StopError
 
 

@@ -1,7 +1,5 @@
-from worker.core.commit_point import SPAN, CommitPoint
-from worker.core.job import one_by_one
-from worker.core.ledger import Ledger
-from worker.core.records import Record, Records
+from worker.core.ledger import SPAN, CommitPoint, Ledger
+from worker.core.records import Record, Records, one_by_one
 
 
 def read(ledger, offsets, now=1.0):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from worker.core.commit_point import NO_EPOCH, CommitPoint
-from worker.core.ledger import Ledger
+from worker.core.ledger import NO_EPOCH, CommitPoint, Ledger
 
 
 @pytest.mark.parametrize(

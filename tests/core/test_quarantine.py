@@ -6,12 +6,9 @@ import pytest
 
 from tests.core.simulation import LANES, TOPIC
 from tests.support.predictions import Row, columns_of
-from worker.core.commit_point import CommitPoint
 from worker.core.coordinator import Coordinator
-from worker.core.job import Prepared, one_by_one
-from worker.core.ledger import Ledger, PartitionLedgers
-from worker.core.predictions import Encoded
-from worker.core.records import DecodedChunk, Record, Records
+from worker.core.ledger import CommitPoint, Ledger, PartitionLedgers
+from worker.core.records import DecodedChunk, Encoded, Prepared, Record, Records, one_by_one
 from worker.core.scheduler import Limits, Scheduler
 
 TICKETS = 2048

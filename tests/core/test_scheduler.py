@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.config.batching import Lane
-from worker.core.scheduler import Limits, Scheduler
+from worker.core.scheduler import Lane, Limits, Scheduler
 
 LANES = (Lane("urgent", max_wait_ms=0), Lane("default", share=0.25))
 

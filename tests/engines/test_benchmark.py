@@ -14,7 +14,7 @@ from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Contender, Task
 from benchmarks.gpu import __main__ as gpu
 from tests.support.models import read
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.errors import StopError
 from worker.models.tokens import TokenBatch
 

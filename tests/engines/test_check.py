@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import SST2, read
-from worker.core.predictions import EngineTraits
+from worker.core.records import EngineTraits
 from worker.engines.check import CheckError, check_engine, probe_tickets, unsure_texts
 from worker.engines.packed import PackedEngine
 from worker.models.scores import Scoring

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.models import SST2, TINY_WINDOW, load, read, write_tiny
-from worker.core.predictions import Encoded
+from worker.core.records import Encoded
 from worker.engines import choose, packed
 from worker.engines.check import probe_tickets
 from worker.engines.packed import PackedEngine, RunsLayout

@@ -17,8 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support.models import TINY_WINDOW, load, one_by_one, random_tickets, read
 from worker.engines.check import PROBE_TEXTS, CheckError, check_engine, probe_tickets, unsure_texts
-from worker.engines.cuda import Capacity, CudaEngine, OffsetsLayout
-from worker.engines.cuda_runtime import CudaRuntime, efficient_attention, flash_attention
+from worker.engines.cuda import (
+    Capacity,
+    CudaEngine,
+    CudaRuntime,
+    OffsetsLayout,
+    efficient_attention,
+    flash_attention,
+)
 from worker.engines.encoder import PackedEncoder, plain_linear
 from worker.engines.packed import PackedEngine
 from worker.engines.protocol import EngineUnavailableError

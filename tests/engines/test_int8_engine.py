@@ -14,8 +14,7 @@ from tests.support.int8 import (
 )
 from tests.support.models import one_by_one
 from worker.engines.int8.encoder import NativeEncoder
-from worker.engines.int8.engine import Int8Engine, usable_kernels
-from worker.engines.int8.ties import leads
+from worker.engines.int8.engine import Int8Engine, leads, usable_kernels
 from worker.engines.protocol import EngineUnavailableError
 from worker.models.scores import NamedHead, Scoring
 from worker.models.weights import Familiarity

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.common import read_corpus
 from tests.support.int8 import logits_in_fp32, needs_kernels
 from tests.support.models import ROBERTA, SST2, XLM_ROBERTA, load, one_by_one, write_tiny
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.engines.check import PROBE_TEXTS
 from worker.engines.int8.encoder import library
 from worker.engines.int8.engine import Int8Engine

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.fake_model import FakeModel
 from worker.cli import main
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.files import read_records
 from worker.messages.decode import Decoder
 

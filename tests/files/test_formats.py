@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.files.helpers import table, workbook
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Record, Ticket
 from worker.errors import StopError, UsageError
 from worker.files import jsontext, read_records
@@ -269,7 +269,7 @@ def test_a_process_can_exit_while_a_thread_waits_on_its_input():
     script = """if True:
         import threading, time
         from worker.files import read_records
-        from worker.config.messages import MessageSettings
+        from worker.config.settings import MessageSettings
         threading.Thread(target=read_records, args=["-", MessageSettings()], daemon=True).start()
         time.sleep(0.3)
     """

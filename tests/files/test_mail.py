@@ -5,7 +5,7 @@ from email.message import EmailMessage
 
 import pytest
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Ticket
 from worker.files import read_records
 

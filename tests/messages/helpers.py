@@ -2,12 +2,9 @@ import json
 from types import SimpleNamespace
 
 from tests.support.predictions import Row, columns_of
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
-from worker.core.commit_point import CommitPoint
-from worker.core.ledger import Ledger
-from worker.core.predictions import Encoded, ModelIdentity
-from worker.core.records import Output, Record, Records
+from worker.config.settings import MessageSettings
+from worker.core.ledger import CommitPoint, Ledger
+from worker.core.records import Cleaning, Encoded, ModelIdentity, Output, Record, Records
 from worker.messages.decode import Decoder
 
 MODEL = ModelIdentity("support-tickets", "0123456789ab", "reference")

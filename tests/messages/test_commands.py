@@ -12,8 +12,7 @@ from tests.support.kafka import make_topic, produce, read_topic, unique
 from tests.support.predictions import Row
 from tests.support.raw_produce import produce_with_header_keys
 from worker.cli import main
-from worker.config.kafka import KafkaSettings
-from worker.config.messages import MessageSettings
+from worker.config.settings import KafkaSettings, MessageSettings
 from worker.core.records import Rejection, Ticket
 from worker.errors import StopError
 from worker.files.samples import SAMPLE_TICKETS

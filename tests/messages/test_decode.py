@@ -3,10 +3,9 @@ import json
 import pytest
 
 from tests.messages.helpers import decode
-from worker.config.batching import Lane
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
-from worker.core.records import Rejection, Skipped, Ticket, Tombstone
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning, Rejection, Skipped, Ticket, Tombstone
+from worker.core.scheduler import Lane
 from worker.messages.decode import Decoder
 
 PLAIN = b'{"id":"a","text":"Hello"}'

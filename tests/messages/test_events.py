@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.messages.helpers import decode
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Skipped, Ticket, Tombstone
 from worker.messages.decode import Decoder
 

@@ -10,15 +10,13 @@ from hypothesis import strategies as st
 
 from tests.messages.helpers import record, write_label
 from tests.support.schemas import check_dead_letter, check_label, documented_reasons
-from worker.config.batching import Lane
-from worker.config.messages import MessageSettings
-from worker.config.model import FOR_NEW_MODELS, Cleaning
-from worker.core.records import Output, Rejection, Skipped, Ticket, Tombstone
+from worker.config.settings import FOR_NEW_MODELS, MessageSettings
+from worker.core.records import Cleaning, Output, Rejection, Skipped, Ticket, Tombstone
+from worker.core.scheduler import Lane
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
-from worker.messages.debezium import UNAVAILABLE
 from worker.messages.decode import Decoder
 from worker.messages.labels import LabelWriter
-from worker.messages.presets import PRESETS
+from worker.messages.presets import PRESETS, UNAVAILABLE
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "15000"))
 EVERYTHING = {

@@ -10,11 +10,17 @@ from jsonschema import ValidationError
 from tests.messages.helpers import MODEL, PREDICTION, decode, record, write_label
 from tests.support.predictions import Row, columns_of
 from tests.support.schemas import check_dead_letter, check_label, check_ticket
-from worker.config.messages import MessageSettings
-from worker.core.commit_point import CommitPoint
-from worker.core.ledger import Ledger
-from worker.core.predictions import Encoded, ModelIdentity
-from worker.core.records import Record, Records, Rejection, Ticket, Tombstone
+from worker.config.settings import MessageSettings
+from worker.core.ledger import CommitPoint, Ledger
+from worker.core.records import (
+    Encoded,
+    ModelIdentity,
+    Record,
+    Records,
+    Rejection,
+    Ticket,
+    Tombstone,
+)
 from worker.files.samples import SAMPLE_TICKETS
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.labels import LabelWriter

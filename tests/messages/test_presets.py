@@ -6,7 +6,7 @@ import pytest
 
 from tests.messages.helpers import decode
 from worker.core.records import Skipped, Ticket, Tombstone
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath
 
 TICKET = Ticket("41", "Late\nWhere is it?")
 HTML = "<div dir='ltr'>Where is <b>it</b>?</div>"

@@ -16,7 +16,7 @@ from tests.messages.helpers import record, write_label
 from tests.support.http_server import JsonHandler, serving
 from tests.support.rig import wait_until
 from tests.support.schemas import check_label
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Ticket, Tombstone
 from worker.errors import RetryError, StalledError, StopError, UsageError
 from worker.messages.decode import Decoder

@@ -22,7 +22,7 @@ from google.protobuf import (
 
 from tests.messages.test_registry import avro_record
 from tests.support.http_server import JsonHandler, serving
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Ticket, Tombstone
 from worker.messages.avro import AvroReader
 from worker.messages.decode import Decoder

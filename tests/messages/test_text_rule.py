@@ -13,7 +13,7 @@ from tests.support.fake_model import FakeModel, label_of
 from tests.support.http_server import serving
 from tests.support.schemas import check_label
 from worker.cli import checks, main
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Rejection, Skipped, Ticket, Tombstone
 from worker.messages.decode import Decoder
 from worker.runtime import loop

@@ -10,7 +10,8 @@ import torch
 from safetensors.numpy import save
 
 from tests.support.models import load, read, write_tiny
-from worker.config.model import FOR_NEW_MODELS, Cleaning, ModelSettings
+from worker.config.settings import FOR_NEW_MODELS, ModelSettings
+from worker.core.records import Cleaning
 from worker.engines.choose import embed
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import open_checkpoint

@@ -13,8 +13,7 @@ from tests.support.models import load, read, write_tiny
 from tests.support.predictions import rows_of
 from tests.support.schemas import check_label
 from worker.config.load import load_settings
-from worker.core.predictions import Predictions
-from worker.core.records import Ticket
+from worker.core.records import Predictions, Ticket
 from worker.errors import StopError
 from worker.messages.labels import LabelWriter
 from worker.models.folder import MANIFEST_FILE, Manifest, read_folder, write_folder

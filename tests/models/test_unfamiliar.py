@@ -11,7 +11,7 @@ import torch
 from tests.support.models import load, read, write_tiny
 from tests.support.predictions import Row, columns_of, rows_of
 from worker import api
-from worker.core.predictions import Predictions
+from worker.core.records import Predictions
 from worker.engines.choose import embed
 from worker.errors import StopError
 from worker.models.folder import MANIFEST_FILE, Manifest, read_folder, write_folder

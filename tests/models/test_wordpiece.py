@@ -16,8 +16,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from benchmarks.common import read_corpus
 from tests.support.models import MINILM, ROBERTA
-from worker.models.tokenizing import TicketTokenizer
-from worker.models.wordpiece import _READ_WHOLE
+from worker.models.tokenizing import _READ_WHOLE, TicketTokenizer
 
 CASED, MULTILINGUAL = "google-bert/bert-base-cased", "google-bert/bert-base-multilingual-cased"
 MPNET = "sentence-transformers/all-mpnet-base-v2"

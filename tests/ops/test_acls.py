@@ -7,8 +7,7 @@ from tests.support.kafka import group_lag, produce, read_topic, unique
 from tests.support.operations import flags, least_acls
 from tests.support.rig import GUARANTEES, Running, ticket
 from worker.cli import main
-from worker.config import Settings
-from worker.config.running import RunSettings, TelemetrySettings
+from worker.config.settings import RunSettings, Settings, TelemetrySettings
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.errors import UsageError
 from worker.kafka.client.config import ALIASES, canonical, client_config, kinds_taking
 

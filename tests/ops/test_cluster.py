@@ -5,7 +5,7 @@ from confluent_kafka import Producer
 
 from ops.broker.broker import LocalBroker
 from tests.support.kafka import produce, read_topic, unique
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
 

@@ -16,9 +16,8 @@ from tests.support.operations import (
     run_tool,
 )
 from worker.cli.parser import COMMANDS, DLQ_ACTIONS, parse
-from worker.config import Settings
-from worker.config.kafka import CONNECTION_SETTINGS
 from worker.config.load import load_settings
+from worker.config.settings import CONNECTION_SETTINGS, Settings
 from worker.kafka.client.cluster import Cluster
 from worker.metrics import IncidentMetrics, Metrics, WriteBackMetrics
 

@@ -15,7 +15,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from tests.support.kafka import read_topic, unique
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster, explain
 from worker.kafka.client.config import MSK_BACKOFF, client_config

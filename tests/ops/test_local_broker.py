@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient
 from ops.broker import broker
 from tests.support.kafka import make_topic, read_topic
 from tests.support.rig import wait_until
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.kafka.client.config import client_config
 
 

@@ -13,7 +13,7 @@ from confluent_kafka import Consumer, KafkaError, Producer
 from confluent_kafka.admin import ScramMechanism
 
 from tests.support.rig import wait_until
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster, explain
 from worker.kafka.client.config import client_config

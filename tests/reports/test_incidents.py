@@ -14,9 +14,8 @@ from tests.support.operations import flags
 from tests.support.rig import wait_until
 from tests.support.schemas import validator
 from worker.cli import main
-from worker.config import Settings
 from worker.config.commands import IncidentsOptions
-from worker.config.running import TelemetrySettings
+from worker.config.settings import Settings, TelemetrySettings
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import TopicReader
 from worker.reports.incidents import IncidentWatch

@@ -145,7 +145,7 @@ def test_a_file_may_name_its_columns_by_the_models_heads(topics, tmp_path):
 
 
 def test_without_the_usual_corrections_topic_or_the_tickets_it_says_so(topics, monkeypatch):
-    monkeypatch.setattr("worker.config.kafka.USUAL_CORRECTIONS_TOPIC", usual := unique())
+    monkeypatch.setattr("worker.config.settings.USUAL_CORRECTIONS_TOPIC", usual := unique())
     given = topics([label(0)]) | {"input_topic": (tickets := unique())}
     del given["corrections_topic"]
     found = report(given, emerging=True)

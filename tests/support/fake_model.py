@@ -6,8 +6,7 @@ import threading
 import time
 import zlib
 
-from worker.config.model import Cleaning
-from worker.core.predictions import Encoded, EngineTraits, ModelIdentity, Predictions
+from worker.core.records import Cleaning, Encoded, EngineTraits, ModelIdentity, Predictions
 from worker.errors import SlowDownError
 
 LABELS = ("billing", "technical", "account", "shipping", "returns", "other")
@@ -93,7 +92,7 @@ if __name__ == "__main__":
     # `ticket-worker`, with this model in place of a real one.
     from tests.support import fake_model  # by the name that a child process can import
     from worker.cli import main
-    from worker.runtime import reload
+    from worker.runtime import service
 
-    reload.load_model = fake_model.load
+    service.load_model = fake_model.load
     raise SystemExit(main())

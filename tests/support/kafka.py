@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from ops.broker.broker import PROPERTIES, VERSION, BrokerUnavailableError, LocalBroker
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 
 TIMEOUT_S = 60
 

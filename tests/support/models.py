@@ -55,7 +55,7 @@ def one_by_one(run, tickets, *arguments):
 
 
 def load(model=None, **settings):
-    from worker.config.model import ModelSettings
+    from worker.config.settings import ModelSettings
     from worker.engines.load import load_classifier
 
     return load_classifier(
@@ -64,7 +64,7 @@ def load(model=None, **settings):
 
 
 def read(model, **settings):
-    from worker.config.model import ModelSettings
+    from worker.config.settings import ModelSettings
     from worker.models.model import open_model
 
     return open_model(ModelSettings(str(model), **settings))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from worker.core.predictions import Predictions
+from worker.core.records import Predictions
 
 
 class Row(NamedTuple):

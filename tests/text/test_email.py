@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.config.messages import MessageSettings
-from worker.config.model import FOR_NEW_MODELS, Cleaning, ModelSettings
+from worker.config.settings import FOR_NEW_MODELS, MessageSettings, ModelSettings
+from worker.core.records import Cleaning
 from worker.messages.decode import Decoder
 from worker.text.wording import any_of, folded
 

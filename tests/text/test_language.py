@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.core.predictions import UNKNOWN_LANGUAGE
+from worker.core.records import UNKNOWN_LANGUAGE
 from worker.text.language import common_languages, languages_of
 
 LOG = "2026-01-02T10:00:01Z ERROR [main] pool-2 connection refused host=db-1 port=5432\n"

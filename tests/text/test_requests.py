@@ -7,8 +7,7 @@ from email.message import EmailMessage
 
 import pytest
 
-from worker.config.messages import MessageSettings
-from worker.config.model import FOR_NEW_MODELS
+from worker.config.settings import FOR_NEW_MODELS, MessageSettings
 from worker.messages.decode import Decoder
 
 ASK = "I was charged twice for the May invoice."

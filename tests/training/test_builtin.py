@@ -4,7 +4,7 @@ import pytest
 
 from examples.builtin.corpus import labelled, read_rows
 from worker.api import TextClassifier
-from worker.config.training import DEFAULT_ENCODER
+from worker.config.commands import DEFAULT_ENCODER
 from worker.errors import StopError
 from worker.models.folder import BUILTIN_FOLDER, BUILTIN_NAMES, read_folder
 from worker.training.label_cells import loose

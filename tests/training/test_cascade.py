@@ -12,8 +12,7 @@ from worker import api
 from worker.capacity import measure
 from worker.capacity.day import Arrivals
 from worker.capacity.simulate import simulate
-from worker.config import Settings
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings, Settings
 from worker.core.scheduler import Limits
 from worker.engines.load import load_classifier
 from worker.runtime.limits import Delivery

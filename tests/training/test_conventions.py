@@ -10,8 +10,12 @@ import torch
 
 from tests.support.models import MINILM, TINY_WINDOW, load, read
 from worker.errors import StopError, UsageError
-from worker.models.checkpoint import open_checkpoint, quiet_transformers
-from worker.models.conventions import Conventions, conventions_of
+from worker.models.checkpoint import (
+    Conventions,
+    conventions_of,
+    open_checkpoint,
+    quiet_transformers,
+)
 from worker.models.folder import read_folder
 from worker.models.locate import Location
 

@@ -7,7 +7,7 @@ from confluent_kafka.admin import AdminClient
 from tests.support import kafka
 from tests.support.schemas import validator
 from worker.config.load import load_settings
-from worker.config.model import Cleaning
+from worker.core.records import Cleaning
 from worker.errors import StopError, UsageError
 from worker.files.writer import write_table
 from worker.kafka.client.cluster import Cluster

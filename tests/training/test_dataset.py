@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning
 from worker.errors import UsageError
 from worker.training.dataset import FOLDS, NEVER_HELD_OUT, prepare
 from worker.training.examples import Example, LabelledFile

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from worker import api
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.files import read_records
 from worker.training import embedding_cache
 from worker.training.dataset import read_classes

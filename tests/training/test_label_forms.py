@@ -4,8 +4,8 @@ import csv
 
 import pytest
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning
 from worker.errors import UsageError
 from worker.training.dataset import prepare
 from worker.training.examples import LabelledFile

@@ -18,14 +18,14 @@ from tests.support.rig import Running
 from worker import api
 from worker.cli import main
 from worker.cli.parser import parse
+from worker.config.commands import LearnOptions
 from worker.config.load import load_settings
-from worker.config.model import Cleaning
-from worker.config.training import LearnOptions
+from worker.core.records import Cleaning
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster
 from worker.models.folder import BUILTIN_FOLDER, read_folder
 from worker.models.scores import NamedHead
-from worker.runtime import reload
+from worker.runtime import service
 from worker.training import embedding_cache
 from worker.training.corrections import Correction, Corrections, corrections_by_head
 from worker.training.join import find_tickets
@@ -100,7 +100,7 @@ def test_the_guide_runs_from_a_list_of_queues_to_a_model_that_learns_from_the_ag
     flags = parse(next(commands)).settings
     values = vars(flags.kafka) | vars(flags.messages) | vars(flags.model) | vars(flags.run)
     given = {name: values[name] for name in flags.stated & values.keys()}
-    worker = Running(load_settings(rig.given(**given | {"threads": 1})), reload.load_model)
+    worker = Running(load_settings(rig.given(**given | {"threads": 1})), service.load_model)
     request.addfinalizer(worker.worker.stop)
     new = labelled(by_class, ["returns"], 0, 30)
     rows = [*labelled(by_class, KNOWN, 15, 40), *new]
@@ -351,7 +351,7 @@ def test_a_checkpoint_is_refused_with_the_remedy(encoder, tmp_path):
 def test_a_watched_folder_counts_as_changed_once_it_is_whole_and_still(tmp_path):
     (folder := tmp_path / "m").mkdir()
     (folder / "a").write_text("1")
-    watch = reload.FolderWatch(str(folder))
+    watch = service.FolderWatch(str(folder))
     assert not watch.has_changed()
     folder.rename(tmp_path / "old")
     assert not watch.has_changed() and not watch.has_changed()
@@ -360,4 +360,4 @@ def test_a_watched_folder_counts_as_changed_once_it_is_whole_and_still(tmp_path)
     watch.mark_loaded()
     assert not watch.has_changed()
     with pytest.raises(UsageError, match="needs a folder"):
-        reload.FolderWatch("builtin")
+        service.FolderWatch("builtin")

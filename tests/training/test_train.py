@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.models import SST2, read
-from worker.config.training import DEFAULT_ENCODER
+from worker.config.commands import DEFAULT_ENCODER
 from worker.errors import StopError
 from worker.models.folder import read_folder
 

@@ -13,8 +13,7 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
-from worker.kafka.commit.commit_failures import CommitFailures
-from worker.kafka.commit.committer import CallTimeoutError, call_within
+from worker.kafka.commit.committer import CallTimeoutError, CommitFailures, call_within
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +51,7 @@ def test_a_producer_that_idled_until_its_id_expired_is_replaced(broker, make_rig
 
 @pytest.mark.parametrize("ending", ["recovers", "stops"])
 def test_a_worker_whose_commits_are_refused_is_unhealthy(broker, make_rig, monkeypatch, ending):
-    monkeypatch.setattr("worker.kafka.commit.commit_failures.UNHEALTHY_AFTER_S", 0.5)
+    monkeypatch.setattr("worker.kafka.commit.committer.UNHEALTHY_AFTER_S", 0.5)
     rigs = {guarantee: make_rig(broker.bootstrap) for guarantee in GUARANTEES}
     workers = [rig.start(guarantee=guarantee) for guarantee, rig in rigs.items()]
     for rig in rigs.values():
@@ -64,7 +63,7 @@ def test_a_worker_whose_commits_are_refused_is_unhealthy(broker, make_rig, monke
             rig.send(tickets(5, start=5))
             assert f"commits for {rig.topic}" in wait_until(worker.worker.health.problem)
         if ending == "stops":
-            monkeypatch.setattr("worker.kafka.commit.commit_failures.STOP_AFTER_S", 1)
+            monkeypatch.setattr("worker.kafka.commit.committer.STOP_AFTER_S", 1)
             assert all("refused every commit" in str(worker.ended()) for worker in workers)
             assert [rig.lag() for rig in rigs.values()] == [5, 5]
             return

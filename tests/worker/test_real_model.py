@@ -16,8 +16,7 @@ from tests.support.rig import ticket
 from tests.support.schemas import check_label, check_refused_line
 from worker import api
 from worker.cli import main
-from worker.config.messages import MessageSettings
-from worker.config.model import FOR_NEW_MODELS, ModelSettings
+from worker.config.settings import FOR_NEW_MODELS, MessageSettings, ModelSettings
 from worker.core.records import Ticket
 from worker.engines.load import load_classifier
 from worker.files.samples import SAMPLE_TICKETS

@@ -9,8 +9,7 @@ from tests.support.schemas import check_label
 from worker import api
 from worker.cli import classify, main
 from worker.config.load import load_settings
-from worker.core.predictions import Encoded
-from worker.core.records import Record
+from worker.core.records import Encoded, Record
 from worker.errors import UsageError
 from worker.metrics import Metrics
 from worker.runtime.local import label_records

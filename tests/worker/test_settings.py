@@ -4,8 +4,8 @@ import pytest
 
 from worker.cli import main
 from worker.cli.parser import COMMANDS, parse
-from worker.config.batching import Lane
 from worker.config.load import SETTINGS, load_settings
+from worker.core.scheduler import Lane
 from worker.errors import UsageError
 from worker.kafka.client.config import client_config
 

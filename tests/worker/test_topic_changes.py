@@ -8,7 +8,7 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 
 from tests.support.kafka import recreate_topic
 from tests.support.rig import ticket, wait_until
-from worker.core.commit_point import CommitPoint, Origin
+from worker.core.ledger import CommitPoint, Origin
 
 PROTOCOLS = ["classic", "consumer"]
 

@@ -14,7 +14,7 @@ from tests.support.kafka import produce
 from tests.support.rig import free_port, get, wait_until
 from tests.support.schemas import check_dead_letter
 from worker.cli import main
-from worker.config.desk import DeskSettings
+from worker.config.settings import DeskSettings
 from worker.runtime.desk_client import DeskClient, DeskError
 
 TOKEN = "s3cret-token"

@@ -15,11 +15,11 @@ from dateutil import parser
 
 from worker.capacity.day import MAX_DAYS, MAX_SPAN_S, Floats
 from worker.config.commands import COUNT_FIELD, TIME_FIELD
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.errors import StopError, UsageError
 from worker.files.formats import RowFile
 from worker.files.notes import is_small_print
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath
 
 T = TypeVar("T")
 DecimalMark = Literal["point", "comma"]

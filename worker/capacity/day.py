@@ -15,7 +15,7 @@ from worker.capacity.texts import Tokenizing
 from worker.core.records import Record, Rejection, Skipped, Tombstone
 from worker.errors import UsageError
 from worker.messages.decode import Decoder
-from worker.runtime import stored
+from worker.runtime.profile import encode_stored, load_stored
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -122,7 +122,7 @@ class Trace(msgspec.Struct, frozen=True):
         return Day(start_s % 86400, per_second * scale, np.array(self.tokens), times_s, scale)
 
     def encode(self) -> bytes:
-        return stored.encode("trace", msgspec.structs.asdict(self), indent=False)
+        return encode_stored("trace", msgspec.structs.asdict(self), indent=False)
 
 
 def trace_records(
@@ -162,4 +162,4 @@ def trace_records(
 
 
 def load_trace(path: str) -> Trace:
-    return stored.load("trace", path, lambda document: msgspec.convert(document, Trace))
+    return load_stored("trace", path, lambda document: msgspec.convert(document, Trace))

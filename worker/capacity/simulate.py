@@ -9,10 +9,10 @@ from typing import NoReturn
 import numpy as np
 
 from worker.capacity.day import Arrivals, Floats, Ints
-from worker.config.batching import DEFAULT_LANE, BatchingSettings
 from worker.config.commands import PlanOptions
+from worker.config.settings import BatchingSettings
 from worker.core.coordinator import SAMPLE_ONE_IN
-from worker.core.scheduler import Limits, MicroBatch, Scheduler
+from worker.core.scheduler import DEFAULT_LANE, Limits, MicroBatch, Scheduler
 from worker.runtime.limits import Delivery, default_in_flight_limit, derive
 from worker.runtime.loop import FULL_TURN_S
 from worker.runtime.profile import Profile, length_class

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning, ModelSettings
-from worker.core.predictions import Encoded
-from worker.core.records import Record, Rejection, Ticket
+from worker.config.settings import MessageSettings, ModelSettings
+from worker.core.records import Cleaning, Encoded, Record, Rejection, Ticket
 from worker.errors import UsageError
 from worker.files import read_records
 from worker.files.samples import CORPUS

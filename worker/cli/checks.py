@@ -11,8 +11,8 @@ from pathlib import Path
 import orjson
 from rich.text import Text
 
-from worker.config import Settings
 from worker.config.commands import DoctorOptions, StatusOptions
+from worker.config.settings import Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.checkup import Finding, advice_on_fields, attempt, check_cluster
@@ -20,11 +20,10 @@ from worker.kafka.tools.group import Group, Pace, Snapshot, pace
 from worker.kafka.tools.reader import sample_records
 from worker.messages.decode import Decoder
 from worker.messages.routing import Routes
-from worker.models.trained_fields import trained_fields
-from worker.reports.blocks import Table
-from worker.reports.terminal import console, one_line, print_blocks, progress, review_note
+from worker.models.model import trained_fields
+from worker.reports.blocks import Table, console, one_line, print_blocks, progress, review_note
 from worker.runtime.local import Result, label_records
-from worker.runtime.reload import load_model
+from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red"}

@@ -16,11 +16,9 @@ import orjson
 from rich.progress import Progress
 
 from worker.cli import on_signal
-from worker.config import Settings
 from worker.config.commands import ClassifyOptions
-from worker.core.job import Job
-from worker.core.predictions import Classifier
-from worker.core.records import Record, Rejection, Skipped, Ticket, Tombstone
+from worker.config.settings import Settings
+from worker.core.records import Classifier, Job, Record, Rejection, Skipped, Ticket, Tombstone
 from worker.engines.explain import explain
 from worker.errors import StopError
 from worker.files import TicketFile, read_records
@@ -29,10 +27,10 @@ from worker.files.output import check_output, writing
 from worker.files.tickets import Entry
 from worker.files.writer import format_of
 from worker.messages.labels import LabelWriter
-from worker.models.trained_fields import trained_fields
-from worker.reports.terminal import one_line, progress
+from worker.models.model import trained_fields
+from worker.reports.blocks import one_line, progress
 from worker.runtime.local import Result, label_records
-from worker.runtime.reload import load_model
+from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _EXPLAINED_AT_ONCE = 256

@@ -8,20 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 from worker.capacity.measure import profile_for
-from worker.config import Settings
 from worker.config.commands import DemoOptions
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings, Settings
 from worker.core.records import Ticket
 from worker.core.scheduler import BUCKET_NAMES
 from worker.errors import StopError
 from worker.files import read_records
 from worker.files.samples import SAMPLE_TICKETS
 from worker.messages.decode import Decoder
-from worker.models.trained_fields import trained_fields
-from worker.reports.blocks import Block, Table
-from worker.reports.terminal import console, one_line, print_blocks, progress
+from worker.models.model import trained_fields
+from worker.reports.blocks import Block, Table, console, one_line, print_blocks, progress
 from worker.runtime.demo import DemoResult, run_demo
-from worker.runtime.reload import load_model
+from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000

@@ -12,23 +12,21 @@ from typing import Any
 
 from rich.progress import Progress
 
-from worker.config import Settings
-from worker.config.commands import ReportOptions
-from worker.config.training import (
+from worker.config.commands import (
     EvalOptions,
     LearnOptions,
+    ReportOptions,
     RollbackOptions,
     SuggestOptions,
     TrainOptions,
 )
+from worker.config.settings import Settings
 from worker.files.output import check_output
+from worker.models.model import trained_fields
 from worker.models.rollback import rollback as roll_back
-from worker.models.trained_fields import trained_fields
 from worker.reports import evaluation
-from worker.reports.blocks import Block
-from worker.reports.terminal import one_line, print_blocks, progress
-from worker.reports.traffic import build_report
-from worker.reports.traffic_blocks import traffic_blocks
+from worker.reports.blocks import Block, one_line, print_blocks, progress
+from worker.reports.traffic import build_report, traffic_blocks
 from worker.training.dataset import Dataset
 from worker.training.examples import LabelledFile
 from worker.training.train import UNCHECKED, train_to_folder

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from worker import __version__
-from worker.config import Settings, commands, training
+from worker.config import commands
 from worker.config.declare import REQUIRED, Options, Setting, settings_of, unknown_setting
 from worker.config.load import GROUPS, SETTINGS, load_settings
+from worker.config.settings import Settings
 from worker.errors import UsageError
 
 
@@ -26,14 +27,14 @@ COMMANDS = {
     "send": Command(commands.SendOptions, "topics:send"),
     "tail": Command(commands.TailOptions, "topics:tail"),
     "write-back": Command(commands.WriteBackOptions, "services:write_back"),
-    "train": Command(training.TrainOptions, "fitting:train"),
-    "suggest": Command(training.SuggestOptions, "fitting:suggest"),
-    "learn": Command(training.LearnOptions, "fitting:learn"),
-    "rollback": Command(training.RollbackOptions, "fitting:rollback"),
-    "eval": Command(training.EvalOptions, "fitting:evaluate"),
+    "train": Command(commands.TrainOptions, "fitting:train"),
+    "suggest": Command(commands.SuggestOptions, "fitting:suggest"),
+    "learn": Command(commands.LearnOptions, "fitting:learn"),
+    "rollback": Command(commands.RollbackOptions, "fitting:rollback"),
+    "eval": Command(commands.EvalOptions, "fitting:evaluate"),
     "report": Command(commands.ReportOptions, "fitting:report"),
     "incidents": Command(commands.IncidentsOptions, "services:incidents"),
-    "dlq": Command(commands.DlqOptions, "dlq:dlq"),
+    "dlq": Command(commands.DlqOptions, "topics:dlq"),
     "doctor": Command(commands.DoctorOptions, "checks:doctor"),
     "status": Command(commands.StatusOptions, "checks:status"),
     "tune": Command(commands.TuneOptions, "sizing:tune"),

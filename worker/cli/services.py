@@ -8,8 +8,8 @@ from functools import partial
 from signal import SIG_BLOCK, SIGHUP, SIGINT, SIGTERM, pthread_sigmask
 
 from worker.cli import on_signal
-from worker.config import Settings
 from worker.config.commands import IncidentsOptions, RunOptions, WriteBackOptions
+from worker.config.settings import Settings
 from worker.errors import StopError, UsageError
 
 _WRITE_BACK_PORT, _INCIDENTS_PORT = 9465, 9466  # beside a worker's
@@ -22,8 +22,7 @@ def run(options: RunOptions, settings: Settings) -> int:
 
         from worker.capacity.measure import profile_for
         from worker.runtime.process import serve
-        from worker.runtime.reload import load_model
-        from worker.runtime.service import Worker
+        from worker.runtime.service import Worker, load_model
 
         if settings.run.until is not None and settings.run.must_finish is None:
             # A job runner takes status 0 for a backfill that is complete.
@@ -32,7 +31,7 @@ def run(options: RunOptions, settings: Settings) -> int:
         if settings.run.processes == 1:
             return serve(make_worker(settings))
 
-        from worker.runtime.supervisor import Supervisor
+        from worker.runtime.process import Supervisor
 
         return Supervisor(settings, make_worker).run()
 

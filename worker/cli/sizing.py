@@ -9,30 +9,35 @@ from pathlib import Path
 
 from worker.capacity import counts, measure, texts
 from worker.capacity.day import Day, load_trace, trace_records
-from worker.capacity.host_cost import measure_host, with_read_cost
+from worker.capacity.measure import measure_host, with_read_cost
 from worker.capacity.planner import Offer, make_plan
 from worker.capacity.simulate import Goal
-from worker.config import Settings
 from worker.config.commands import COUNT_FIELD, TIME_FIELD, PlanOptions, RecordOptions, TuneOptions
+from worker.config.settings import Settings
 from worker.core.records import Record
 from worker.errors import StopError, UsageError
 from worker.files.output import check_output
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import read_topic
 from worker.messages.decode import Decoder
+from worker.reports import blocks
 from worker.reports import capacity_plan as report
-from worker.reports import pages
-from worker.reports.blocks import Table
-from worker.reports.terminal import one_line, print_blocks, progress
-from worker.runtime import stored
+from worker.reports.blocks import Table, one_line, print_blocks, progress
 from worker.runtime.limits import Delivery, derive
-from worker.runtime.profile import KNEE_WITHIN, Profile, load_profile
-from worker.runtime.reload import load_model
+from worker.runtime.profile import (
+    KNEE_WITHIN,
+    Profile,
+    encode_stored,
+    load_profile,
+    mark_of,
+    save_stored,
+)
+from worker.runtime.service import load_model
 
 
 def tune(options: TuneOptions, settings: Settings) -> int:
     inputs = [options.sample, *settings.files]
-    check_output(options.out, inputs, overwrite=options.overwrite, mark=stored.mark("profile"))
+    check_output(options.out, inputs, overwrite=options.overwrite, mark=mark_of("profile"))
     sample = texts.sample_texts(options.sample, settings.messages, settings.model.cleaning())
     model = load_model(settings.model)
     subject = measure.subject_of(model, settings.model.threads)
@@ -43,7 +48,7 @@ def tune(options: TuneOptions, settings: Settings) -> int:
         )
     profile = replace(profile, host=measure_host(model, sample))
     profile = with_read_cost(profile, model, sample)
-    stored.save(options.out, profile.encode())
+    save_stored(options.out, profile.encode())
     _show_profile(profile, settings)
     if model.has_first_stage:
         share = len(model.answer_early(model.encode(sample))[0]) / len(sample)
@@ -81,9 +86,7 @@ def _rates(profile: Profile) -> Table:
 
 def record(options: RecordOptions, settings: Settings) -> int:
     start, until = options.start_from, options.until
-    check_output(
-        options.out, settings.files, overwrite=options.overwrite, mark=stored.mark("trace")
-    )
+    check_output(options.out, settings.files, overwrite=options.overwrite, mark=mark_of("trace"))
     cluster = Cluster(settings.kafka)
     cluster.require_topics(settings.input_topics)
     tokenizing = texts.open_tokenizing(settings.model)
@@ -98,7 +101,7 @@ def record(options: RecordOptions, settings: Settings) -> int:
         raise StopError(
             f"{topics} has no tickets in that time. Check --start-from and --text-field."
         )
-    stored.save(options.out, trace.encode())
+    save_stored(options.out, trace.encode())
     print(
         f"Saved {options.out}: {len(trace.tokens):,} tickets over {trace.seconds / 3600:.1f} h, "
         f"of {statistics.fmean(trace.tokens):.0f} tokens on average."
@@ -121,7 +124,9 @@ def plan(options: PlanOptions, settings: Settings) -> int:
     goal = _goal(options, settings)
     inputs = [options.file, options.sample, *settings.files, *options.profile]
     check_output(options.out, inputs, overwrite=options.overwrite)
-    check_output(options.page, [*inputs, options.out], overwrite=options.overwrite, mark=pages.MARK)
+    check_output(
+        options.page, [*inputs, options.out], overwrite=options.overwrite, mark=blocks.MARK
+    )
     priced = zip(options.profile, options.price_per_hour, strict=True)
     offers = [Offer(path, load_profile(path), price) for path, price in priced]
     day, digest = _counted(options, settings) if options.sample else _recorded(options, settings)
@@ -137,12 +142,12 @@ def plan(options: PlanOptions, settings: Settings) -> int:
         task = bar.add_task("Replaying", total=None)
         best = make_plan(day, offers, goal, options.replay_tickets, lambda: bar.advance(task))
     if options.out:
-        stored.save(options.out, report.as_config(best, settings).encode())
+        save_stored(options.out, report.as_config(best, settings).encode())
     if options.page:
         title = f"Capacity plan for {best.chosen.offer.profile.model}"
-        pages.write_page(options.page, title, report.plan_blocks(best))
+        blocks.write_page(options.page, title, report.plan_blocks(best))
     if options.json:
-        sys.stdout.write(stored.encode("plan", report.as_json(best)).decode())
+        sys.stdout.write(encode_stored("plan", report.as_json(best)).decode())
     else:
         print_blocks(report.plan_blocks(best))
     return 0

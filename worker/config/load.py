@@ -8,9 +8,8 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from worker.config import Settings
 from worker.config.declare import ENV_PREFIX, Setting, converted, settings_of, unknown_setting
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings, Settings
 from worker.errors import UsageError
 
 CONFIG_VARIABLE = ENV_PREFIX + "CONFIG"

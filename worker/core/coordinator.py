@@ -7,11 +7,17 @@ from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
-from worker.core.job import Job, Prepared, one_by_one, sort_records
 from worker.core.ledger import Commit, Ledger, PartitionLedgers
-from worker.core.predictions import Classifier, Predictions
 from worker.core.quarantine import Quarantine
-from worker.core.records import Rejection
+from worker.core.records import (
+    Classifier,
+    Job,
+    Predictions,
+    Prepared,
+    Rejection,
+    one_by_one,
+    sort_records,
+)
 from worker.core.scheduler import MicroBatch, Scheduler, bucket_of
 from worker.errors import StopError
 

@@ -12,9 +12,8 @@ from collections import deque
 from collections.abc import Collection
 from operator import attrgetter
 
-from worker.core.commit_point import Group, Suspect
-from worker.core.job import Job, one_by_one
-from worker.core.ledger import Ledger, PartitionLedgers
+from worker.core.ledger import Group, Ledger, PartitionLedgers, Suspect
+from worker.core.records import Job, one_by_one
 
 CAREFUL_AFTER_RESTARTS = 2
 BLAME_AFTER_TRIES = 2

@@ -7,12 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, count
 from operator import mul
-from typing import Generic, Literal, Protocol, Self, TypeVar
+from typing import Annotated, Generic, Literal, Protocol, Self, TypeVar
 
-from worker.config.batching import DEFAULT_LANE, Lane
+import msgspec
 
 BUCKET_BOUNDS = (16, 32, 64, 128, 256, 512)
 BUCKET_NAMES = (*map(str, BUCKET_BOUNDS), "longer")
+
+
+DEFAULT_LANE = "default"
+
+
+class Lane(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^[\w.-]{1,40}\Z")]
+    topics: tuple[str, ...] = ()
+    match: tuple[str, str] | None = None  # a field's path, and the value it must have
+    max_wait_ms: Annotated[float, msgspec.Meta(ge=0, le=60_000)] | None = None  # or the worker's
+    # Of device time, reserved for as long as the lane has work.
+    share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.1
 
 
 class Waiting(Protocol):

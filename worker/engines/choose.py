@@ -91,10 +91,10 @@ def quick_engine(
 
 
 def _packed(weights: Weights, precision: str, device: str, threads: int) -> Engine:
-    from worker.engines import cuda, cuda_runtime, packed
+    from worker.engines import cuda, packed
 
     if device != "cpu":
-        return cuda.CudaEngine(weights, precision, cuda_runtime.CudaRuntime(device))
+        return cuda.CudaEngine(weights, precision, cuda.CudaRuntime(device))
     if precision == "fp16":
         raise EngineUnavailableError("fp16 needs a CUDA device")
     return packed.PackedEngine(weights, precision, threads)

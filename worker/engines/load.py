@@ -8,9 +8,8 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.config.messages import MessageSettings
-from worker.config.model import ModelSettings
-from worker.core.predictions import Encoded, ModelIdentity, Predictions
+from worker.config.settings import MessageSettings, ModelSettings
+from worker.core.records import Encoded, ModelIdentity, Predictions
 from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strictly
 from worker.engines.choose import choose_engine
 from worker.engines.hardware import release_free_memory, restoring_torch_threads, usable_cores

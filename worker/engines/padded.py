@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from worker.core.predictions import EngineTraits
-from worker.engines.cuda_runtime import steady_kernels
+from worker.core.records import EngineTraits
+from worker.engines.cuda import steady_kernels
 from worker.engines.encoder import DTYPES
 from worker.engines.hardware import use_torch_threads
 from worker.engines.protocol import TOLERANCES, Logits, sorted_batches

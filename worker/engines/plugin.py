@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from worker.core.predictions import EngineTraits
+from worker.core.records import EngineTraits
 from worker.engines.check import PROBE_TEXTS
 from worker.engines.protocol import Batch, Engine, Logits
 from worker.errors import UsageError

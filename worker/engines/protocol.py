@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.core.predictions import EngineTraits
+from worker.core.records import EngineTraits
 from worker.models.tokens import TokenBatch
 
 Batch: TypeAlias = Sequence[Sequence[int]]  # token IDs as lists, as most plug-ins take them

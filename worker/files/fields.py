@@ -6,11 +6,11 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.files.tables import ROUNDED_NUMBER
 from worker.messages import names, presets
-from worker.messages.paths import FieldPath
-from worker.messages.scalars import without_bson_type
+from worker.messages.jsonvalue import without_bson_type
+from worker.messages.names import FieldPath
 
 SAMPLE_SIZE = 1000
 DEFAULT_TEXTS = ("subject", "text")

@@ -9,14 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.errors import RefusalError, StopError, UsageError
 from worker.files import delimited, jsontext, mail
 from worker.files.record import FileError, FileRecord
 from worker.files.source import Source
 from worker.files.tables import MAX_ROWS_ABOVE_HEADER, Columns, Table, Wanted
 from worker.messages import jsonvalue, names
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath
 
 if TYPE_CHECKING:
     from worker.files.xlsx import Workbook

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.errors import RefusalError
 from worker.files.fields import SAMPLE_SIZE, fields_in_json
 from worker.files.record import FileError, FileRecord
 from worker.messages import jsonvalue, names, presets
 from worker.messages.dead_letters import read_exported
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath
 
 _LINE_ENDS = ("\n", "\r")
 # Space, a byte-order mark where files were joined, and the end-of-file mark of DOS.

@@ -10,7 +10,7 @@ from itertools import chain
 
 from worker.files.record import FileRecord
 from worker.messages import jsonvalue
-from worker.messages.scalars import MAX_ID_BYTES
+from worker.messages.jsonvalue import MAX_ID_BYTES
 from worker.text.email.mime import body_of, headers_of
 
 SUFFIXES = (".eml", ".mbox", ".mbx")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from worker.files.record import FileError, FileRecord
 from worker.messages import jsonvalue, names
 from worker.messages.jsonvalue import Document
-from worker.messages.names import Names
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath, Names
 
 MAX_ROWS_ABOVE_HEADER = 50
 _SURE = 2  # a ticket's row hardly ever names two columns by chance

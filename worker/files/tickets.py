@@ -13,8 +13,8 @@ from typing import Any
 
 import orjson
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning
 from worker.files import mail
 from worker.files.fields import DEFAULT_TEXTS, SAMPLE_SIZE, Fields, fields_in_json, find_fields
 from worker.files.formats import OpenFile
@@ -24,7 +24,7 @@ from worker.files.record import FileError, FileRecord
 from worker.files.tables import Columns, IdSpelling, Row, Table, Wanted
 from worker.messages import names, presets
 from worker.messages.decode import Decoder
-from worker.messages.paths import FieldPath
+from worker.messages.names import FieldPath
 
 # A table's row, with its record unless it is a note; or a JSON file's record, with no row.
 Entry = tuple[Row | None, FileRecord | None]

@@ -20,11 +20,10 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from worker.config import Settings
-from worker.core.commit_point import CommitPoint
+from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator
-from worker.core.job import Job
-from worker.core.ledger import Ledger
+from worker.core.ledger import CommitPoint, Ledger
+from worker.core.records import Job
 from worker.core.scheduler import MicroBatch
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster, explain
@@ -36,9 +35,8 @@ from worker.kafka.client.fetching import (
     fetch_properties,
     to_records,
 )
-from worker.kafka.client.positions import Backfill, Starts, Truncations, position_of
+from worker.kafka.client.positions import Backfill, Starts, TopicWatch, Truncations, position_of
 from worker.kafka.client.reading import reading_of
-from worker.kafka.client.topic_watch import TopicWatch
 from worker.kafka.commit.committer import Committer
 from worker.kafka.commit.outputs import Reporter
 from worker.threads import Mailbox, Shutdown

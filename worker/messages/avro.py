@@ -12,8 +12,7 @@ from fastavro import _read_py
 from fastavro.read import LOGICAL_READERS
 
 from worker.errors import RefusalError
-from worker.messages.jsonvalue import too_deep
-from worker.messages.scalars import to_decimal, unsupported
+from worker.messages.jsonvalue import to_decimal, too_deep, unsupported
 
 _OURS = "ticket-worker-"  # fastavro's table is global, and a program that embeds us may use it
 _NEEDED = ("type", "name", "namespace", "symbols", "size", "scale")

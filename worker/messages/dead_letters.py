@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.core.records import Headers, Output, Payload, Record, Rejection
 from worker.errors import RefusalError, StopError
 from worker.messages import jsonvalue

@@ -8,10 +8,9 @@ from itertools import chain, compress, count, filterfalse, islice, repeat
 from operator import contains, itemgetter, not_
 from typing import Any
 
-from worker.config.batching import Lane
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import MessageSettings
 from worker.core.records import (
+    Cleaning,
     Decoded,
     DecodedChunk,
     Headers,
@@ -22,14 +21,20 @@ from worker.core.records import (
     Tombstone,
     failures_of,
 )
+from worker.core.scheduler import Lane
 from worker.errors import RefusalError, RetryError, StopError
-from worker.messages import debezium, jsonvalue, presets
-from worker.messages.envelopes import BINARY_MODE_HEADER, Envelopes, Event, Key, KeyReader
-from worker.messages.jsonvalue import Document
-from worker.messages.paths import FieldPath, fields_found
-from worker.messages.scalars import UnsetNumber, to_deadline_s, to_id
+from worker.messages import jsonvalue, presets
+from worker.messages.envelopes import (
+    BINARY_MODE_HEADER,
+    Envelopes,
+    Event,
+    Key,
+    KeyReader,
+    ValueReader,
+)
+from worker.messages.jsonvalue import Document, UnsetNumber, to_deadline_s, to_id
+from worker.messages.names import FieldPath, fields_found
 from worker.messages.text import TextReader, named_paths
-from worker.messages.values import ValueReader
 from worker.text.automatic import find_automatic
 from worker.text.sensitive import find_sensitive
 
@@ -70,7 +75,7 @@ class Decoder:
         self._copied = [FieldPath(path) for path in settings.copy_field]
         self._only = _conditions(settings.only)
         self._filters_events = self._is_debezium and any(
-            debezium.is_envelope_path(path.written) for path, _ in self._only
+            presets.is_envelope_path(path.written) for path, _ in self._only
         )
         self._lanes = [(lane.name, *_conditions([lane.match])[0]) for lane in lanes if lane.match]
         self._deadline = FieldPath(settings.deadline_field) if settings.deadline_field else None
@@ -195,7 +200,7 @@ class Decoder:
     def _id_in(self, event: Event, origin: _Origin) -> Any:
         has_two = None not in (event.content.get("id"), event.content.get("_id"))
         if has_two and self._is_debezium and not self._names_id:
-            found = debezium.primary_key(event.content, self._keys.read(*origin).id)
+            found = presets.primary_key(event.content, self._keys.read(*origin).id)
         else:
             found = self._id.find(event.fields if self._names_id else event.content)
         return None if type(found) is UnsetNumber else found
@@ -252,7 +257,7 @@ class Decoder:
             path.has_any(event.fields, values)
             for path, values in self._only
             if event.kind != "delete"
-            or (self._is_debezium and debezium.is_envelope_path(path.written))
+            or (self._is_debezium and presets.is_envelope_path(path.written))
         )
 
     def _identify(self, found: Any, event: Event, origin: _Origin, fallback: str | None) -> str:
@@ -273,7 +278,7 @@ class Decoder:
         if self._settings.tombstones == "skip":
             return Skipped("tombstone")
         row = event if self._is_debezium else None
-        is_filler = bool(row and found in debezium.FILLERS and not self._text.is_whole(row.fields))
+        is_filler = bool(row and found in presets.FILLERS and not self._text.is_whole(row.fields))
         if found is not None and not is_filler:
             return Tombstone(to_id(found, self._id))
         key = self._keys.read(*origin)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from worker.config.desk import DeskSettings, desk_value
+from worker.config.settings import DeskSettings, desk_value
 from worker.errors import RefusalError, UsageError
-from worker.messages.label_reader import Answers
-from worker.messages.paths import fields_found
+from worker.messages.labels import Answers
+from worker.messages.names import fields_found
 
 _ABSENT: Any = object()
 _EMPTY: tuple[Any, ...] = (_ABSENT, None, "", [], {})

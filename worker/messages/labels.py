@@ -1,22 +1,91 @@
-"""Labels and tombstones, as the output topic holds them. See schemas/label.schema.json."""
+"""Labels: which need review, how they are written and read. See schemas/label.schema.json."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
-from itertools import repeat
-from operator import itemgetter
-from typing import Any, cast
+from itertools import compress, repeat
+from operator import contains, itemgetter, not_
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import msgspec
 import numpy as np
+import orjson
 
-from worker.config.messages import MessageSettings
-from worker.core.job import Job
-from worker.core.predictions import STAGES, Predictions, language_code
-from worker.core.records import Headers, Payload, Record, Tombstone, joined, picker
+from worker.config.settings import MessageSettings
+from worker.core.records import (
+    STAGES,
+    Headers,
+    Job,
+    Payload,
+    Predictions,
+    Record,
+    Tombstone,
+    joined,
+    language_code,
+    picker,
+)
+from worker.errors import StopError
 from worker.messages import jsonvalue
 from worker.messages.jsonvalue import Document
-from worker.messages.review import Reasons, Review
+
+Reasons: TypeAlias = tuple[str, ...]  # empty for a label that needs no review
+
+REASONS = ("low_confidence", "language", "unfamiliar", "truncated", "unread_text", "automatic")
+# The detector gives the second code for the first.
+NAMED_AS = {"id": "ms", "nb": "no", "nn": "no", "bs": "hr"}
+
+
+class Review:
+    def __init__(self, settings: MessageSettings) -> None:
+        self._settings = settings
+
+    def of(self, job: Job) -> Sequence[Reasons]:
+        """For each ticket of a labelled job, or nothing at all if none needs review."""
+        if job.reasons is None:  # its label, its copy and the metrics all ask
+            job.reasons = self._find(job)
+        return job.reasons
+
+    def _find(self, job: Job) -> Sequence[Reasons]:
+        assert job.model and job.predictions
+        model, predictions, languages = job.model.identity, job.predictions, job.languages
+        # A column for each reason that some ticket may have, in the order of REASONS.
+        columns: dict[str, Iterable[bool]] = {}
+        review_on = self._settings.review_on
+        threshold = _unrounded(self._settings.review_threshold(model.min_confidence))
+        if min(predictions.scores[0]) < threshold:
+            columns["low_confidence"] = map(threshold.__gt__, predictions.scores[0])
+        if "language" in review_on and model.languages:
+            readable = _readable(model.languages)
+            if not readable.issuperset(languages):
+                columns["language"] = map(not_, map(readable.__contains__, languages))
+        if predictions.unfamiliar and "unfamiliar" in review_on:
+            columns["unfamiliar"] = predictions.unfamiliar
+        if "truncated" in review_on and any(map(itemgetter(1), job.encoded)):
+            columns["truncated"] = map(itemgetter(1), job.encoded)
+        for reason in ("unread_text", "automatic"):
+            if reason in review_on and any(job.doubts):
+                columns[reason] = map(contains, job.doubts, repeat(reason))
+        if not columns:
+            return ()
+        return list(map(_chosen, repeat(tuple(columns)), zip(*columns.values(), strict=True)))
+
+
+@cache
+def _chosen(names: Reasons, hold: tuple[bool, ...]) -> Reasons:
+    return tuple(compress(names, hold))
+
+
+@cache
+def _readable(languages: tuple[str, ...]) -> frozenset[str | None]:
+    return frozenset({None, *languages, *map(NAMED_AS.get, languages)})
+
+
+@cache
+def _unrounded(threshold: float) -> float:
+    """The least score that is written, to six decimals, as `threshold` or more; none for 1."""
+    return math.inf if threshold >= 1 else (math.ceil(round(threshold * 1e6, 3)) - 0.5) / 1e6
+
 
 LABEL_SCHEMA = 1
 # With these two limits no ticket can make its label too large for an ordinary topic.
@@ -164,3 +233,65 @@ def _fields_that_fit(fields: Document) -> tuple[dict[str, msgspec.Raw], list[str
                 kept[name] = msgspec.Raw(written)
                 bytes_left -= len(written)
     return kept, [name for name in fields if name not in kept] or None
+
+
+class _ReadHead(msgspec.Struct, kw_only=True):
+    label: str
+    labels: list[str] | None = None
+
+
+class _Named(msgspec.Struct, frozen=True):
+    name: str
+
+
+class _Model(_Named, frozen=True):
+    digest: Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _ReadSource(msgspec.Struct):
+    topic: str | None = None
+    partition: int | None = None
+    offset: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] = 0
+    timestamp_ms: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class Answers(_ReadHead, kw_only=True):
+    """All that is needed to act on a label."""
+
+    id: str
+    model: _Named = _Named("")
+    needs_review: bool = False
+    heads: dict[str, _ReadHead] = {}
+
+    def classes(self) -> dict[str, list[str]]:
+        """By head, with the first as `label`."""
+        heads = {**self.heads, "label": self}
+        return {name: [h.label] if h.labels is None else h.labels for name, h in heads.items()}
+
+
+class Label(Answers, kw_only=True):
+    model: _Model
+    source: _ReadSource
+    needs_review: bool
+    review_reasons: list[str] = []
+
+
+_A = TypeVar("_A", bound=Answers)
+
+
+def read_label(record: Record) -> Label | None:
+    return read_as(Label, record)
+
+
+def read_as(kind: type[_A], record: Record) -> _A | None:
+    try:
+        found = orjson.loads(record.value or b"")
+        require_known_schema(found.get("schema", 0), record)
+        return msgspec.convert(found, kind)
+    except (AttributeError, TypeError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def require_known_schema(version: int, record: Record) -> None:
+    if version > LABEL_SCHEMA:
+        raise StopError(f"The label at {record.place} is from a newer release. Upgrade.")

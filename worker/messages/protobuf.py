@@ -12,8 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from worker.errors import RefusalError
-from worker.messages.jsonvalue import too_deep
-from worker.messages.scalars import UnsetNumber, to_decimal, unsupported
+from worker.messages.jsonvalue import UnsetNumber, to_decimal, too_deep, unsupported
 
 # Serializers register no reference for a file under these, since every client has its own copy.
 _BUILT_IN = {

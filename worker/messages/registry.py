@@ -13,11 +13,11 @@ from uuid import UUID
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.error import OAuthTokenError, SchemaRegistryError
 
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings
 from worker.errors import RefusalError, RetryError, StalledError, StopError, UsageError
 from worker.messages.avro import AvroReader
+from worker.messages.jsonvalue import unsupported
 from worker.messages.protobuf import ProtobufReader
-from worker.messages.scalars import unsupported
 
 # A 404 without one of these comes from a proxy, or from something that is not a registry.
 _NOT_FOUND_CODES = (40401, 40402, 40403)

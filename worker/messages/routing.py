@@ -7,13 +7,11 @@ from itertools import compress
 
 import orjson
 
-from worker.config.kafka import KafkaSettings
-from worker.core.job import Job
-from worker.core.records import Headers, Payload, Places, Tombstone, picker
+from worker.config.settings import KafkaSettings
+from worker.core.records import Headers, Job, Payload, Places, Tombstone, picker
 from worker.errors import UsageError
 from worker.messages.dead_letters import MAX_HEADERS
-from worker.messages.labels import rounded
-from worker.messages.review import Reasons
+from worker.messages.labels import Reasons, rounded
 
 _LISTED = 100
 _DROPPED = "label.headers_dropped"

@@ -13,13 +13,13 @@ from operator import add, itemgetter, le, not_
 from types import NoneType
 from typing import Any, NamedTuple
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning
 from worker.errors import RefusalError
-from worker.messages import debezium, jsonvalue, names, presets
+from worker.messages import jsonvalue, names, presets
+from worker.messages.envelopes import Ciphertext
 from worker.messages.jsonvalue import Document
-from worker.messages.paths import FieldPath, Matches, fields_found, leaves
-from worker.messages.values import Ciphertext
+from worker.messages.names import FieldPath, Matches, fields_found, leaves
 from worker.text.atlassian import atlassian_to_text
 from worker.text.basic import BasicRules
 from worker.text.email.rules import EmailRules
@@ -104,9 +104,9 @@ class TextReader:
     def is_whole(self, document: Document) -> bool:
         """Whether some field holds text, and none holds Debezium's filler."""
         texts = self.read([document])
-        fillers = set(compress(document, map(debezium.FILLERS.__contains__, document.values())))
+        fillers = set(compress(document, map(presets.FILLERS.__contains__, document.values())))
         is_filled = any(map(names.role_of, fillers)) or any(
-            path.find(document) in debezium.FILLERS for path in self._paths
+            path.find(document) in presets.FILLERS for path in self._paths
         )
         return not (texts.refusals or is_filled)
 
@@ -148,10 +148,10 @@ class TextReader:
     def _texts(self, name: str, values: list[Any]) -> list[str]:
         if (kinds := set(map(type, values))) == {NoneType}:
             return [""] * len(values)
-        if kinds != {str} or debezium.UNAVAILABLE in values:
+        if kinds != {str} or presets.UNAVAILABLE in values:
             values = [
                 value
-                if type(value) is str and value != debezium.UNAVAILABLE
+                if type(value) is str and value != presets.UNAVAILABLE
                 else value is not None and self._structure(name, value)
                 for value in values
             ]
@@ -172,7 +172,7 @@ class TextReader:
         return found
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, bool]]:
-        if value == debezium.UNAVAILABLE:
+        if value == presets.UNAVAILABLE:
             detail = f"Debezium left {name} out of this update; set REPLICA IDENTITY FULL."
             raise RefusalError("invalid_text", detail)
         if isinstance(value, Matches):

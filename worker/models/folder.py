@@ -25,7 +25,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from worker.config.model import Cleaning, RuleSet
+from worker.core.records import Cleaning, RuleSet
 from worker.errors import StopError, UsageError
 from worker.models.atomic import finish_killed_run, previous_of, replacing_model
 from worker.models.files import ENCODER_FOLDER as ENCODER_FOLDER

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from worker.errors import StopError, UsageError
-from worker.models.files import brief
+from worker.models.files import ENCODER_FOLDER, brief
 from worker.models.folder import (
     BUILTIN_FOLDER,
     BUILTIN_NAMES,
     DELTA_FILE,
-    ENCODER_FOLDER,
     HEAD_FILE,
     MANIFEST_FILE,
     is_model_folder,

@@ -6,23 +6,17 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from worker.config.model import Cleaning, ModelSettings
+from worker.config.settings import ModelSettings
+from worker.core.records import Cleaning
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
-from worker.models.files import naming_failures, unchanged
+from worker.models.files import ENCODER_FOLDER, naming_failures, unchanged
 from worker.models.first_stage import FirstStage
-from worker.models.folder import (
-    BUILTIN_FOLDER,
-    ENCODER_FOLDER,
-    Delta,
-    flatten_delta,
-    is_model_folder,
-    read_folder,
-)
+from worker.models.folder import BUILTIN_FOLDER, Delta, flatten_delta, is_model_folder, read_folder
 from worker.models.locate import Location, locate
 from worker.models.scores import Scoring
 from worker.models.tokenizing import TicketTokenizer
@@ -211,3 +205,23 @@ def _labels(config: dict[str, Any], model: str) -> tuple[str, ...]:
                 "its config.json, give each a name of its own."
             )
     return tuple(labels)
+
+
+class TrainedFields(NamedTuple):
+    """Empty where the model does not say, or had the default ones."""
+
+    texts: tuple[str, ...] = ()
+    label: str | None = None  # the first head's
+
+
+def trained_fields(settings: ModelSettings) -> TrainedFields:
+    if not settings.model:
+        return TrainedFields()
+    from worker.models.folder import is_model_folder, read_manifest  # imports numpy
+    from worker.models.locate import locate
+
+    path = locate(settings.model, allow_pickle=settings.allow_pickle).path
+    if not is_model_folder(path):
+        return TrainedFields()
+    manifest = read_manifest(path)
+    return TrainedFields(manifest.text_fields, manifest.label_field)

@@ -9,8 +9,7 @@ import numpy as np
 
 from worker.capacity.planner import Hour, Offer, Option, Plan
 from worker.capacity.simulate import ReplicaCapacity
-from worker.config import Settings
-from worker.config.model import CLEANING_SETTINGS, ENGINES
+from worker.config.settings import CLEANING_SETTINGS, ENGINES, Settings
 from worker.core.scheduler import Limits
 from worker.reports.blocks import Axes, Block, Chart, Figures, Report, Table, tabulate
 

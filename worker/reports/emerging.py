@@ -8,21 +8,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from worker.config import Settings
-from worker.config.commands import ReportOptions
-from worker.config.model import ModelSettings
-from worker.config.training import DEFAULT_ENCODER, TAIL_SHARE
+from worker.config.commands import DEFAULT_ENCODER, TAIL_SHARE, ReportOptions
+from worker.config.settings import ModelSettings, Settings
 from worker.engines.choose import quick_engine
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.load import load_classifier
 from worker.engines.protocol import run_all
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
-from worker.models.checkpoint import open_checkpoint
-from worker.models.conventions import conventions_of
+from worker.models.checkpoint import conventions_of, open_checkpoint
 from worker.models.files import naming_failures
 from worker.models.model import Model, open_model
 from worker.models.weights import Head
+from worker.reports.blocks import one_line
 from worker.reports.figures import IS_LATER, LabelStore, Middle, iso
 from worker.reports.keywords import Vocabulary
 from worker.reports.surges import (
@@ -35,7 +33,6 @@ from worker.reports.surges import (
     Surge,
     unit,
 )
-from worker.reports.terminal import one_line
 from worker.text.sensitive import masked
 from worker.training.examples import Stages
 from worker.training.join import Moment, find_tickets

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from worker.config import Settings
-from worker.config.training import EvalOptions
+from worker.config.commands import EvalOptions
+from worker.config.settings import Settings
 from worker.files.output import check_output
-from worker.models.trained_fields import trained_fields
+from worker.models.model import trained_fields
 from worker.reports.blocks import (
+    MARK,
     Axes,
     Block,
     Chart,
@@ -22,10 +23,10 @@ from worker.reports.blocks import (
     Report,
     Table,
     cell,
+    one_line,
     tabulate,
+    write_page,
 )
-from worker.reports.pages import MARK, write_page
-from worker.reports.terminal import one_line
 from worker.text.sensitive import masked
 from worker.training import metrics
 from worker.training.examples import LabelledFile, Stages

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import orjson
 
 from worker.core.records import Record
-from worker.messages.label_reader import Label, read_label
+from worker.messages.labels import Label, read_label
 from worker.training.corrections import Answer, Correction, respelled
 from worker.training.join import place_of
 

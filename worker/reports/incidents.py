@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from confluent_kafka import KafkaError, Producer
 
-from worker.config import Settings
 from worker.config.commands import IncidentsOptions
+from worker.config.settings import Settings
 from worker.core.records import Record, Rejection, Ticket
 from worker.engines.load import load_classifier
 from worker.errors import RetryError, StopError, UsageError

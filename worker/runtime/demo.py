@@ -10,11 +10,8 @@ from typing import Any
 
 import orjson
 
-from worker.config import Settings
-from worker.config.kafka import KafkaSettings
-from worker.config.running import RunSettings, TelemetrySettings
-from worker.core.predictions import Classifier
-from worker.core.records import Record
+from worker.config.settings import KafkaSettings, RunSettings, Settings, TelemetrySettings
+from worker.core.records import Classifier, Record
 from worker.errors import StopError
 from worker.files import FileRecord
 from worker.kafka.client.cluster import Cluster, embedded_cluster

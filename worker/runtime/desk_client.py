@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx2
 from dateutil.parser import parse as parse_date
 
-from worker.config.desk import DeskSettings
+from worker.config.settings import DeskSettings
 from worker.errors import RefusalError, StopError, UsageError
 from worker.kafka.client.config import keep_secret, redact
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from worker.config import Settings
-from worker.config.batching import BatchingSettings
-from worker.core.job import Job
-from worker.core.predictions import Classifier, EngineTraits
+from worker.config.settings import BatchingSettings, Settings
+from worker.core.records import Classifier, EngineTraits, Job
 from worker.core.scheduler import Limits, MicroBatch
 from worker.metrics import Metrics
 from worker.runtime.profile import Knee, Profile

@@ -9,15 +9,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from worker.config import Settings
-from worker.core.commit_point import CommitPoint
-from worker.core.job import Job, sort_records
-from worker.core.ledger import Ledger
-from worker.core.predictions import STAGES, Classifier, language_code
-from worker.core.records import Decoded, Record, Records, Ticket
+from worker.config.settings import Settings
+from worker.core.ledger import CommitPoint, Ledger
+from worker.core.records import (
+    STAGES,
+    Classifier,
+    Decoded,
+    Job,
+    Record,
+    Records,
+    Ticket,
+    language_code,
+    sort_records,
+)
 from worker.engines.explain import Passage
 from worker.engines.hardware import restoring_torch_threads
-from worker.messages.review import Review
+from worker.messages.labels import Review
 from worker.metrics import Metrics
 from worker.runtime.health import Health
 from worker.runtime.loop import Origins, Pipeline, Preparer, Sink, Source

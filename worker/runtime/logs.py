@@ -15,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from worker.config.running import TelemetrySettings
+from worker.config.settings import TelemetrySettings
 
 REPEAT_AFTER_S = 10.0  # between warnings of one kind
 _STANDARD_FIELDS = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}

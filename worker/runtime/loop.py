@@ -9,12 +9,21 @@ from functools import partial
 from itertools import compress, count
 from typing import NamedTuple, Protocol, TypeVar
 
-from worker.config import Settings
+from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator, runs_alone
-from worker.core.job import Job, Prepared
 from worker.core.ledger import PartitionLedgers
-from worker.core.predictions import Classifier, Encoded, Predictions
-from worker.core.records import DecodedChunk, Rejection, failures_of, joined, picker
+from worker.core.records import (
+    Classifier,
+    DecodedChunk,
+    Encoded,
+    Job,
+    Predictions,
+    Prepared,
+    Rejection,
+    failures_of,
+    joined,
+    picker,
+)
 from worker.core.scheduler import MicroBatch, Scheduler
 from worker.errors import (
     DeviceError,

@@ -7,13 +7,11 @@ from collections.abc import Collection
 from itertools import compress
 from operator import itemgetter
 
-from worker.config import Settings
+from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator
-from worker.core.job import Job
-from worker.core.predictions import Classifier, Predictions
-from worker.core.records import Rejection, Skipped, joined, picker
+from worker.core.records import Classifier, Job, Predictions, Rejection, Skipped, joined, picker
 from worker.core.scheduler import MicroBatch, bucket_of
-from worker.messages.review import REASONS, Review
+from worker.messages.labels import REASONS, Review
 from worker.metrics import Metrics
 from worker.runtime.logs import REPEAT_AFTER_S
 

@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from worker.config import Settings
 from worker.config.commands import WriteBackOptions
+from worker.config.settings import Settings
 from worker.core.records import Record, Rejection
 from worker.errors import RefusalError, StopError, UsageError
 from worker.files import FileRecord
@@ -24,7 +24,7 @@ from worker.kafka.tools.publisher import Publisher
 from worker.kafka.tools.reader import read_topic
 from worker.messages.dead_letters import DeadLetterWriter
 from worker.messages.desk_fields import desk_fields
-from worker.messages.label_reader import Answers, read_as
+from worker.messages.labels import Answers, read_as
 from worker.metrics import WriteBackMetrics
 from worker.models.folder import BUILTIN_NAMES, is_model_folder, read_manifest
 from worker.models.locate import locate

@@ -14,7 +14,7 @@ from typing import Any
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from worker.config.model import Cleaning
+from worker.core.records import Cleaning
 from worker.text.email.notices import without_external_tag, without_notices
 from worker.text.email.rules import EmailRules
 from worker.text.wording import any_of, folded, patterns, phrases, words

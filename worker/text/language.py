@@ -16,7 +16,7 @@ from string import ascii_letters
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.core.predictions import UNKNOWN_LANGUAGE
+from worker.core.records import UNKNOWN_LANGUAGE
 from worker.text.wording import any_of, patterns, phrases, words
 
 _JOINING_WORDS = (phrases.ENGLISH - {"or", "not"}) | phrases.JOINING_WORDS

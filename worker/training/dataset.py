@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from itertools import chain, compress
 from typing import Any, TypeAlias
 
-from worker.config.messages import MessageSettings
-from worker.config.training import NO_FIELD
+from worker.config.commands import NO_FIELD
+from worker.config.settings import MessageSettings
 from worker.errors import UsageError
 from worker.files.formats import RowFile
-from worker.messages.paths import FieldPath
-from worker.messages.scalars import MAX_LABEL_CHARS, to_labels
+from worker.messages.jsonvalue import MAX_LABEL_CHARS, to_labels
+from worker.messages.names import FieldPath
 from worker.training.examples import Example, are_repeated, head_name, list_lines
 from worker.training.join import place_of
 from worker.training.label_cells import Answer, each_label, loose, split_column, usual_spellings

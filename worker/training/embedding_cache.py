@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings
 from worker.engines.choose import embed
 from worker.engines.protocol import Batch, Logits
 from worker.models.checkpoint import Checkpoint

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from worker.config import Settings
-from worker.core.predictions import ModelIdentity
+from worker.config.settings import Settings
+from worker.core.records import ModelIdentity
 from worker.engines.explain import Passage, explain
 from worker.engines.load import EngineClassifier, load_classifier
 from worker.engines.protocol import run_all

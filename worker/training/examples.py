@@ -11,17 +11,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
-from worker.core.records import Decoded, Rejection, Skipped, Ticket, Tombstone
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning, Decoded, Rejection, Skipped, Ticket, Tombstone
 from worker.errors import UsageError
 from worker.files import FileRecord, read_records
 from worker.files.record import PackedRecords
 from worker.messages.decode import Decoder
-from worker.messages.paths import fields_found
-from worker.messages.scalars import MAX_LABEL_CHARS, to_labels
-from worker.messages.values import ValueReader
-from worker.models.trained_fields import TrainedFields
+from worker.messages.envelopes import ValueReader
+from worker.messages.jsonvalue import MAX_LABEL_CHARS, to_labels
+from worker.messages.names import fields_found
+from worker.models.model import TrainedFields
 from worker.training.label_cells import Answer, labels_in, loose, read_column
 
 _MAX_HEADS = 32

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Buffer, Parameter, functional
 
-from worker.config.training import DEFAULT_EPOCHS, TrainOptions
+from worker.config.commands import DEFAULT_EPOCHS, TrainOptions
 from worker.engines.protocol import Batch
 from worker.errors import StopError
 from worker.models.checkpoint import Checkpoint

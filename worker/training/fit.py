@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker import __version__
-from worker.config.model import ModelSettings
-from worker.config.training import DEFAULT_ENCODER, TAIL_SHARE, TrainOptions
+from worker.config.commands import DEFAULT_ENCODER, TAIL_SHARE, TrainOptions
+from worker.config.settings import ModelSettings
 from worker.engines.choose import embed
 from worker.engines.protocol import Batch
 from worker.errors import StopError
-from worker.models.checkpoint import Checkpoint, open_checkpoint
-from worker.models.conventions import conventions_of
-from worker.models.files import naming_failures
-from worker.models.folder import ENCODER_FOLDER, Delta, Manifest, write_folder
+from worker.models.checkpoint import Checkpoint, conventions_of, open_checkpoint
+from worker.models.files import ENCODER_FOLDER, naming_failures
+from worker.models.folder import Delta, Manifest, write_folder
 from worker.models.locate import TOKENIZER_FILES
 from worker.models.scores import NamedHead
 from worker.models.tokens import TokenBatch

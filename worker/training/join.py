@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from worker.config import Settings
-from worker.config.model import Cleaning
-from worker.core.records import Record, Rejection, Ticket, Tombstone
+from worker.config.settings import Settings
+from worker.core.records import Cleaning, Record, Rejection, Ticket, Tombstone
 from worker.errors import RetryError, StopError, UsageError
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import Latest, read_topic

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from worker.config.training import NO_FIELD
+from worker.config.commands import NO_FIELD
 from worker.errors import UsageError
-from worker.messages.scalars import to_labels
+from worker.messages.jsonvalue import to_labels
 
 # A ticket's labels in one field. None when it lacks them; empty when no class applies.
 Answer: TypeAlias = tuple[str, ...] | None

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from worker.config import Settings
-from worker.config.training import LearnOptions
+from worker.config.commands import LearnOptions
+from worker.config.settings import Settings
 from worker.engines.choose import embed
 from worker.engines.encoder import torch_head
 from worker.engines.hardware import restoring_torch_threads, usable_cores
@@ -33,14 +33,13 @@ from worker.models.folder import (
     write_folder,
 )
 from worker.models.locate import locate
-from worker.models.model import Model, open_model
+from worker.models.model import Model, TrainedFields, open_model
 from worker.models.rollback import rolled_back
 from worker.models.scores import NamedHead
 from worker.models.tokenizing import limit_tokenizer_threads
-from worker.models.trained_fields import TrainedFields
 from worker.models.weights import Familiarity
-from worker.training import cascade, cascade_refit
-from worker.training.cascade_refit import HeadStage
+from worker.training import cascade
+from worker.training.cascade import HeadStage
 from worker.training.correction_sources import ModelFields, read_corrections
 from worker.training.corrections import (
     Answer,
@@ -386,9 +385,7 @@ class _Learner:
             targets = old.with_classes(len(given.new_classes)).scores(rows)
             weights = torch.zeros(len(rows)).index_fill(0, others, cascade.GUESS_WEIGHT)
             targets[corrected], weights[corrected] = truth.float(), 1
-            stage = cascade_refit.refitted(
-                before.stage, self._tokens, self._folds, targets, weights
-            )
+            stage = cascade.refitted(before.stage, self._tokens, self._folds, targets, weights)
             rows = torch.cat([rows, stage.added], dim=1)
         was_learned = torch.tensor([fingerprint in known for fingerprint in given.fingerprints])
         answers = _testable(test, labels, head)
@@ -411,7 +408,7 @@ class _Learner:
 
     def _head_stage(self, stage: FirstStage, head: NamedHead, new_classes: int = 0) -> HeadStage:
         columns = self._columns[head.name]
-        return cascade_refit.head_stage(stage, columns, head.temperature, new_classes, self._tokens)
+        return cascade.head_stage(stage, columns, head.temperature, new_classes, self._tokens)
 
     def _first_stage(self, outcomes: list[_Outcome]) -> FirstStage | None:
         if not self._stage:
@@ -437,10 +434,10 @@ class _Learner:
             float(stand_for.sum()), 0 if is_fair else (1 + RIGHT_PER_MISTAKE) * len(corrected)
         )
         layers = [outcome.layer for outcome in outcomes]
-        parts = cascade_refit.with_exits(
+        parts = cascade.with_exits(
             parts, layers, scores, self._tokens, stand_for / total, is_fair=is_fair
         )
-        return cascade_refit.put_together(parts, [one.head.temperature for one in outcomes])
+        return cascade.put_together(parts, [one.head.temperature for one in outcomes])
 
     def _nearest(self, label: str, ids: list[str], head: NamedHead, old: LinearHead) -> str:
         """By its spelling, or else by the model's answers for its tickets."""

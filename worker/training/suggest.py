@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.config import Settings
-from worker.config.model import ModelSettings
+from worker.config.settings import ModelSettings, Settings
 from worker.engines.hardware import restoring_torch_threads, usable_cores
 from worker.engines.load import MULTI_LABEL_THRESHOLD, load_classifier
 from worker.engines.protocol import Batch, run_all

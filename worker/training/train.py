@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from worker.config import Settings
-from worker.config.model import FOR_NEW_MODELS
-from worker.config.training import Mode, TrainOptions
+from worker.config.commands import Mode, TrainOptions
+from worker.config.settings import FOR_NEW_MODELS, Settings
 from worker.errors import StopError, UsageError
 from worker.models.folder import check_out, is_model_folder
 from worker.models.tokenizing import limit_tokenizer_threads

@@ -26,7 +26,7 @@ from confluent_kafka.admin import (
     TopicMetadata,
 )
 
-from worker.config.kafka import USUAL_CORRECTIONS_TOPIC, KafkaSettings
+from worker.config.settings import USUAL_CORRECTIONS_TOPIC, KafkaSettings
 from worker.errors import StopError
 from worker.kafka.client.config import client_config, redact, refusal
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.errors import StopError, UsageError
 
 Kind = Literal["consumer", "producer", "admin"]

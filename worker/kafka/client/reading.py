@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from worker.config import Settings
 from worker.config.load import SETTINGS
-from worker.config.messages import MessageSettings
-from worker.core.commit_point import READS_BYTES, CommitPoint
+from worker.config.settings import MessageSettings, Settings
+from worker.core.ledger import READS_BYTES, CommitPoint
 from worker.errors import UsageError
 from worker.kafka.client.cluster import Cluster
 

@@ -7,21 +7,56 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from worker.config import Settings
+from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator
 from worker.core.ledger import Commit, Ledger
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
 from worker.kafka.client.config import client_config
-from worker.kafka.client.topic_watch import TopicWatch
-from worker.kafka.commit import commit_failures
-from worker.kafka.commit.commit_failures import CommitFailures
+from worker.kafka.client.positions import TopicWatch
 from worker.kafka.commit.outputs import Outputs, Reporter
 from worker.threads import Mailbox, Threads
+
+UNHEALTHY_AFTER_S = 10.0  # longer than a rebalance refuses commits for
+STOP_AFTER_S = 120.0
+# Longer than a transaction can hang. After it nothing is being tried, or Kafka is away.
+_FORGET_AFTER_S = 30.0
+
+
+class _Streak(NamedTuple):
+    first_s: float
+    last_s: float
+    cause: str
+
+
+class CommitFailures:
+    def __init__(self) -> None:
+        self._streaks: dict[str, _Streak] = {}
+
+    def refused(self, topic: str, cause: str, now: float) -> float:
+        """For how many seconds this topic's commits have been refused."""
+        streak = self._ongoing(now).get(topic)
+        first_s = streak.first_s if streak else now
+        self._streaks[topic] = _Streak(first_s, now, cause)
+        return now - first_s
+
+    def committed(self, topic: str) -> None:
+        self._streaks.pop(topic, None)
+
+    def problem(self, now: float) -> str | None:
+        for topic, (first_s, last_s, cause) in self._ongoing(now).items():
+            if last_s - first_s >= UNHEALTHY_AFTER_S:
+                return f"commits for {topic} have failed for {now - first_s:.0f} s ({cause})"
+        return None
+
+    def _ongoing(self, now: float) -> dict[str, _Streak]:
+        streaks = self._streaks.copy()  # probes read it from another thread
+        return {topic: s for topic, s in streaks.items() if now - s.last_s < _FORGET_AFTER_S}
+
 
 _MIN_RETRY_S, _MAX_RETRY_S = 0.05, 2.0
 # What a commit fails with while a broker is away, or its work is moving to another.
@@ -227,7 +262,7 @@ class Committer(ABC):
             return
         failing_s = max(self._failures.refused(topic, refusal.name(), now) for topic in topics)
         self._not_before_s += min(failing_s / 10, _MAX_RETRY_S)
-        if failing_s >= commit_failures.STOP_AFTER_S:
+        if failing_s >= STOP_AFTER_S:
             raise StopError(
                 f"Kafka has refused every commit for {failing_s:.0f} s ({cause}). Unfinished "
                 "tickets stay in their topic. Check the brokers' logs."

@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 from confluent_kafka import KafkaError, Producer
 
-from worker.config import Settings
-from worker.core.job import Job
-from worker.core.records import Payload, Places, Rejection, Tombstone, picker
+from worker.config.settings import Settings
+from worker.core.records import Job, Payload, Places, Rejection, Tombstone, picker
 from worker.errors import StopError
 from worker.kafka.client.cluster import (
     DEAD_LETTER_HEADROOM_BYTES,
@@ -19,8 +18,7 @@ from worker.kafka.client.cluster import (
 )
 from worker.kafka.client.config import client_config
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
-from worker.messages.labels import LabelWriter
-from worker.messages.review import Review
+from worker.messages.labels import LabelWriter, Review
 from worker.messages.routing import Routes, copies_of, for_compaction
 from worker.metrics import Metrics
 

@@ -11,8 +11,7 @@ from typing import Literal
 from confluent_kafka import Producer, TopicCollection
 from confluent_kafka.admin import AclOperation
 
-from worker.config import Settings
-from worker.config.messages import MessageSettings
+from worker.config.settings import MessageSettings, Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
 from worker.errors import RetryError, StopError
 from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, stopping
@@ -22,7 +21,7 @@ from worker.kafka.tools.reader import sample_records
 from worker.messages import names
 from worker.messages.decode import Decoder
 from worker.messages.jsonvalue import strict_objects
-from worker.models.trained_fields import trained_fields
+from worker.models.model import trained_fields
 
 # About what our own headers add to a dead letter.
 _DEAD_LETTER_HEADER_BYTES = 1024

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings
 from worker.core.records import Record
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.config import client_config

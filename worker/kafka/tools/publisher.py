@@ -7,9 +7,8 @@ from itertools import count, islice
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from worker.config.kafka import KafkaSettings
-from worker.config.messages import MessageSettings
-from worker.config.model import Cleaning
+from worker.config.settings import KafkaSettings, MessageSettings
+from worker.core.records import Cleaning
 from worker.files import FileRecord
 from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, MAX_MESSAGE_BYTES, stopping
 from worker.kafka.client.config import client_config

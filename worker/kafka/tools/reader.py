@@ -9,15 +9,13 @@ from typing import Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from worker.config import Settings
-from worker.config.kafka import KafkaSettings
+from worker.config.settings import KafkaSettings, Settings
 from worker.core.records import Record
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster, failure, stopping
 from worker.kafka.client.config import client_config
 from worker.kafka.client.fetching import fetch_properties, is_lasting, to_record
-from worker.kafka.client.positions import Starts, offsets_at
-from worker.kafka.client.topic_watch import TopicWatch
+from worker.kafka.client.positions import Starts, TopicWatch, offsets_at
 
 T = TypeVar("T")
 Offsets: TypeAlias = dict[tuple[str, int], int]  # by topic and partition

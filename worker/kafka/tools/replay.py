@@ -14,10 +14,9 @@ from typing import NamedTuple
 import orjson
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from worker.config import Settings
 from worker.config.commands import ReplayOptions
-from worker.config.model import Cleaning
-from worker.core.records import Headers, Record, Ticket, Tombstone
+from worker.config.settings import Settings
+from worker.core.records import Cleaning, Headers, Record, Ticket, Tombstone
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import MAX_MESSAGE_BYTES, Cluster, failure
 from worker.kafka.client.config import client_config

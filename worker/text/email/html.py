@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from worker.text.markup import BLOCKS, INLINE, UNSEEN, HtmlParser
+from worker.text.basic import BLOCKS, INLINE, UNSEEN, HtmlParser
 
 _TAG = re.compile(r"""<(?:(/?)([a-zA-Z][\w:-]*+)(?:[\s/](?:"[^"]*+"|[^<>])*+)?>|(!--|[!?]))?""")
 _OPENS_AS_DOCUMENT = re.compile(
