@@ -1,8 +1,7 @@
 """The Python API. Settings are keyword arguments, named as in the config file."""
 
-import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -27,6 +26,7 @@ from worker.messages import presets
 from worker.messages.decode import Decoder
 from worker.messages.jsonvalue import as_value
 from worker.models.model import trained_fields
+from worker.progress import warn
 from worker.runtime.local import HeadLabel, Label, Labeller, Result
 from worker.runtime.service import Worker, load_model
 from worker.training.dataset import checked_classes
@@ -71,7 +71,6 @@ _CLASSIFY_SETTINGS = {
 _OF_THE_TERMINAL = {"json"}  # options that a function has no use for
 
 _O = TypeVar("_O", bound=Options)
-_log = logging.getLogger("worker")
 
 
 @dataclass(frozen=True)
@@ -136,9 +135,9 @@ def train(tickets: Tickets, out: FilePath, **options: Any) -> dict[str, Any]:
 
     own = {"file": _source(tickets), "out": out, "classes": _classes(options.pop("classes", None))}
     chosen, settings = _call(TrainOptions, "training", **own, **options)
-    _, notes = train_to_folder(chosen, settings, _log_stage, _warn)
+    _, notes = train_to_folder(chosen, settings)
     if chosen.classes and not notes["validation"]:
-        _warn([UNCHECKED])
+        warn([UNCHECKED])
     return notes
 
 
@@ -150,7 +149,7 @@ def suggest(tickets: Tickets, out: FilePath | None = None, **options: Any) -> li
     own = trained_fields(known.model)
     file = LabelledFile(chosen.file, known.messages, chosen.named_label_fields, own)
     check_output(chosen.out, [file.name, *known.files], overwrite=chosen.overwrite)
-    return suggesting.suggest(file, chosen.count, chosen.out, known, _log_stage, _warn)
+    return suggesting.suggest(file, chosen.count, chosen.out, known)
 
 
 def learn(out: FilePath, *, test: Tickets | None = None, **options: Any) -> dict[str, Any]:
@@ -159,7 +158,7 @@ def learn(out: FilePath, *, test: Tickets | None = None, **options: Any) -> dict
 
     source = None if test is None else _source(test)
     call = _call(LearnOptions, "learning", out=out, test=source, **options)
-    return learn(*call, _log_stage, _warn)
+    return learn(*call)
 
 
 def rollback(folder: FilePath) -> dict[str, Any]:
@@ -174,14 +173,14 @@ def evaluate(tickets: Tickets, **options: Any) -> dict[str, Any]:
     from worker.reports.evaluation import evaluate
 
     call = _call(EvalOptions, "evaluating", file=_source(tickets), **options)
-    return evaluate(*call, _log_stage, _warn)
+    return evaluate(*call)
 
 
 def report(**options: Any) -> dict[str, Any]:
     """As `ticket-worker report --json`."""
     from worker.reports.traffic import build_report
 
-    return build_report(*_call(ReportOptions, "reporting", **options), _log_stage)
+    return build_report(*_call(ReportOptions, "reporting", **options))
 
 
 def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
@@ -238,13 +237,3 @@ def _refuse_data_frame(tickets: object) -> None:
     """Iterating over one gives the names of its columns."""
     if hasattr(type(tickets), "columns"):
         raise TypeError('Pass a data frame\'s rows, such as frame.to_dict("records").')
-
-
-def _log_stage(name: str, _: int) -> Callable[[int], None]:
-    _log.info("%s", name)
-    return lambda _: None
-
-
-def _warn(lines: Iterable[str]) -> None:
-    for line in lines:
-        _log.warning("%s", line)

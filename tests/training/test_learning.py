@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import random
 import re
 import shlex
@@ -18,7 +19,6 @@ from tests.support.rig import Running
 from worker import api
 from worker.cli import main
 from worker.cli.parser import parse
-from worker.config.commands import LearnOptions
 from worker.config.load import load_settings
 from worker.core.records import Cleaning
 from worker.errors import StopError, UsageError
@@ -29,7 +29,6 @@ from worker.runtime import service
 from worker.training import embedding_cache
 from worker.training.corrections import Correction, Corrections, corrections_by_head
 from worker.training.join import find_tickets
-from worker.training.learn import learn
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "learning.md").read_text()
 KNOWN = ("account", "billing", "shipping")
@@ -265,22 +264,20 @@ def test_a_file_is_learned_once_and_no_model_is_lost_by_a_slip(
     assert (after["promoted"], after["left_out"]) == (False, {"rolled_back": 30})
 
 
-def test_a_folder_that_is_replaced_meanwhile_is_left_alone(start, by_class, write_rows, tmp_path):
+def test_a_folder_that_is_replaced_meanwhile_is_left_alone(
+    start, by_class, write_rows, tmp_path, monkeypatch
+):
     rows = [*labelled(by_class, ["returns"], 0, 30), {"id": "blank", "label": ""}]
     shutil.copytree(start, model := tmp_path / "model")
     given = {"model": str(model), "corrections": [str(write_rows(rows))], "threads": 1}
 
-    def unshown(name, total):
-        return lambda done: None
+    def replace_it(warning):
+        shutil.rmtree(model)
+        shutil.copytree(BUILTIN_FOLDER, model)
 
-    def replace_it(warnings):
-        if list(warnings):
-            shutil.rmtree(model)
-            shutil.copytree(BUILTIN_FOLDER, model)
-
-    options = LearnOptions(out=str(model), new_class=("returns",))
+    monkeypatch.setattr(logging.getLogger("worker"), "filters", [replace_it])
     with pytest.raises(StopError, match="was replaced during this run"):
-        learn(options, load_settings(given), unshown, replace_it)
+        api.learn(model, new_class=["returns"], **given)
     assert read_folder(model).manifest == read_folder(BUILTIN_FOLDER).manifest
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 

@@ -28,7 +28,7 @@ def tried(old, rows, answers, is_corrected):
     corrected, others = (Rows(rows[mask], folds[mask]) for mask in (is_corrected, ~is_corrected))
     truth = one_hot(answers[is_corrected], len(LABELS)).bool()
     evidence = Evidence(LABELS, corrected, truth, others, len(others.rows), None)
-    return try_refit(old, None, evidence, 0.95, lambda _: None)
+    return try_refit(old, None, evidence, 0.95)
 
 
 @pytest.mark.parametrize("one_in", [1, 2])

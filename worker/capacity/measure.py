@@ -9,7 +9,7 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from worker.errors import SlowDownError, StopError, describe_without_text
 from worker.files import FileRecord
 from worker.kafka.tools.publisher import Publisher
 from worker.messages.labels import LabelWriter
+from worker.progress import advance
 from worker.runtime.demo import embedded_worker
 from worker.runtime.local import LocalRun
 from worker.runtime.profile import Host, Point, Profile, Subject, length_class
@@ -80,16 +81,12 @@ def profile_for(
 
 
 def measure_engine(
-    model: Classifier,
-    subject: Subject,
-    texts: Sequence[str],
-    effort: Effort,
-    advance: Callable[[], None] = lambda: None,
+    model: Classifier, subject: Subject, texts: Sequence[str], effort: Effort
 ) -> Profile:
     """`texts` matter, since an engine may take longer over a ticket that it finds hard."""
     try:
         with ThreadPoolExecutor(subject.concurrency, "profile") as pool:
-            bench = _Bench(model, model.encode(texts), pool, subject.concurrency, effort, advance)
+            bench = _Bench(model, model.encode(texts), pool, subject.concurrency, effort)
             profile = Profile(
                 model.identity.name, subject, bench.grid(), early_shares=bench.early_shares()
             )
@@ -110,7 +107,6 @@ class _Bench:
     pool: ThreadPoolExecutor
     streams: int
     effort: Effort
-    advance: Callable[[], None]
     rng: random.Random = dataclasses.field(default_factory=lambda: random.Random(0))
 
     def grid(self) -> tuple[Point, ...]:
@@ -226,7 +222,7 @@ class _Bench:
 
         running = [self.pool.submit(stream) for _ in range(streams)]
         wait(running)  # all must end before a failure lets the next shape begin
-        self.advance()
+        advance()
         return [timed for future in running for timed in future.result()]
 
 

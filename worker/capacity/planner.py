@@ -20,6 +20,7 @@ from worker.capacity.simulate import (
 )
 from worker.config.commands import PlanOptions
 from worker.errors import StopError, UsageError
+from worker.progress import advance
 from worker.runtime.profile import Profile, length_class
 
 PEAK_TICKETS = 10_000
@@ -319,11 +320,7 @@ def _processes(profile: Profile, day: Day, goal: Goal) -> int:
 
 
 def make_plan(
-    day: Day,
-    offers: Sequence[Offer],
-    goal: Goal,
-    replay_tickets: int = PlanOptions.replay_tickets,
-    advance: Callable[[], None] = lambda: None,
+    day: Day, offers: Sequence[Offer], goal: Goal, replay_tickets: int = PlanOptions.replay_tickets
 ) -> Plan:
     """Raises StopError if no profile meets the budget."""
     goals = {o: replace(goal, processes=_processes(o.profile, day, goal)) for o in offers}

@@ -21,7 +21,15 @@ from worker.kafka.tools.reader import sample_records
 from worker.messages.decode import Decoder
 from worker.messages.routing import Routes
 from worker.models.model import trained_fields
-from worker.reports.blocks import Table, console, one_line, print_blocks, progress, review_note
+from worker.progress import advance
+from worker.reports.blocks import (
+    Table,
+    console,
+    one_line,
+    print_blocks,
+    review_note,
+    showing_progress,
+)
 from worker.runtime.local import Result, label_records
 from worker.runtime.service import load_model
 from worker.text.sensitive import masked
@@ -120,13 +128,12 @@ def _previews(
     routes.check(model.labels)
     if gaps := routes.gaps(model.labels):
         print(one_line(gaps, 1000))
-    with progress() as bar:
-        task = bar.add_task("Labelling", total=len(records))
 
-        def keep(record: Record, result: Result) -> None:
-            previews.append((record, result))
-            bar.advance(task)
+    def keep(record: Record, result: Result) -> None:
+        previews.append((record, result))
+        advance()
 
+    with showing_progress("Labelling", len(records)):
         label_records(records, settings, model, keep)
     return previews
 

@@ -1,16 +1,11 @@
 """The commands that make and judge models: `train`, `suggest`, `learn`, `eval` and `report`."""
 
-import contextlib
 import json
 import shlex
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-
-from rich.progress import Progress
 
 from worker.config.commands import (
     EvalOptions,
@@ -25,7 +20,7 @@ from worker.files.output import check_output
 from worker.models.model import trained_fields
 from worker.models.rollback import rollback as roll_back
 from worker.reports import evaluation
-from worker.reports.blocks import Block, one_line, print_blocks, progress
+from worker.reports.blocks import Block, one_line, print_blocks, showing_progress
 from worker.reports.traffic import build_report, traffic_blocks
 from worker.training.dataset import Dataset
 from worker.training.examples import LabelledFile
@@ -46,12 +41,11 @@ _VERDICTS = {
     "from it. If they are right, show that with --test, or use `train`.",
     "test_worse": "Kept: it would be worse on the test.",
 }
-_LOG_EVERY_S = 30
 
 
 def train(options: TrainOptions, settings: Settings) -> int:
-    with _shown_stages() as stages:
-        data, notes = train_to_folder(options, settings, stages, _warn)
+    with showing_progress():
+        data, notes = train_to_folder(options, settings)
     _say(_trained(data, notes))
     print(f"Wrote {options.out}. Use it with --model {shlex.quote(options.out)}")
     return 0
@@ -102,8 +96,8 @@ def suggest(options: SuggestOptions, settings: Settings) -> int:
 
     from worker.training.suggest import suggest as pick
 
-    with _shown_stages() as stages:
-        rows = pick(file, options.count, out, settings, stages, _warn)
+    with showing_progress():
+        rows = pick(file, options.count, out, settings)
     print(
         f"Wrote {len(rows):,} tickets to {out}. Fill in `label`, even where `suggested` is right, "
         f"then train again with --corrections {shlex.quote(out)}"
@@ -115,8 +109,8 @@ def learn(options: LearnOptions, settings: Settings) -> int:
     from worker.training.learn import NothingToLearnError, learn
 
     try:
-        with _shown_stages() as stages:
-            result = learn(options, settings, stages, _warn)
+        with showing_progress():
+            result = learn(options, settings)
     except NothingToLearnError as error:
         _show_learned(error.result, as_json=options.json)
         raise
@@ -178,14 +172,14 @@ def rollback(options: RollbackOptions, settings: Settings) -> int:
 
 
 def evaluate(options: EvalOptions, settings: Settings) -> int:
-    with _shown_stages() as stages:
-        figures = evaluation.evaluate(options, settings, stages, _warn)
+    with showing_progress():
+        figures = evaluation.evaluate(options, settings)
     return _show_report(options, figures, evaluation.evaluation_blocks(figures))
 
 
 def report(options: ReportOptions, settings: Settings) -> int:
-    with _shown_stages() as stages:
-        figures = build_report(options, settings, stages)
+    with showing_progress():
+        figures = build_report(options, settings)
     return _show_report(options, figures, traffic_blocks(figures))
 
 
@@ -194,7 +188,7 @@ def _show_report(
 ) -> int:
     if options.page:
         caution = " It quotes tickets, so share it as you would them." if options.show_text else ""
-        _warn([f"Wrote {options.page}.{caution}"])
+        print(one_line(f"Wrote {options.page}.{caution}", 1000), file=sys.stderr)
     if options.json:
         print(json.dumps(figures))
     else:
@@ -205,34 +199,3 @@ def _show_report(
 def _say(lines: Iterable[str]) -> None:
     for line in lines:
         print(one_line(line, 1000))
-
-
-def _warn(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(one_line(line, 1000), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _shown_stages() -> Iterator[Callable[[str, int], Callable[[int], None]]]:
-    """Given a stage's name and size, it returns what to call with each finished amount."""
-    with progress() as bar:
-        yield partial(_begin_stage, bar)
-
-
-def _begin_stage(bar: Progress, name: str, total: int) -> Callable[[int], None]:
-    name = one_line(name)  # it may hold a model's
-    task = bar.add_task(name, total=total)
-    started_s = logged_s = time.monotonic()
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done, logged_s
-        done += amount
-        bar.advance(task, amount)
-        now_s = time.monotonic()
-        if bar.disable and now_s - logged_s >= _LOG_EVERY_S:
-            logged_s = now_s
-            left_s = (now_s - started_s) * (total - done) / done
-            _warn([f"{name}: {done / total:.0%}, about {left_s:,.0f} s left."])
-
-    return advance

@@ -22,7 +22,7 @@ from worker.kafka.tools.reader import read_topic
 from worker.messages.decode import Decoder
 from worker.reports import blocks
 from worker.reports import capacity_plan as report
-from worker.reports.blocks import Table, one_line, print_blocks, progress
+from worker.reports.blocks import Table, one_line, print_blocks, progress, showing_progress
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import (
     KNEE_WITHIN,
@@ -41,11 +41,8 @@ def tune(options: TuneOptions, settings: Settings) -> int:
     sample = texts.sample_texts(options.sample, settings.messages, settings.model.cleaning())
     model = load_model(settings.model)
     subject = measure.subject_of(model, settings.model.threads)
-    with progress() as bar:
-        task = bar.add_task("Timing batches", total=None)
-        profile = measure.measure_engine(
-            model, subject, sample, measure.FULL, lambda: bar.advance(task)
-        )
+    with showing_progress("Timing batches"):
+        profile = measure.measure_engine(model, subject, sample, measure.FULL)
     profile = replace(profile, host=measure_host(model, sample))
     profile = with_read_cost(profile, model, sample)
     save_stored(options.out, profile.encode())
@@ -138,9 +135,8 @@ def plan(options: PlanOptions, settings: Settings) -> int:
                 f"one that counted the tokens ({digest}). Give `tune` and {counter} the same "
                 "--model, --max-ticket-tokens and cleaning flags."
             )
-    with progress() as bar:
-        task = bar.add_task("Replaying", total=None)
-        best = make_plan(day, offers, goal, options.replay_tickets, lambda: bar.advance(task))
+    with showing_progress("Replaying"):
+        best = make_plan(day, offers, goal, options.replay_tickets)
     if options.out:
         save_stored(options.out, report.as_config(best, settings).encode())
     if options.page:

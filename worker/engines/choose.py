@@ -8,7 +8,7 @@ import contextlib
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -53,15 +53,14 @@ def embed(
     tickets: Batch | TokenBatch,
     device: str,
     threads: int | None = None,
-    advance: Callable[[int], None] | None = None,
     pooling: Pooling = "mean",
     *,
     unit: bool = True,
 ) -> Logits:
-    """[tickets, hidden], pooled and with `unit` of length 1. `advance` hears each batch's size."""
+    """[tickets, hidden], pooled and with `unit` of length 1."""
     engine = float_engine(checkpoint, Head(pooling, unit), device, threads or usable_cores())
     with restoring_torch_threads():
-        return run_all(engine, tickets, advance)
+        return run_all(engine, tickets)
 
 
 def float_engine(checkpoint: Checkpoint, head: Head, device: str, threads: int) -> Engine:

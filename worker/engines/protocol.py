@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from worker.core.records import EngineTraits
 from worker.models.tokens import TokenBatch
+from worker.progress import advance
 
 Batch: TypeAlias = Sequence[Sequence[int]]  # token IDs as lists, as most plug-ins take them
 Logits: TypeAlias = NDArray[np.float32]  # [tickets, classes]
@@ -57,20 +58,15 @@ def sorted_batches(
         yield batch
 
 
-def run_all(
-    engine: Engine, tickets: Batch | TokenBatch, advance: Callable[[int], None] | None = None
-) -> Logits:
+def run_all(engine: Engine, tickets: Batch | TokenBatch) -> Logits:
     """A row for each of one or more tickets, in their order."""
     flat = TokenBatch.of(tickets)
     lengths = flat.lengths.tolist()
-    return in_batches(lambda batch: engine.run(flat.take(batch)), lengths, engine.traits, advance)
+    return in_batches(lambda batch: engine.run(flat.take(batch)), lengths, engine.traits)
 
 
 def in_batches(
-    run: Callable[[list[int]], NDArray[_Float]],
-    lengths: Sequence[int],
-    traits: EngineTraits,
-    advance: Callable[[int], None] | None = None,
+    run: Callable[[list[int]], NDArray[_Float]], lengths: Sequence[int], traits: EngineTraits
 ) -> NDArray[_Float]:
     """The rows that `run` gives for batches of indexes, in the order of `lengths`."""
     size = 1 if traits.batches_itself else traits.max_batch_size
@@ -79,6 +75,5 @@ def in_batches(
     with ThreadPoolExecutor(traits.concurrency) as pool:
         for part in pool.map(run, batches):
             parts.append(part)
-            if advance:
-                advance(len(part))
+            advance(len(part))
     return np.concatenate(parts)[np.argsort(np.concatenate(batches))]

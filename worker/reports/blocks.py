@@ -3,8 +3,11 @@
 A page is one file, with inline SVG charts, no script and no request.
 """
 
+import contextlib
 import io
 import re
+import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import cycle
@@ -17,6 +20,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from worker.files.output import writing
+from worker.progress import Listener, begin, listener
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.axes import Axes as Axes
@@ -82,6 +86,7 @@ def cell(value: object, spec: str = "") -> str:
 
 _CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
 _UNWRAPPED_NAME = 24  # characters
+_LOG_EVERY_S = 30
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -143,6 +148,42 @@ def progress() -> Progress:
         redirect_stdout=False,
         disable=not errors.is_terminal,
     )
+
+
+class _OnTerminal(Listener):
+    """Without one, a long stage says now and then how far it has got."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+
+    def begin(self, stage: str, total: float | None) -> None:
+        self._bar.add_task(one_line(stage), total=total)  # it may hold a model's name
+        self._logged_s = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        if not self._bar.tasks or (task := self._bar.tasks[-1]).finished:
+            return
+        self._bar.advance(task.id, amount)
+        if self._bar.disable and task.total and time.monotonic() - self._logged_s >= _LOG_EVERY_S:
+            self._logged_s, share = time.monotonic(), task.completed / task.total
+            left_s = (task.elapsed or 0) * (1 - share) / share
+            self.warn(f"{task.description}: {share:.0%}, about {left_s:,.0f} s left.")
+
+    def warn(self, line: str) -> None:
+        print(one_line(line, 1000), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def showing_progress(stage: str | None = None, total: float | None = None) -> Iterator[None]:
+    """Of the stages that begin within the block, and of this one."""
+    with progress() as bar:
+        token = listener.set(_OnTerminal(bar))
+        try:
+            if stage:
+                begin(stage, total)
+            yield
+        finally:
+            listener.reset(token)
 
 
 def review_note(reasons: Sequence[str]) -> str:

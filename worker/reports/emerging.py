@@ -20,6 +20,7 @@ from worker.models.checkpoint import conventions_of, open_checkpoint
 from worker.models.files import naming_failures
 from worker.models.model import Model, open_model
 from worker.models.weights import Head
+from worker.progress import begin
 from worker.reports.blocks import one_line
 from worker.reports.figures import IS_LATER, LabelStore, Middle, iso
 from worker.reports.keywords import Vocabulary
@@ -34,7 +35,6 @@ from worker.reports.surges import (
     unit,
 )
 from worker.text.sensitive import masked
-from worker.training.examples import Stages
 from worker.training.join import Moment, find_tickets
 
 # Which tickets are unfamiliar: those that the worker marked, those that --model marks now, or none.
@@ -68,7 +68,6 @@ class TopicSearch:
     cluster: Cluster
     store: LabelStore
     middle: Middle
-    stages: Stages
     notes: list[str]
     is_reading_known: bool
 
@@ -95,15 +94,17 @@ class TopicSearch:
         if basis == "model":
             classifier = load_classifier(replace(settings, marks_unfamiliar=True))
             tickets = [one.token_ids for one in classifier.encode(texts)]
-            logits = run_all(classifier.engine, tickets, self.stages("Scoring", len(sample)))
+            begin("Scoring", len(sample))
+            logits = run_all(classifier.engine, tickets)
             for ticket, mark in zip(
                 sample, classifier.scoring.unfamiliar(logits) or (), strict=True
             ):
                 ticket.is_unfamiliar = mark
         if (weight := max(ticket.weight for ticket in sample)) > 1:
             self.notes.append(f"Topics' sizes are estimated from 1 ticket in up to {weight:.1f}.")
+        begin("Embedding", len(texts))
         with restoring_torch_threads():
-            rows = plain_encoder(model, settings, self.stages("Embedding", len(texts)))(texts)
+            rows = plain_encoder(model, settings)(texts)
         return basis, emerging_topics(sample, rows, show_text=self.options.show_text)
 
     def _basis(self, model: Model) -> Basis:
@@ -161,9 +162,7 @@ class TopicSearch:
         return sample
 
 
-def plain_encoder(
-    model: Model, settings: ModelSettings, advance: Callable[[int], None] | None = None
-) -> Callable[[list[str]], Embeddings]:
+def plain_encoder(model: Model, settings: ModelSettings) -> Callable[[list[str]], Embeddings]:
     """Without the model's delta: tuning on its classes blurs what tells other topics apart."""
     with naming_failures(model.name):
         checkpoint = model.stored if model.head else open_checkpoint(DEFAULT_ENCODER)
@@ -175,7 +174,7 @@ def plain_encoder(
             tokenizer = checkpoint.tokenizer(limit, TAIL_SHARE, own.prompt)
         threads = settings.threads or usable_cores()
         engine = quick_engine(checkpoint, Head(pooling, True), tokenizer, settings.device, threads)
-    return lambda texts: run_all(engine, tokenizer.tokenize(texts)[0], advance)
+    return lambda texts: run_all(engine, tokenizer.tokenize(texts)[0])
 
 
 def emerging_topics(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ from worker.reports.blocks import (
 )
 from worker.text.sensitive import masked
 from worker.training import metrics
-from worker.training.examples import LabelledFile, Stages
+from worker.training.examples import LabelledFile
 
 if TYPE_CHECKING:
     from worker.training.evaluate import Scored
@@ -40,9 +40,7 @@ _TICKETS_SHOWN = 50
 _TEXT_CHARS = 300
 
 
-def evaluate(
-    options: EvalOptions, settings: Settings, stages: Stages, warn: Callable[[Iterable[str]], None]
-) -> Report:
+def evaluate(options: EvalOptions, settings: Settings) -> Report:
     """What `eval --json` prints. It also writes the page."""
     own, old = trained_fields(settings.model), options.against
     file = LabelledFile(options.file, settings.messages, options.named_label_fields, own)
@@ -53,7 +51,7 @@ def evaluate(
 
     from worker.training.evaluate import assess
 
-    report, heads = assess(file, settings, stages, warn, has_truth=has_truth, against=old)
+    report, heads = assess(file, settings, has_truth=has_truth, against=old)
     if options.page:
         title = f"Evaluation of {report['model']['name']}"
         blocks = evaluation_blocks(report, heads, options.show_text)

@@ -34,25 +34,22 @@ from worker.reports.emerging import TopicSearch
 from worker.reports.figures import FIRST_HEAD, LabelStore
 from worker.training.correction_sources import ModelFields, read_corrections
 from worker.training.corrections import Corrections
-from worker.training.examples import Stages
 
 SCHEMA = 1
 
 
-def build_report(options: ReportOptions, settings: Settings, stages: Stages) -> dict[str, Any]:
+def build_report(options: ReportOptions, settings: Settings) -> dict[str, Any]:
     """What `report --json` prints. It also writes the page."""
     check_output(options.page, settings.files, overwrite=options.overwrite, mark=MARK)
     with temporary_database() as database:
-        report = _report(options, settings, stages, LabelStore(database))
+        report = _report(options, settings, LabelStore(database))
     if options.page:
         title, is_private = f"Report on {report['topic']}", bool(report["emerging_topics"])
         write_page(options.page, title, traffic_blocks(report), quotes_tickets=is_private)
     return report
 
 
-def _report(
-    options: ReportOptions, settings: Settings, stages: Stages, store: LabelStore
-) -> dict[str, Any]:
+def _report(options: ReportOptions, settings: Settings, store: LabelStore) -> dict[str, Any]:
     cluster, notes, told = Cluster(settings.kafka), list[str](), None
     topic, start, end = settings.kafka.output_topic, options.start_from, options.until
     start_ms = max(0, start) if isinstance(start, int) else 0
@@ -80,7 +77,7 @@ def _report(
     matched = sum(key in corrections.by_id for [key] in labelled)
     basis, topics = None, list[dict[str, Any]]()
     if tickets and options.emerging:
-        search = TopicSearch(options, settings, cluster, store, middle, stages, notes, bool(told))
+        search = TopicSearch(options, settings, cluster, store, middle, notes, bool(told))
         basis, topics = search.run()
     return {
         "schema": SCHEMA,

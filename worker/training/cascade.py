@@ -1,6 +1,6 @@
 """Fit a first stage, join it to the encoder's heads, and choose which tickets it may answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from worker.models.first_stage import FirstStage, Span, evidence_of, margins_of, ngrams_of, spans_of
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Array
+from worker.progress import advance
 from worker.training.head import LinearHead, log_losses, minimize
 
 ENOUGH_TICKETS = 500  # held out; among fewer, half a point is under three tickets
@@ -209,7 +210,6 @@ def fit_cascade(
     labels: Sequence[Labels],
     folds: Sequence[tuple[Tensor, Sequence[LinearHead]]],
     unknown_id: int | None,
-    advance: Callable[[int], None],
 ) -> Cascade:
     """Each fold is a mask, and the heads that were fitted without it. All are tempered."""
     read, encoded = [], []
@@ -217,10 +217,10 @@ def fit_cascade(
         stage = distilled(tickets, embeddings, others, labels, ~fold, unknown_id)
         read.append(stage.read(tickets.take(np.flatnonzero(fold))))
         encoded.append([head.logits(embeddings[fold]) for head in others])
-        advance(1)
+        advance()
     everything = torch.ones(len(tickets), dtype=torch.bool)
     stage = distilled(tickets, embeddings, heads, labels, everything, unknown_id)
-    advance(1)
+    advance()
     linear, known = map(np.concatenate, zip(*read, strict=True))
     places = torch.cat([fold.nonzero().flatten() for fold, _ in folds])
     spans = spans_in(heads)

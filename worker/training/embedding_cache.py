@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from worker.models.checkpoint import Checkpoint
 from worker.models.files import cache_folder
 from worker.models.model import digest_of
 from worker.models.weights import Pooling
+from worker.progress import begin
 
 FILE_NAME = "embeddings-2.sqlite"  # the number is the format's version
 MAX_AGE_S = 7 * 86_400  # so that a row does not long outlast its ticket
@@ -33,20 +34,16 @@ _TRIM = """DELETE FROM embeddings WHERE rowid IN (SELECT place FROM (
 
 
 def embed_once(
-    checkpoint: Checkpoint,
-    pooling: Pooling,
-    tickets: Batch,
-    settings: ModelSettings,
-    begin: Callable[[int], Callable[[int], None]],
+    checkpoint: Checkpoint, pooling: Pooling, tickets: Batch, settings: ModelSettings
 ) -> Logits:
-    """As `embed`. `begin` hears how many tickets are new, if any are, and gives `advance`."""
+    """As `embed`, which runs only on the tickets that are new."""
     facts = {"pooling": pooling, "device": settings.device}
     encoder = digest_of(checkpoint.tensors, checkpoint.config, b"", facts).encode()
     keys = [_hash(encoder + np.asarray(ticket, "<u4").tobytes(), 16) for ticket in tickets]
     rows = _read(keys)
     if new := {key: ticket for key, ticket in zip(keys, tickets, strict=True) if key not in rows}:
-        batch, advance = list(new.values()), begin(len(new))
-        fresh = embed(checkpoint, batch, settings.device, settings.threads, advance, pooling)
+        begin("Embedding", len(new))
+        fresh = embed(checkpoint, list(new.values()), settings.device, settings.threads, pooling)
         added = {key: row.tobytes() for key, row in zip(new, fresh.astype("<f4"), strict=True)}
         _write(added)
         rows |= added

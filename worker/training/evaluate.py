@@ -17,16 +17,10 @@ from worker.engines.protocol import run_all
 from worker.errors import StopError, UsageError
 from worker.models.scores import NamedHead
 from worker.models.tokens import TokenBatch
+from worker.progress import begin, warn
 from worker.training import metrics
 from worker.training.dataset import MAX_CLASSES
-from worker.training.examples import (
-    DEFAULT_LABEL_FIELD,
-    Example,
-    Examples,
-    LabelledFile,
-    Stages,
-    head_name,
-)
+from worker.training.examples import DEFAULT_LABEL_FIELD, Example, Examples, LabelledFile, head_name
 from worker.training.label_cells import loose, split_cells
 
 SCHEMA = 1
@@ -181,21 +175,19 @@ def _worst_confusions(scored: Scored) -> list[dict[str, Any]]:
 def assess(
     file: LabelledFile,
     settings: Settings,
-    stages: Stages,
-    warn: Callable[[Iterable[str]], None],
     *,
     has_truth: bool,
     against: str | None = None,
 ) -> tuple[dict[str, Any], list[Scored]]:
     """What `eval --json` prints, which quotes no ticket, and each head's tickets for a page."""
     new_settings = dataclasses.replace(settings.model, marks_unfamiliar=False)
-    heads, examples = _score(file, load_classifier(new_settings), stages, has_truth, is_old=False)
+    heads, examples = _score(file, load_classifier(new_settings), has_truth, is_old=False)
     warn(examples.warnings())
     warn(_warnings(heads, has_truth, file))
     old_heads: list[Scored] = []
     if against is not None:
         old_settings = dataclasses.replace(new_settings, model=against, expect_digest=None)
-        old_heads, _ = _score(file, load_classifier(old_settings), stages, has_truth, is_old=True)
+        old_heads, _ = _score(file, load_classifier(old_settings), has_truth, is_old=True)
     threshold = settings.messages.review_threshold(heads[0].model.min_confidence)
     parts = []
     for scored in heads:
@@ -221,12 +213,7 @@ def assess(
 
 
 def _score(
-    file: LabelledFile,
-    classifier: EngineClassifier,
-    stages: Stages,
-    has_truth: bool,
-    *,
-    is_old: bool,
+    file: LabelledFile, classifier: EngineClassifier, has_truth: bool, *, is_old: bool
 ) -> tuple[list[Scored], Examples]:
     """Each head that the file has answers for, or every head if it has none."""
     scoring = classifier.scoring
@@ -244,9 +231,9 @@ def _score(
     if has_truth:
         matched = _matched(classifier.identity.name, heads, given, additional, rows, is_old=is_old)
     encoded = classifier.encode([row.text for row in rows])
-    advance = stages(f"Scoring with {classifier.identity.name}", len(rows))
+    begin(f"Scoring with {classifier.identity.name}", len(rows))
     tokens = TokenBatch.of([ticket.token_ids for ticket in encoded])
-    logits = classifier.joined(tokens, run_all(classifier.engine, tokens, advance))
+    logits = classifier.joined(tokens, run_all(classifier.engine, tokens))
     if not np.isfinite(logits).all():
         raise StopError(
             f"The engine {classifier.identity.engine} gave a score that is not a number. Try "

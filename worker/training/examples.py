@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import compress, islice
 from operator import getitem
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,10 +36,6 @@ _GUESS_MARKS = ("confidence", "needs_review", "model_label")
 _FLAGS = {"0", "1", "true", "false"}
 # How an export marks a deleted ticket, with no preset to say so.
 _DELETED, _STATUS = "deleted|Deleted|is_deleted|IsDeleted|__deleted", "status|Status"
-
-# Given a stage's name and size, it returns what to call with each finished amount.
-Stages: TypeAlias = Callable[[str, int], Callable[[int], None]]
-Warn: TypeAlias = Callable[[Iterable[str]], None]
 
 
 class Example(NamedTuple):

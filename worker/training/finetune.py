@@ -5,7 +5,7 @@ weights, and leaves no trace of which words the tickets held.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from worker.models.checkpoint import Checkpoint
 from worker.models.folder import Delta, LowRank
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Pooling
+from worker.progress import advance, begin
 from worker.training.head import USUAL_LOOSENESS, log_losses, marks_of, regress, ticket_weights
 
 _LABEL_SMOOTHING = 0.1
@@ -106,20 +107,14 @@ class Network(torch.nn.Module):
         pooled = rows[:, 0] if self._pooling == "first" else (rows * mask[..., None]).sum(dim=1)
         return functional.normalize(pooled)
 
-    def tune(
-        self,
-        tickets: Batch,
-        recipe: TrainOptions,
-        device: str,
-        stages: Callable[[str, int], Callable[[int], None]],
-    ) -> tuple[Checkpoint, Delta]:
+    def tune(self, tickets: Batch, recipe: TrainOptions, device: str) -> tuple[Checkpoint, Delta]:
         """The tuned encoder: whole, or with --rank as a change to the first one."""
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         self.to(device)
         rng, epochs = random.Random(recipe.seed), recipe.epochs or DEFAULT_EPOCHS
         steps = [step for _ in range(epochs) for step in _epoch(tickets, rng)]
-        advance = stages(f"Fine-tuning on {device}", epochs * len(tickets))
+        begin(f"Fine-tuning on {device}", epochs * len(tickets))
         # Adam moves each weight by about the rate, so a wider encoder needs a lower one.
         usual_rate = _RATES_AT_WIDTH_384[str(recipe.mode)] * min(1.0, (384 / self._width) ** 2)
         groups = [

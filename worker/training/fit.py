@@ -27,12 +27,12 @@ from worker.models.locate import TOKENIZER_FILES
 from worker.models.scores import NamedHead
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Familiarity
+from worker.progress import advance, begin
 from worker.text.language import common_languages
 from worker.training import cascade, finetune, metrics
 from worker.training.backlog import Backlog
 from worker.training.dataset import FOLDS, Dataset, Task
 from worker.training.embedding_cache import embed_once
-from worker.training.examples import Stages
 from worker.training.familiarity import fit_familiarity
 from worker.training.head import (
     LOOSENESS,
@@ -69,10 +69,8 @@ class _Fitted(NamedTuple):
 class Trainer:
     """Call `fit`, then `save`."""
 
-    def __init__(
-        self, data: Dataset, recipe: TrainOptions, settings: ModelSettings, stages: Stages
-    ) -> None:
-        self._data, self._recipe, self._settings, self._stages = data, recipe, settings, stages
+    def __init__(self, data: Dataset, recipe: TrainOptions, settings: ModelSettings) -> None:
+        self._data, self._recipe, self._settings = data, recipe, settings
         self._head_without = cache(self._fit_without)  # the cascade needs them again
         with naming_failures(recipe.encoder):
             self._base = base = open_checkpoint(recipe.encoder, allow_pickle=settings.allow_pickle)
@@ -154,12 +152,11 @@ class Trainer:
 
     def _embed(self, checkpoint: Checkpoint, tickets: Batch) -> Tensor:
         settings, pooling = self._settings, self._conventions.pooling
-        begin = partial(self._stages, "Embedding")
         if self._data.backlog is None:
-            advance = begin(len(tickets))
-            found = embed(checkpoint, tickets, settings.device, settings.threads, advance, pooling)
+            begin("Embedding", len(tickets))
+            found = embed(checkpoint, tickets, settings.device, settings.threads, pooling)
         else:  # the same backlog comes back with each round of labels
-            found = embed_once(checkpoint, pooling, tickets, settings, begin)
+            found = embed_once(checkpoint, pooling, tickets, settings)
         if not np.isfinite(found).all():
             raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
         return torch.tensor(found)
@@ -184,13 +181,13 @@ class Trainer:
         # A fit with the backlog takes too long to try each penalty.
         choices = LOOSENESS if fit is regress else (USUAL_LOOSENESS,)
         name = f" {self._data.tasks[number].name}" if len(self._truths) > 1 else ""
-        advance = self._stages(f"Fitting the head{name}", len(choices) * len(tried) + len(folds))
+        begin(f"Fitting the head{name}", len(choices) * len(tried) + len(folds))
 
         def unseen(folds: list[int], looseness: float) -> tuple[Tensor, Tensor]:
             logits = []
             for fold in folds:
                 logits.append(self._head_without(number, fold, looseness).logits(rows[masks[fold]]))
-                advance(1)
+                advance()
             return torch.cat(logits), torch.cat([classes[masks[fold]] for fold in folds])
 
         trials = []
@@ -211,7 +208,7 @@ class Trainer:
         masks = {n: torch.cat([self._held_out[n], spare == n]) for n in self._heads[0].folds}
         if sum(int(mask.sum()) for mask in masks.values()) < cascade.ENOUGH_TICKETS:
             return None
-        advance = self._stages("Fitting the first stage", len(masks) + 1)
+        begin("Fitting the first stage", len(masks) + 1)
         labels, folds = [], [(mask, list[LinearHead]()) for mask in masks.values()]
         for number, (fitted, (classes, known)) in enumerate(
             zip(self._heads, self._truths, strict=True)
@@ -230,7 +227,6 @@ class Trainer:
             labels,
             folds,
             self._unknown_id,
-            advance,
         )
         for number, (scores, marks) in enumerate(found.outcomes):
             old = self._heads[number]
@@ -273,7 +269,7 @@ class Trainer:
         kind = finetune.Contrasting if recipe.mode == "contrastive" else finetune.Classifying
         objectives = [kind(rows, *truth) for truth in truths]
         network = finetune.Network(self._base, self._conventions.pooling, objectives)
-        self._use(*network.tune(tickets, recipe, self._settings.device, self._stages))
+        self._use(*network.tune(tickets, recipe, self._settings.device))
 
     def _tune_on_all(self, frozen: Tensor, seen: Tensor) -> None:
         """Few labels leave none to spare, and so no ticket to validate the result on.

@@ -5,7 +5,7 @@ What a change breaks lies among the tickets that nobody corrected, so those are 
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Literal, NamedTuple, TypeAlias
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from worker.models.weights import Familiarity
+from worker.progress import advance
 from worker.training.head import (
     LinearHead,
     Sample,
@@ -295,11 +296,7 @@ class Trial:
 
 
 def try_refit(
-    old: LinearHead,
-    known: Familiarity | None,
-    evidence: Evidence,
-    target_precision: float,
-    advance: Callable[[int], None],
+    old: LinearHead, known: Familiarity | None, evidence: Evidence, target_precision: float
 ) -> Trial:
     labels, corrected, truth, uncorrected, others_count, test = evidence
     unseen = corrected.folds != ALWAYS_FITTED
@@ -312,7 +309,7 @@ def try_refit(
     old = old.with_classes(len(labels) - own)
     folds = torch.randperm(len(made.rows), generator=torch.Generator().manual_seed(0)) % FOLDS
     stand_ins = Rows(with_added_logits(old, made.rows, real), folds)
-    scored = _cross_validated(old, truth, (corrected, stand_ins, uncorrected), advance)
+    scored = _cross_validated(old, truth, (corrected, stand_ins, uncorrected))
     held_out, answers = Scored(*(scores[unseen] for scores in scored[0])), truth[unseen]
     made_up, others = Scored(*(scores[made.is_clear] for scores in scored[1])), scored[2]
     verdict = judge(old, held_out, answers, others, others_count, made_up, len(labels) - own)
@@ -350,9 +347,7 @@ def try_refit(
     return Trial(verdict, classes, tested, new, factor, threshold, is_fair, unseen)
 
 
-def _cross_validated(
-    old: LinearHead, truth: Tensor, groups: Sequence[Rows], advance: Callable[[int], None]
-) -> list[Scored]:
+def _cross_validated(old: LinearHead, truth: Tensor, groups: Sequence[Rows]) -> list[Scored]:
     """For the corrections, the stand-ins and the uncorrected tickets."""
     scored = [Scored(old.scores(group.rows), old.scores(group.rows)) for group in groups]
     for fold in range(FOLDS):
@@ -360,7 +355,7 @@ def _cross_validated(
         new = refit(old, first, truth[groups[0].folds != fold], *rest)
         for (rows, folds), scores in zip(groups, scored, strict=True):
             scores.new[folds == fold] = new.scores(rows[folds == fold])
-        advance(1)
+        advance()
     return scored
 
 

@@ -38,6 +38,7 @@ from worker.models.rollback import rolled_back
 from worker.models.scores import NamedHead
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.weights import Familiarity
+from worker.progress import begin, warn
 from worker.training import cascade
 from worker.training.cascade import HeadStage
 from worker.training.correction_sources import ModelFields, read_corrections
@@ -49,7 +50,7 @@ from worker.training.corrections import (
     respelled,
 )
 from worker.training.evaluate import match_fields, no_match, own_field
-from worker.training.examples import LabelledFile, Stages, Warn
+from worker.training.examples import LabelledFile
 from worker.training.familiarity import with_centres_for
 from worker.training.gate import (
     ALWAYS_FITTED,
@@ -115,7 +116,7 @@ class _Outcome(NamedTuple):
     stage: HeadStage | None = None  # its part of the first stage, if it was refitted
 
 
-def learn(options: LearnOptions, settings: Settings, stages: Stages, warn: Warn) -> dict[str, Any]:
+def learn(options: LearnOptions, settings: Settings) -> dict[str, Any]:
     """What `learn --json` prints."""
     out, name, test = Path(options.out), options.name, options.test
     seen = check_out(
@@ -132,13 +133,13 @@ def learn(options: LearnOptions, settings: Settings, stages: Stages, warn: Warn)
     heads, new_classes = _heads_of(manifest), [label.strip() for label in options.new_class]
     tests: list[_Test] = [{}] * len(heads)
     if test is not None:
-        tests = _read_test(test, settings, model, manifest, new_classes, warn)
-    tickets = _read_tickets(settings, model, manifest, warn)
+        tests = _read_test(test, settings, model, manifest, new_classes)
+    tickets = _read_tickets(settings, model, manifest)
     by_head = corrections_by_head(heads, tickets.corrections, new_classes, rolled_back(out))
     warn(tickets.corrections.warnings())
     with restoring_torch_threads(threads):
-        learner = _Learner(model, folder, tickets, settings, stages)
-        outcomes = learner.try_each(heads, by_head, _unseen(tests, tickets.corrections, warn))
+        learner = _Learner(model, folder, tickets, settings)
+        outcomes = learner.try_each(heads, by_head, _unseen(tests, tickets.corrections))
     result = _described(model, tickets, outcomes)
     if not result["corrections"] and "rolled_back" not in result["left_out"]:
         raise NothingToLearnError(result)
@@ -181,7 +182,7 @@ def _source(settings: Settings, out: Path) -> Path:
     return source
 
 
-def _read_tickets(settings: Settings, model: Model, manifest: Manifest, warn: Warn) -> _Tickets:
+def _read_tickets(settings: Settings, model: Model, manifest: Manifest) -> _Tickets:
     topic, additional = settings.corrections.topic_or_usual, [head.name for head in manifest.heads]
     fields = ModelFields(manifest.text_fields, manifest.label_field, additional)
 
@@ -219,7 +220,6 @@ def _read_test(
     model: Model,
     manifest: Manifest,
     new_classes: Sequence[str],
-    warn: Warn,
 ) -> list[_Test]:
     """For each head."""
     trained_on = TrainedFields(manifest.text_fields, manifest.label_field)
@@ -234,7 +234,7 @@ def _read_test(
     return [{row.text: row.answers[number] for row in examples.rows} for number in numbers]
 
 
-def _unseen(tests: list[_Test], corrections: Corrections, warn: Warn) -> list[_Test]:
+def _unseen(tests: list[_Test], corrections: Corrections) -> list[_Test]:
     """A ticket that is learned is no test."""
     learned = {loose(correction.text or "") for correction in corrections.by_id.values()}
     unseen = [{text: test[text] for text in test if loose(text) not in learned} for test in tests]
@@ -251,7 +251,6 @@ class _Learner:
     folder: ModelFolder
     tickets: _Tickets
     settings: Settings
-    stages: Stages
 
     def __post_init__(self) -> None:
         notes = self.folder.manifest.notes
@@ -350,16 +349,9 @@ class _Learner:
     def _embed(self, texts: list[str]) -> None:
         model, settings = self.model, self.settings.model
         self._tokens = tokens = model.tokenizer.tokenize(texts)[0]
-        advance, pooling = self.stages("Embedding", len(texts)), self.folder.head.pooling
-        found = embed(
-            model.checkpoint,
-            tokens,
-            settings.device,
-            settings.threads,
-            advance,
-            pooling,
-            unit=False,
-        )
+        begin("Embedding", len(texts))
+        device, threads, pooling = settings.device, settings.threads, self.folder.head.pooling
+        found = embed(model.checkpoint, tokens, device, threads, pooling, unit=False)
         if not (pooled := torch.tensor(found)).isfinite().all():
             raise StopError(f"The model {model.name} gives values that overflow.")
         self._pooled, self._places = pooled, {text: place for place, text in enumerate(texts)}
@@ -398,8 +390,8 @@ class _Learner:
             (rows[self._at(answers)], marks(answers.values(), labels)) if answers else None,
         )
         centres = self.folder.familiarity if len(self.folder.head.layers) == 1 else None
-        advance = self.stages(f"Trying the head {head.name}", FOLDS)
-        trial = try_refit(old, centres, evidence, self._target, advance)
+        begin(f"Trying the head {head.name}", FOLDS)
+        trial = try_refit(old, centres, evidence, self._target)
         if trial.head:
             layer = replace(trial.head.scaled(head.temperature), added=None)
             temperature = round(head.temperature * trial.temperature_factor, 3)

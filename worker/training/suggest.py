@@ -1,7 +1,6 @@
 """`suggest`: the tickets that would teach a model most, unsure ones that each stand for others."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,12 +16,13 @@ from worker.models.model import Model, open_model
 from worker.models.scores import Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.tokens import TokenBatch
+from worker.progress import begin, warn
 from worker.text.sensitive import masked
 from worker.training.correction_sources import corrections_of
 from worker.training.corrections import Corrections, corrected
 from worker.training.dataset import MOST_UNLABELLED, unlabelled
 from worker.training.embedding_cache import embed_once
-from worker.training.examples import Example, LabelledFile, Stages, Warn
+from worker.training.examples import Example, LabelledFile
 
 COLUMNS = ("id", "text", "suggested", "label")
 # Of each end of a ticket: more than a model reads, and two fit in a workbook's cell.
@@ -33,12 +33,7 @@ _MOST_CANDIDATES = 5000  # each is compared with every other
 
 
 def suggest(
-    file: LabelledFile,
-    count: int,
-    out: str | None,
-    settings: Settings,
-    stages: Stages,
-    warn: Warn,
+    file: LabelledFile, count: int, out: str | None, settings: Settings
 ) -> list[dict[str, str]]:
     """The rows that it writes to `out`, best first."""
     if type(count) is not int or count < 1:
@@ -62,7 +57,7 @@ def suggest(
     if len(waiting) < count:
         warn([f"Only {len(waiting):,} different tickets have no label yet."])
     with restoring_torch_threads(threads):
-        picks = _pick(model, waiting, labelled, count, settings.model, stages)
+        picks = _pick(model, waiting, labelled, count, settings.model)
     table = [(_id_of(row), _shown(masked(row.text)), guess, "") for row, guess in picks]
     if out is not None:
         choices = Choices(COLUMNS.index("label"), model.labels, model.scoring.multi_label)
@@ -76,15 +71,14 @@ def _pick(
     labelled: Sequence[Example],
     count: int,
     settings: ModelSettings,
-    stages: Stages,
 ) -> list[tuple[Example, str]]:
     """Each with the model's answer."""
     texts = [row.text for row in (*waiting, *labelled[-MOST_UNLABELLED:])]
     tickets = [ticket.token_ids for ticket in model.tokenizer.encode(texts)]
-    pooling, begin = model.head.pooling if model.head else "mean", partial(stages, "Embedding")
-    embedded = torch.tensor(embed_once(model.checkpoint, pooling, tickets, settings, begin))
+    pooling = model.head.pooling if model.head else "mean"
+    embedded = torch.tensor(embed_once(model.checkpoint, pooling, tickets, settings))
     rows, known = embedded[: len(waiting)], embedded[len(waiting) :]
-    scores = _scores(model, rows, tickets[: len(waiting)], settings, stages)
+    scores = _scores(model, rows, tickets[: len(waiting)], settings)
     if not (scores.isfinite().all() and embedded.isfinite().all()):
         raise StopError(f"The model {model.name} gives values that overflow.")
     several = model.scoring.multi_label
@@ -97,16 +91,15 @@ def _pick(
     ]
 
 
-def _scores(
-    model: Model, rows: Tensor, tickets: Batch, settings: ModelSettings, stages: Stages
-) -> Tensor:
+def _scores(model: Model, rows: Tensor, tickets: Batch, settings: ModelSettings) -> Tensor:
     """The first head's. One that `train` fitted needs only the embeddings."""
     head, width = model.head, len(model.labels)
     if head and head.normalize and [layer.activation for layer in head.layers] == ["none"]:
         logits = rows.numpy() @ head.layers[0].weight.T + head.layers[0].bias
     else:
         engine = load_classifier(settings).engine
-        logits = run_all(engine, tickets, stages("Scoring", len(tickets)))
+        begin("Scoring", len(tickets))
+        logits = run_all(engine, tickets)
     if stage := model.first_stage:
         logits = stage.joined(TokenBatch.of(tickets), logits)
     first = Scoring(model.scoring.temperature, model.scoring.multi_label)

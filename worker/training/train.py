@@ -1,6 +1,5 @@
 """`train` from a file to a folder, as the command and the Python API both do it."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ from worker.config.settings import FOR_NEW_MODELS, Settings
 from worker.errors import StopError, UsageError
 from worker.models.folder import check_out, is_model_folder
 from worker.models.tokenizing import limit_tokenizer_threads
+from worker.progress import warn
 from worker.training.correction_sources import corrections_of
 from worker.training.corrections import corrected
 from worker.training.dataset import Dataset, prepare, read_classes
-from worker.training.examples import DEFAULT_LABEL_FIELD, LabelledFile, Stages
+from worker.training.examples import DEFAULT_LABEL_FIELD, LabelledFile
 
 _BACKLOG_WORTH_TUNING_ON = 1000  # tickets
 # Unasked, contrastive mode runs where it gains most, can be validated, and takes minutes at most.
@@ -26,12 +26,7 @@ UNCHECKED = (
 )
 
 
-def train_to_folder(
-    recipe: TrainOptions,
-    settings: Settings,
-    stages: Stages,
-    warn: Callable[[Iterable[str]], None],
-) -> tuple[Dataset, dict[str, Any]]:
+def train_to_folder(recipe: TrainOptions, settings: Settings) -> tuple[Dataset, dict[str, Any]]:
     """Gives what it was fitted on, and the manifest's notes."""
     out = Path(recipe.out)
     classes = read_classes(recipe.classes) if isinstance(recipe.classes, str) else recipe.classes
@@ -65,7 +60,7 @@ def train_to_folder(
             "it on the old tickets and the new ones together."
         )
     limit_tokenizer_threads(threads := settings.model.threads or usable_cores())
-    trainer = Trainer(data, recipe, settings.model, stages)
+    trainer = Trainer(data, recipe, settings.model)
     try:
         with restoring_torch_threads(threads):
             notes = trainer.fit()
