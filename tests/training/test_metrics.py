@@ -17,12 +17,13 @@ def test_the_headline_figures_equal_those_worked_out_on_paper():
     # Class 2 is neither true nor given, so it stays out of the mean.
     expected = {"accuracy": 0.75, "macro_f1": (2 / 3 + 4 / 5) / 2, "ece": (0.8 + 0.3 + 0.45) / 4}
     assert metrics.headline(OUTCOME) == pytest.approx(expected)
-    assert metrics.per_class(OUTCOME)[0] == pytest.approx((0, 1, 0.5, 1.0, 2 / 3))
+    first = {"tickets": 1, "precision": 0.5, "recall": 1.0, "f1": 2 / 3}
+    assert metrics.per_class(OUTCOME)[0] == pytest.approx(first)
     assert metrics.confusion_matrix(OUTCOME).tolist() == [[1, 0, 0], [1, 2, 0], [0, 0, 0]]
 
 
 def test_coverage_keeps_a_ticket_that_is_exactly_at_the_threshold():
-    assert metrics.coverage(OUTCOME, [0, 0.9, 0.95]) == [
+    assert [tuple(row.values()) for row in metrics.coverage(OUTCOME, [0, 0.9, 0.95])] == [
         (0, 1, 0.75),
         (0.9, 0.5, 0.5),
         (0.95, 0, None),
@@ -31,7 +32,7 @@ def test_coverage_keeps_a_ticket_that_is_exactly_at_the_threshold():
 
 def test_full_confidence_falls_in_the_last_bin():
     outcome = metrics.graded(np.array([[1.0, 0.0], [0.98, 0.02]]), np.eye(2, dtype=bool))
-    assert metrics.reliability(outcome) == [(2, 0.99, 0.5)]
+    assert [*metrics.reliability(outcome)] == [{"tickets": 2, "confidence": 0.99, "accuracy": 0.5}]
 
 
 def test_wilsons_interval():

@@ -170,11 +170,10 @@ def _draw_reliability(report: Report, axes: Axes) -> None:
 
 
 def _draw_coverage(outcome: metrics.Graded, threshold_name: str, axes: Axes) -> None:
-    rows = metrics.coverage(outcome, np.linspace(0, 1, 101).tolist())
-    thresholds = [row.min_confidence for row in rows]
-    accuracy = [np.nan if row.accuracy is None else row.accuracy for row in rows]
-    axes.plot(thresholds, [row.coverage for row in rows], label="Tickets at or above it")
-    axes.plot(thresholds, accuracy, label="Accuracy among those")
+    thresholds = np.linspace(0, 1, 101).tolist()
+    rows = list(metrics.coverage(outcome, thresholds))
+    axes.plot(thresholds, [row["coverage"] for row in rows], label="Tickets at or above it")
+    axes.plot(thresholds, [row["accuracy"] for row in rows], label="Accuracy among those")
     axes.set(title="Coverage", xlabel=threshold_name, xlim=(0, 1), ylim=(0, 1.02))
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.grid(alpha=0.25)
@@ -184,7 +183,7 @@ def _draw_coverage(outcome: metrics.Graded, threshold_name: str, axes: Axes) -> 
 def _confusion_matrix(scored: Scored) -> Iterator[Chart]:
     matrix = metrics.confusion_matrix(scored.outcome)
     mistakes = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * matrix.diagonal()
-    present = [figures.number for figures in metrics.per_class(scored.outcome)]
+    present = metrics.per_class(scored.outcome)
     shown = sorted(sorted(present, key=lambda index: -mistakes[index])[:_MAX_MATRIX_CLASSES])
     if not shown:
         return

@@ -58,20 +58,17 @@ def figures(scored: Scored, min_confidence: float | None) -> dict[str, Any]:
     headline = metrics.headline(outcome)
     interval = metrics.wilson_interval(headline["accuracy"], len(scored.rows))
     thresholds = sorted({*THRESHOLDS, min_confidence or 0.0})
-    in_force = metrics.coverage(outcome, [min_confidence])[0]._asdict() if min_confidence else None
+    in_force = next(metrics.coverage(outcome, [min_confidence])) if min_confidence else None
     return {
         **headline,
         "accuracy_interval": list(map(float, interval)),
         "threshold": in_force,
         "stages": _stages(scored),
         "unknown_labels": scored.unknown_labels,
-        "classes": [
-            {"label": labels[number], "tickets": n, "precision": p, "recall": r, "f1": f1}
-            for number, n, p, r, f1 in metrics.per_class(outcome)
-        ],
+        "classes": [{"label": labels[n]} | row for n, row in metrics.per_class(outcome).items()],
         "confusions": _worst_confusions(scored),
-        "coverage": [row._asdict() for row in metrics.coverage(outcome, thresholds)],
-        "reliability": [row._asdict() for row in metrics.reliability(outcome)],
+        "coverage": list(metrics.coverage(outcome, thresholds)),
+        "reliability": list(metrics.reliability(outcome)),
     }
 
 

@@ -1,8 +1,8 @@
 """How good a model's scores are, and the review threshold that gives a precision. Plain numpy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,26 +36,6 @@ class Graded:
         return Graded(*(column[chosen] for column in vars(self).values()))
 
 
-class ClassFigures(NamedTuple):
-    number: int
-    tickets: int
-    precision: float
-    recall: float
-    f1: float
-
-
-class Bin(NamedTuple):
-    tickets: int
-    confidence: float
-    accuracy: float
-
-
-class Coverage(NamedTuple):
-    min_confidence: float
-    coverage: float  # the share of tickets that need no review
-    accuracy: float | None  # among those
-
-
 def graded(scores: Scores, truth: Marks, multi_label: bool = False) -> Graded:
     """`truth` may have more classes than `scores`."""
     best, given = scores.argmax(axis=1), np.zeros_like(truth)
@@ -67,8 +47,8 @@ def graded(scores: Scores, truth: Marks, multi_label: bool = False) -> Graded:
 
 
 def headline(outcome: Graded) -> dict[str, float]:
-    scores = [figures.f1 for figures in per_class(outcome)]
-    gaps = [b.tickets * abs(b.accuracy - b.confidence) for b in reliability(outcome)]
+    scores = [figures["f1"] for figures in per_class(outcome).values()]
+    gaps = [b["tickets"] * abs(b["accuracy"] - b["confidence"]) for b in reliability(outcome)]
     return {
         "accuracy": float(outcome.right.mean()),
         "macro_f1": float(np.mean(scores)) if scores else 1.0,
@@ -76,34 +56,37 @@ def headline(outcome: Graded) -> dict[str, float]:
     }
 
 
-def per_class(outcome: Graded) -> list[ClassFigures]:
-    """For each class that some ticket has or was given."""
+def per_class(outcome: Graded) -> dict[int, dict[str, float]]:
+    """By number, for each class that some ticket has or was given."""
     columns = (outcome.truth, outcome.given, outcome.truth & outcome.given)
     counts = zip(*(marks.sum(axis=0).tolist() for marks in columns), strict=True)
-    return [
-        ClassFigures(number, has, hits / max(got, 1), hits / max(has, 1), 2 * hits / (has + got))
+    return {
+        number: {
+            "tickets": has,
+            "precision": hits / max(got, 1),
+            "recall": hits / max(has, 1),
+            "f1": 2 * hits / (has + got),
+        }
         for number, (has, got, hits) in enumerate(counts)
         if has or got
-    ]
+    }
 
 
-def reliability(outcome: Graded) -> list[Bin]:
-    places = np.minimum((outcome.confidence * BINS).astype(int), BINS - 1)
-    members = (places == place for place in np.unique(places))
-    hits = outcome.truth[np.arange(len(places)), outcome.best]
-    return [
-        Bin(int(m.sum()), float(outcome.confidence[m].mean()), float(hits[m].mean()))
-        for m in members
-    ]
+def reliability(outcome: Graded) -> Iterator[dict[str, float]]:
+    bins = np.minimum((outcome.confidence * BINS).astype(int), BINS - 1)
+    hits = outcome.truth[np.arange(len(bins)), outcome.best]
+    for own in bins == np.unique(bins)[:, None]:
+        confidence, accuracy = float(outcome.confidence[own].mean()), float(hits[own].mean())
+        yield {"tickets": int(own.sum()), "confidence": confidence, "accuracy": accuracy}
 
 
-def coverage(outcome: Graded, thresholds: Sequence[float]) -> list[Coverage]:
-    right, rows = outcome.right, []
+def coverage(outcome: Graded, thresholds: Sequence[float]) -> Iterator[dict[str, Any]]:
+    """At each threshold, the share of tickets that need no review, and the accuracy among those."""
+    right = outcome.right
     for threshold in thresholds:
         kept = outcome.confidence >= threshold
         accuracy = float(right[kept].mean()) if kept.any() else None
-        rows.append(Coverage(threshold, float(kept.mean()), accuracy))
-    return rows
+        yield {"min_confidence": threshold, "coverage": float(kept.mean()), "accuracy": accuracy}
 
 
 def confusion_matrix(outcome: Graded) -> NDArray[np.int64]:
