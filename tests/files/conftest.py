@@ -20,8 +20,8 @@ def save(tmp_path):
 def read(save):
     def read(content, name="tickets", trained_on=(), **options):
         tickets = read_records(save(content, name), MessageSettings(**options), (), trained_on)
-        decode = Decoder(tickets.settings, trained_on=trained_on).decode
-        return [decode(r.key, r.value, r.row_id) for r in tickets]
+        decoder = Decoder(tickets.settings, trained_on=trained_on)
+        return [content for _, content in decoder.each(tickets)]
 
     return read
 

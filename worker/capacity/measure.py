@@ -20,10 +20,9 @@ import orjson
 
 from worker.capacity.texts import sample_texts
 from worker.config.settings import BatchingSettings, Settings
-from worker.core.records import Classifier, Encoded, Job, Predictions, Records
+from worker.core.records import Classifier, Encoded, Job, Predictions, Record, Records
 from worker.engines.hardware import usable_cores
 from worker.errors import SlowDownError, StopError, describe_without_text
-from worker.files import FileRecord
 from worker.kafka.tools.publisher import Publisher
 from worker.messages.labels import LabelWriter
 from worker.progress import advance
@@ -360,7 +359,7 @@ def _cpu_s_of_lone_tickets(model: Classifier, texts: Sequence[str], gap_s: float
         publisher = Publisher(worker.settings.kafka, settings.messages)
         before_s = time.process_time() - time.thread_time()
         for text in texts:
-            publisher.publish(FileRecord(1, b"1", orjson.dumps({"text": text})))
+            publisher.publish(Record.numbered(1, orjson.dumps({"text": text}), b"1"))
             time.sleep(gap_s)
         publisher.flush()
         total = worker.metrics.total

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from worker.config.settings import MessageSettings, ModelSettings
-from worker.core.records import Cleaning, Encoded, Record, Rejection, Ticket
+from worker.core.records import Cleaning, Encoded, Rejection, Ticket
 from worker.errors import UsageError
 from worker.files import read_records
 from worker.files.samples import CORPUS
@@ -47,8 +48,7 @@ def sample_texts(
         path, settings = str(CORPUS), MessageSettings()
     tickets = read_records(path, settings, (), trained_on)
     # The key stands in for a missing ID.
-    rows = itertools.islice(tickets, limit)
-    records = (Record("", 0, row.line, None, b"row", row.value, row.headers) for row in rows)
+    records = (replace(record, key=b"row") for record in itertools.islice(tickets, limit))
     decoder = Decoder(tickets.settings, cleaning, trained_on=trained_on)
     decoded = [content for _, content in decoder.each(records)]
     if texts := [content.text for content in decoded if isinstance(content, Ticket)]:

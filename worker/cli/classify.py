@@ -77,14 +77,12 @@ def _label(
     writer = LabelWriter(settings.messages)
     refused: Counter[str] = Counter()
     waiting: deque[Entry] = deque()  # from the thread that reads
-    row_ids: dict[int, str | None] = {}
 
     def records() -> Iterator[Record]:
         for row, record in entries:
             waiting.append((row, record))
             if record:
-                row_ids[record.line] = record.row_id
-                yield Record("", 0, record.line, None, record.key, record.value, record.headers)
+                yield record
 
     def emit(record: Record, result: Result) -> None:
         line = result.answer or _line(record.offset, result)
@@ -93,15 +91,13 @@ def _label(
         while (entry := waiting.popleft())[1] is None:
             output(entry, None)
         output(entry, line)
-        del row_ids[record.offset]
         if isinstance(result.content, Rejection):
             refused[result.content.reason] += 1
 
     def convert(jobs: list[Job], records: list[Record]) -> list[bytes]:
         return writer.values(jobs, [{"line": record.offset} for record in records])
 
-    fallback_id = (lambda record: row_ids[record.offset]) if tickets.is_numbered else None
-    label = partial(label_records, convert=convert, fallback_id=fallback_id)
+    label = partial(label_records, convert=convert)
     if not options.explain:
         label(records(), settings, model, emit)
     else:

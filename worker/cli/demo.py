@@ -45,7 +45,7 @@ def demo(options: DemoOptions, settings: Settings) -> int:
             records, settings, model, profile_for, lambda n: bar.update(task, completed=n)
         )
     decoder = Decoder(settings.messages, trained_on=trained_on)
-    decoded = (decoder.decode(row.key, row.value, row.row_id) for row in first)
+    decoded = (content for _, content in decoder.each(first))
     texts = {ticket.id: ticket.text for ticket in decoded if isinstance(ticket, Ticket)}
     order = {ticket_id: index for index, ticket_id in enumerate(texts)}
     outcome.labels.sort(key=lambda label: order.get(label["id"], len(order)))

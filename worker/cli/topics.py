@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import chain, groupby, islice
@@ -31,7 +32,7 @@ from worker.config.commands import (
 from worker.config.settings import KafkaSettings, Settings
 from worker.core.records import Record
 from worker.errors import StopError, UsageError
-from worker.files import FileRecord, read_records
+from worker.files import read_records
 from worker.files.output import check_output, writing
 from worker.files.samples import SAMPLE_TICKETS
 from worker.kafka.client.cluster import Cluster
@@ -81,9 +82,7 @@ def send(options: SendOptions, settings: Settings) -> int:
     return 0
 
 
-def _with_unique_ids(
-    records: Iterable[FileRecord], path: str, sheet: str | None
-) -> Iterator[FileRecord]:
+def _with_unique_ids(records: Iterable[Record], path: str, sheet: str | None) -> Iterator[Record]:
     """Every file has a row 2. The same file gets the same IDs, so it is safe to send again."""
     prefix = secrets.token_hex(8)
     if path != "-" and Path(path).is_file():
@@ -92,12 +91,12 @@ def _with_unique_ids(
         digest.update((sheet or "").encode())
         prefix = digest.hexdigest()[:16]
     print(f"The file has no IDs, so each ticket gets {prefix}-ROW.", file=sys.stderr)
-    return (r._replace(row_id=f"{prefix}-{r.row_id}") if r.row_id else r for r in records)
+    return (replace(r, fallback_id=f"{prefix}-{r.offset}") if r.fallback_id else r for r in records)
 
 
 def _without_superseded(
-    records: Iterable[FileRecord], settings: Settings, cluster: Cluster, topic: str
-) -> Iterator[FileRecord]:
+    records: Iterable[Record], settings: Settings, cluster: Cluster, topic: str
+) -> Iterator[Record]:
     """Exported dead letters are checked a run at a time, since a check reads whole topics."""
     for is_exported, run in groupby(records, attrgetter("is_exported")):
         if not is_exported:
@@ -111,7 +110,7 @@ def _without_superseded(
         yield from current
 
 
-def _paced(records: Iterable[FileRecord], interval_s: float) -> Iterator[FileRecord]:
+def _paced(records: Iterable[Record], interval_s: float) -> Iterator[Record]:
     """After a stall it catches up by a tenth of a second at most."""
     due_s = 0.0
     for record in records:

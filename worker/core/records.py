@@ -88,7 +88,7 @@ Decoded: TypeAlias = Ticket | Unlabelled
 
 @dataclass(slots=True)
 class Record:
-    """A Kafka record as it was read."""
+    """A record as it was read, from Kafka or from a file."""
 
     topic: str
     partition: int
@@ -98,6 +98,13 @@ class Record:
     value: bytes | None
     headers: Headers | None = None
     headers_dropped: bool = False  # the client could not read them
+    fallback_id: str | None = None  # in a file that has no IDs at all
+    is_exported: bool = False  # a dead letter in a file, where nothing else has a key or headers
+
+    @classmethod
+    def numbered(cls, number: int, value: bytes | None, key: bytes | None = None) -> "Record":
+        """Of no topic. Its offset is its line, its row in a table, or its place in an array."""
+        return cls("", 0, number, None, key, value)
 
     @property
     def place(self) -> str:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from worker.config.settings import MessageSettings
+from worker.core.records import Record
 from worker.errors import RefusalError, StopError, UsageError
 from worker.files import delimited, jsontext, mail
-from worker.files.record import FileError, FileRecord
+from worker.files.record import FileError
 from worker.files.source import Source
 from worker.files.tables import MAX_ROWS_ABOVE_HEADER, Columns, Table, Wanted
 from worker.messages import jsonvalue, names
@@ -76,7 +77,7 @@ class OpenFile:
         lines = self.source.lines(self.encoding, self._max_chars)
         return delimited.table(lines, self._wanted, self._max_chars, is_slow=self.source.is_slow)
 
-    def records(self) -> Iterator[FileRecord]:
+    def records(self) -> Iterator[Record]:
         """From the start. There are none in a table."""
         if not self.is_json:
             return iter(())
@@ -167,7 +168,7 @@ class RowFile(OpenFile):
             self._table = self.table()
         self.columns = self._table and Columns(self._table, list(chain.from_iterable(choices)))
 
-    def rows(self, *, with_fractions: bool = False) -> Iterator[FileRecord]:
+    def rows(self, *, with_fractions: bool = False) -> Iterator[Record]:
         """A table's row becomes a JSON object, whose values are text unless `with_fractions`."""
         with self.closing_on_error():
             yield from self.records()
@@ -181,9 +182,9 @@ class RowFile(OpenFile):
         """Each row's number and its JSON value."""
         for record in self.rows(with_fractions=with_fractions):
             try:
-                yield record.line, jsonvalue.parse(record.value or b"", self._settings.max_depth)
+                yield record.offset, jsonvalue.parse(record.value or b"", self._settings.max_depth)
             except RefusalError as refusal:
                 problem = "is not JSON"
                 if refusal.reason == "invalid_encoding":
                     problem = "has bytes that don't fit its encoding. Save it as UTF-8"
-                raise UsageError(f"Row {record.line} of {self.name} {problem}.") from None
+                raise UsageError(f"Row {record.offset} of {self.name} {problem}.") from None

@@ -7,9 +7,10 @@ from itertools import chain, count, islice
 from typing import Any
 
 from worker.config.settings import MessageSettings
+from worker.core.records import Record
 from worker.errors import RefusalError
 from worker.files.fields import SAMPLE_SIZE, fields_in_json
-from worker.files.record import FileError, FileRecord
+from worker.files.record import FileError
 from worker.messages import jsonvalue, names, presets
 from worker.messages.dead_letters import read_exported
 from worker.messages.names import FieldPath
@@ -27,7 +28,7 @@ _PAGE_OPENING = re.compile(rb'\{[^{\[]{0,500}"(%b)"\s*:\s*\[' % _LIST_NAMES.enco
 _MAX_LIST_DEPTH = 4
 
 
-def records(lines: Iterator[str], max_chars: int, *, expect_lines: bool) -> Iterator[FileRecord]:
+def records(lines: Iterator[str], max_chars: int, *, expect_lines: bool) -> Iterator[Record]:
     """`lines` gives a line that is over `max_chars` in several pieces."""
     layout, lines = _layout(lines, expect_lines)
     if layout == "lines":
@@ -40,7 +41,8 @@ def records(lines: Iterator[str], max_chars: int, *, expect_lines: bool) -> Iter
             letter = read_exported(value)
         except ValueError as problem:
             raise FileError(f"the dead letter in line {number} {problem}") from None
-        yield FileRecord(number, *(letter or (None, value, None)), is_exported=bool(letter))
+        key, own_value, headers = letter or (None, value, None)
+        yield Record("", 0, number, None, key, own_value, headers, is_exported=bool(letter))
 
 
 def _layout(lines: Iterator[str], expect_lines: bool) -> tuple[str, Iterator[str]]:
@@ -140,7 +142,7 @@ class _Splitter:
         return FileError(f"item {self._count + 1} of its JSON {problem}. Fix it or export it again")
 
 
-def document_of(record: FileRecord, settings: MessageSettings) -> dict[str, Any] | None:
+def document_of(record: Record, settings: MessageSettings) -> dict[str, Any] | None:
     try:
         document = jsonvalue.parse(record.value or b"", settings.max_depth)
     except RefusalError:
@@ -148,7 +150,7 @@ def document_of(record: FileRecord, settings: MessageSettings) -> dict[str, Any]
     return document if isinstance(document, dict) else None
 
 
-def without_pages(records: Iterator[FileRecord], settings: MessageSettings) -> Iterator[FileRecord]:
+def without_pages(records: Iterator[Record], settings: MessageSettings) -> Iterator[Record]:
     """If the first record is a page, the tickets of each page, numbered in order."""
     first = list(islice(records, 1))
     if not first or _page(first[0], settings) is None:
@@ -158,10 +160,10 @@ def without_pages(records: Iterator[FileRecord], settings: MessageSettings) -> I
     for record in chain(first, records):
         items = _page(record, settings)
         for value in [record.value] if items is None else map(jsonvalue.dump, items):
-            yield FileRecord(next(numbers), None, value)
+            yield Record.numbered(next(numbers), value)
 
 
-def _page(record: FileRecord, settings: MessageSettings) -> list[Any] | None:
+def _page(record: Record, settings: MessageSettings) -> list[Any] | None:
     if record.is_exported or not record.value:
         return None
     if (document := document_of(record, settings)) is None:

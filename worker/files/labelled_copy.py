@@ -4,9 +4,9 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from worker.core.records import Record
 from worker.files.jsontext import document_of
 from worker.files.notes import PASSED_OVER
-from worker.files.record import FileRecord
 from worker.files.tables import Row
 from worker.files.tickets import TicketFile
 from worker.files.writer import Cell, as_number, format_of, require_room_in_sheet, write_table
@@ -32,7 +32,7 @@ class LabelledCopy:
         self._json_columns: dict[str, int] = {}
         self._answer_columns = dict.fromkeys(_FIRST)
 
-    def add(self, row: Row | None, record: FileRecord | None, line: Mapping[str, Any]) -> None:
+    def add(self, row: Row | None, record: Record | None, line: Mapping[str, Any]) -> None:
         """An entry of the file, with the line that `classify` prints for it, if any."""
         self.row_count += 1
         cells: Sequence[Cell]
@@ -90,13 +90,13 @@ class LabelledCopy:
                 cells[column] = row.cells[column]  # the ID 2.0 is not the ID 2
         return cells
 
-    def _json_cells(self, record: FileRecord) -> list[Cell]:
+    def _json_cells(self, record: Record) -> list[Cell]:
         document = document_of(record, self._tickets.settings)
         if document is None:
             document = {"unreadable_record": (record.value or b"").decode(errors="replace")}
         fields = dict(_flattened(document))
-        if record.row_id or (record.key and not fields.get("id")):
-            fields["id"] = record.row_id or (record.key or b"").decode(errors="replace")
+        if record.fallback_id or (record.key and not fields.get("id")):
+            fields["id"] = record.fallback_id or (record.key or b"").decode(errors="replace")
         for name in fields:
             if self._json_columns.setdefault(name, len(self._header)) == len(self._header):
                 self._header.append(name)

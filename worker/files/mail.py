@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from email.parser import BytesHeaderParser
 from itertools import chain
 
-from worker.files.record import FileRecord
+from worker.core.records import Record
 from worker.messages import jsonvalue
 from worker.messages.jsonvalue import MAX_ID_BYTES
 from worker.text.email.mime import body_of, headers_of
@@ -30,7 +30,7 @@ def is_mail(start: bytes) -> bool:
     return has_sender or any(name in headers for name in ("Message-ID", "Return-Path"))
 
 
-def records(lines: Iterable[str]) -> Iterator[FileRecord]:
+def records(lines: Iterable[str]) -> Iterator[Record]:
     """`lines` are in Latin-1, which keeps each byte."""
     raw = (_LINE_END.sub("\n", line).encode("latin-1") for line in lines)
     for number, data in enumerate(filter(bytes.strip, _messages(raw)), 1):
@@ -47,7 +47,7 @@ def records(lines: Iterable[str]) -> Iterator[FileRecord]:
             **{name: named.get(name) for name in ENVELOPE},
             "headers": {name: headers[name] for name in filter(_KEPT_HEADERS.fullmatch, headers)},
         }
-        yield FileRecord(number, None, jsonvalue.dump(ticket))
+        yield Record.numbered(number, jsonvalue.dump(ticket))
 
 
 def _messages(lines: Iterator[bytes]) -> Iterator[bytes]:

@@ -4,29 +4,20 @@ import pickle
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from operator import attrgetter
 
-from worker.core.records import Headers
+from worker.core.records import Record
 
 _PACK_SIZE = 1000
-
-
-class FileRecord(NamedTuple):
-    line: int  # a line of JSON Lines, a row as a spreadsheet counts them, or a place in an array
-    key: bytes | None
-    value: bytes | None
-    headers: Headers | None = None  # like a key, only in an exported dead letter
-    is_exported: bool = False
-    row_id: str | None = None  # the line as an ID, in a file that has no IDs at all
 
 
 class PackedRecords:
     """Records to be read several times, in less memory than their file takes."""
 
-    def __init__(self, records: Iterable[FileRecord]) -> None:
+    def __init__(self, records: Iterable[Record]) -> None:
         self._packs: list[bytes] = []
         self._count = 0
-        rows = map(tuple, records)
+        rows = map(attrgetter(*Record.__slots__), records)
         while pack := list(islice(rows, _PACK_SIZE)):
             self._packs.append(zlib.compress(pickle.dumps(pack), 1))
             self._count += len(pack)
@@ -34,11 +25,11 @@ class PackedRecords:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[FileRecord]:
+    def __iter__(self) -> Iterator[Record]:
         for pack in self._packs:
-            yield from (FileRecord(*row) for row in pickle.loads(zlib.decompress(pack)))
+            yield from (Record(*row) for row in pickle.loads(zlib.decompress(pack)))
 
-    def __getitem__(self, place: int) -> FileRecord:
+    def __getitem__(self, place: int) -> Record:
         return next(islice(self, place, None))
 
 

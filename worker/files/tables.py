@@ -6,7 +6,8 @@ from datetime import date, time, timedelta
 from itertools import pairwise
 from typing import NamedTuple
 
-from worker.files.record import FileError, FileRecord
+from worker.core.records import Record
+from worker.files.record import FileError
 from worker.messages import jsonvalue, names
 from worker.messages.jsonvalue import Document
 from worker.messages.names import FieldPath, Names
@@ -207,7 +208,7 @@ class Columns:
             for key in self._keys[name]
         }
 
-    def record(self, row: Row, *, with_fractions: bool = False) -> FileRecord | None:
+    def record(self, row: Row, *, with_fractions: bool = False) -> Record | None:
         """The row as a JSON object, unless it holds nothing under any name."""
         if not self._is_text:
             self._require_saved_values(row)
@@ -226,7 +227,7 @@ class Columns:
         value = jsonvalue.dump(document | self._fractions(row) if with_fractions else document)
         if row.is_damaged:  # so that it is refused as such a record of a topic is
             value = value.replace("\ufffd".encode(), b"\xff")
-        return FileRecord(row.number, None, value) if document else None
+        return Record.numbered(row.number, value) if document else None
 
 
 class IdSpelling:

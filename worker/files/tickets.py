@@ -14,20 +14,20 @@ from typing import Any
 import orjson
 
 from worker.config.settings import MessageSettings
-from worker.core.records import Cleaning
+from worker.core.records import Cleaning, Record
 from worker.files import mail
 from worker.files.fields import DEFAULT_TEXTS, SAMPLE_SIZE, Fields, fields_in_json, find_fields
 from worker.files.formats import OpenFile
 from worker.files.jsontext import document_of, without_pages
 from worker.files.notes import LineMender, Notes, looks_like_an_id
-from worker.files.record import FileError, FileRecord
+from worker.files.record import FileError
 from worker.files.tables import Columns, IdSpelling, Row, Table, Wanted
 from worker.messages import names, presets
 from worker.messages.decode import Decoder
 from worker.messages.names import FieldPath
 
 # A table's row, with its record unless it is a note; or a JSON file's record, with no row.
-Entry = tuple[Row | None, FileRecord | None]
+Entry = tuple[Row | None, Record | None]
 
 _LISTED_ROWS = 5
 _DECIMAL = re.compile(r"\W*(?:\d+|\d{1,3}(?:[.,\s']\d{3})+)([.,])(?:\d{1,2}|\d{4,})\W*")
@@ -43,10 +43,10 @@ def read_records(
 ) -> "TicketFile":
     """`-` is standard input. Raises StopError, also later, where the rest cannot be read.
 
-    Decode each record with the file's `settings`, which name the fields that were found, and with
-    its `row_id` as the fallback. A row becomes a JSON object, in which a column that differs only
-    in form from a field in `settings` or `extra_fields` has that field's name. A bad line of JSON
-    Lines is passed on, for the decoder to refuse. `trained_on` holds a model's own text fields.
+    Decode each record with the file's `settings`, which name the fields that were found. A row
+    becomes a JSON object, in which a column that differs only in form from a field in `settings`
+    or `extra_fields` has that field's name. A bad line of JSON Lines is passed on, for the decoder
+    to refuse. `trained_on` holds a model's own text fields.
     """
     trained_on = () if settings.preset else trained_on
     others = [*settings.copy_field, *dict(settings.only), settings.deadline_field, *extra_fields]
@@ -81,7 +81,7 @@ class TicketFile(ABC):
         if not is_empty and (table or is_found or self.fields.doubts()):
             self._announce()
 
-    def __iter__(self) -> Iterator[FileRecord]:
+    def __iter__(self) -> Iterator[Record]:
         return (record for _, record in self.entries() if record)
 
     def entries(self) -> Iterator[Entry]:
@@ -94,10 +94,10 @@ class TicketFile(ABC):
                         _log.warning(
                             "Line %d has an ID, so the records from there on are not numbered. "
                             "Check that those above it have not taken another's ID.",
-                            record.line,
+                            record.offset,
                         )
                     else:
-                        record = record._replace(row_id=str(record.line))
+                        record.fallback_id = str(record.offset)
                 self._count += 1
                 yield row, record
         self._file.close()
@@ -127,7 +127,7 @@ class TicketFile(ABC):
     def _entries(self) -> Iterator[Entry]: ...
 
     @abstractmethod
-    def _has_id(self, record: FileRecord) -> bool: ...
+    def _has_id(self, record: Record) -> bool: ...
 
     @abstractmethod
     def _has_ids(self) -> bool: ...
@@ -166,7 +166,7 @@ class _JsonTickets(TicketFile):
             raise self._failure
         yield from zip(repeat(None), self._rest)
 
-    def _has_id(self, record: FileRecord) -> bool:
+    def _has_id(self, record: Record) -> bool:
         """An exported dead letter counts, since it had one or was refused for that."""
         if record.is_exported:
             return True
@@ -266,7 +266,7 @@ class _TableTickets(TicketFile):
             return "Has fewer cells than the header, as a line break outside quotes gives"
         return None
 
-    def _has_id(self, record: FileRecord) -> bool:
+    def _has_id(self, record: Record) -> bool:
         return self.settings.id_field is not None and (
             FieldPath(self.settings.id_field).find(orjson.loads(record.value or b"")) is not None
         )

@@ -100,7 +100,8 @@ class Decoder:
         """Reads a chunk ahead."""
         records = iter(records)
         while some := list(islice(records, _CHUNK_SIZE)):
-            columns = zip(*((r.key, r.value, r.headers, r.topic) for r in some), strict=True)
+            rows = ((r.key, r.value, r.headers, r.topic, r.fallback_id) for r in some)
+            columns = zip(*rows, strict=True)
             yield from zip(some, map(self.decode_all(*columns).__getitem__, count()), strict=False)
 
     def event_of(self, record: Record) -> tuple[str, Event] | None:

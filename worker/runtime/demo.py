@@ -13,7 +13,6 @@ import orjson
 from worker.config.settings import KafkaSettings, RunSettings, Settings, TelemetrySettings
 from worker.core.records import Classifier, Record
 from worker.errors import StopError
-from worker.files import FileRecord
 from worker.kafka.client.cluster import Cluster, embedded_cluster
 from worker.kafka.tools.publisher import Publisher
 from worker.kafka.tools.reader import TopicReader
@@ -75,7 +74,7 @@ class DemoResult:
 
 
 def run_demo(
-    records: Iterable[FileRecord],
+    records: Iterable[Record],
     settings: Settings,
     model: Classifier,
     profiler: Profiler,

@@ -27,7 +27,7 @@ from worker.engines.hardware import restoring_torch_threads
 from worker.messages.labels import Review
 from worker.metrics import Metrics
 from worker.runtime.health import Health
-from worker.runtime.loop import Origins, Pipeline, Preparer, Sink, Source
+from worker.runtime.loop import Pipeline, Preparer, Sink, Source
 
 _TOPIC = ""
 _HELD_MULTIPLE = 3  # of the in-flight limit: records that are read, and wait for an earlier one
@@ -76,10 +76,10 @@ class LocalRun:
         self._pipeline = Pipeline(settings, metrics or Metrics())
         self._pipeline.start(model, settings.run.max_dead_letter_share, samples=False)
         self.partitions = self._pipeline.coordinator.partitions
+        self.preparer = self._pipeline.preparer
         self.ledger = self.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
 
-    def until_exhausted(self, source: Source, sink: Sink, origins: Origins | None = None) -> None:
-        self._pipeline.preparer.origins = origins
+    def until_exhausted(self, source: Source, sink: Sink) -> None:
         try:
             self._pipeline.run([source], sink)
         finally:
@@ -100,20 +100,15 @@ def label_records(
     emit: Callable[[Record, Result], None],
     convert: Convert | None = None,
     *,
-    fallback_id: Callable[[Record], str | None] | None = None,
     metrics: Metrics | None = None,
 ) -> None:
     """Call `emit` with each record and its result. An error from `records` is raised once
-    the records before it are done. `fallback_id` may give an ID to a record with none."""
+    the records before it are done."""
     run = LocalRun(settings, model, metrics)
     ends = _Ends(records, run, convert or partial(_labels, Review(settings.messages)), emit)
-
-    def origin(offset: int) -> tuple[str, str | None]:
-        record = ends.originals[offset]
-        return record.topic, fallback_id(record) if fallback_id else None
-
+    run.preparer.originals = ends.originals
     try:
-        run.until_exhausted(ends, ends, origin)
+        run.until_exhausted(ends, ends)
     finally:
         ends.close()
     if ends.failure:

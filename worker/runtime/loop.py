@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress, count
 from typing import NamedTuple, Protocol, TypeVar
@@ -19,6 +19,7 @@ from worker.core.records import (
     Job,
     Predictions,
     Prepared,
+    Record,
     Rejection,
     failures_of,
     joined,
@@ -61,8 +62,6 @@ _NO_TOKENS = Encoded((), False)
 _KNOWN_GOOD = ["Hello, where is my order?"]
 
 T = TypeVar("T")
-# For a record from outside Kafka, by its offset: its topic, and an ID in case it has none.
-Origins = Callable[[int], tuple[str, str | None]]
 
 
 class Source(Protocol):
@@ -290,7 +289,7 @@ class _Intake:
 class Preparer:
     def __init__(self, settings: Settings, metrics: Metrics, health: Health) -> None:
         self.closing = threading.Event()
-        self.origins: Origins | None = None
+        self.originals: Mapping[int, Record] = {}  # by offset, where a local run renumbers them
         lanes = settings.batching.lanes()
         self._decoder = Decoder(settings.messages, lanes=lanes)
         self._lane_of_topic = {topic: lane.name for lane in lanes for topic in lane.topics}
@@ -335,9 +334,9 @@ class Preparer:
         headers = joined(part.headers for part in parts)
         topics: Sequence[str] = [parts[0].topic] * len(keys)
         fallback_ids: Sequence[str | None] = ()
-        if self.origins:
-            origins = map(self.origins, joined(part.offsets for part in parts))
-            topics, fallback_ids = zip(*origins, strict=True)
+        if self.originals:
+            originals = [self.originals[offset] for part in parts for offset in part.offsets]
+            topics, fallback_ids = zip(*((r.topic, r.fallback_id) for r in originals), strict=True)
         sources = ((part.topic, part.partition, n) for part in parts for n in part.offsets)
         skipped = [n for n, s in enumerate(sources) if s in self._skipped] if self._skipped else []
         for place in skipped:  # whatever it holds must not be read

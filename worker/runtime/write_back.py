@@ -17,7 +17,6 @@ from worker.config.commands import WriteBackOptions
 from worker.config.settings import Settings
 from worker.core.records import Record, Rejection
 from worker.errors import RefusalError, StopError, UsageError
-from worker.files import FileRecord
 from worker.kafka.client.cluster import Cluster, stopping
 from worker.kafka.tools.follower import Follower, group_starts
 from worker.kafka.tools.publisher import Publisher
@@ -297,7 +296,9 @@ class WriteBack:
         room = min(self._cluster.max_message_bytes(topic) or _LETTER_BYTES, _LETTER_BYTES)
         writer = DeadLetterWriter(self._settings.messages, topic, self._kafka.group)
         letter = writer.letter(record, rejection, max_bytes=room, digest=None)
-        publisher.publish(FileRecord(record.offset, letter.key, letter.value, letter.headers))
+        publisher.publish(
+            replace(record, key=letter.key, value=letter.value, headers=letter.headers)
+        )
         publisher.flush()
         if publisher.too_large:
             raise StopError(f"{topic} takes no dead letter this large. Raise its limit.")

@@ -17,7 +17,6 @@ from worker.errors import RefusalError, StopError, UsageError
 from worker.files.fields import SAMPLE_SIZE, fields_in_json
 from worker.files.formats import RowFile
 from worker.files.output import temporary_database
-from worker.files.record import FileRecord
 from worker.files.tables import IdSpelling
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import Latest, read_topic
@@ -317,8 +316,7 @@ class CorrectionFile:
             }
         return usual
 
-    def _row(self, line: FileRecord) -> _Row:
-        record = Record("", 0, line.line, None, line.key, line.value, line.headers)
+    def _row(self, record: Record) -> _Row:
         try:
             return record, self._decoder.document(record)
         except RefusalError as refusal:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from worker.config.settings import MessageSettings
-from worker.core.records import Cleaning, Decoded, Rejection, Skipped, Ticket, Tombstone
+from worker.core.records import Cleaning, Decoded, Record, Rejection, Skipped, Ticket, Tombstone
 from worker.errors import UsageError
-from worker.files import FileRecord, read_records
+from worker.files import read_records
 from worker.files.record import PackedRecords
 from worker.messages.decode import Decoder
 from worker.messages.envelopes import ValueReader
@@ -89,7 +89,7 @@ class LabelledFile:
         else:
             self.name = "<tickets>"
             numbered = enumerate(source, start=1)
-            self._records = PackedRecords(FileRecord(n, None, value) for n, value in numbered)
+            self._records = PackedRecords(Record.numbered(n, value) for n, value in numbered)
             self.text_fields = settings.text_field
         if not self._records:
             raise UsageError(f"There are no tickets in {self.name}.")
@@ -189,7 +189,7 @@ class LabelledFile:
                 content = chunk[place]
                 if isinstance(content, Rejection) and content.reason in _BAD_IDS:
                     content = without_ids.decode(None, record.value, _NO_ID, record.headers)
-                yield record.line, content
+                yield record.offset, content
 
     def _on_guesses(self, count: int, need_labels: bool) -> list[str]:
         said = (
@@ -218,7 +218,7 @@ class LabelledFile:
         )
         one_hot = one_hot if len(flags) > 2 else ""
         return (
-            f"Line {record.line} has no label of up to {MAX_LABEL_CHARS} characters in {field}; "
+            f"Line {record.offset} has no label of up to {MAX_LABEL_CHARS} characters in {field}; "
             f"set --label-field (fields found: {fields_found(document)}).{one_hot}"
         )
 

@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from worker.config.settings import KafkaSettings, MessageSettings
-from worker.core.records import Cleaning
-from worker.files import FileRecord
+from worker.core.records import Cleaning, Record
 from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, MAX_MESSAGE_BYTES, stopping
 from worker.kafka.client.config import client_config
 from worker.messages.decode import Decoder
@@ -27,8 +26,8 @@ _DEFAULTS = {
 class Publisher:
     """Publishes a file's records unchanged and in order, each under its ID as the key.
 
-    Malformed ones go too. In a file with no IDs the key is the record's `row_id`, which the worker
-    then takes as the ID.
+    Malformed ones go too. In a file with no IDs the key is the record's `fallback_id`, which the
+    worker then takes as the ID.
     """
 
     def __init__(
@@ -51,11 +50,11 @@ class Publisher:
             # Otherwise the first record waits a second for the topic's leaders.
             self._producer.list_topics(self._topic, kafka.connect_timeout_s)
 
-    def keyed(self, records: Iterable[FileRecord]) -> Iterator[FileRecord]:
+    def keyed(self, records: Iterable[Record]) -> Iterator[Record]:
         """With their keys, which are several times quicker to find in a chunk."""
         records = iter(records)
         while True:
-            chunk: list[FileRecord] = []
+            chunk: list[Record] = []
             try:
                 chunk.extend(islice(records, _CHUNK_SIZE))
             finally:  # the records before a fault in the file are sent too
@@ -63,16 +62,16 @@ class Publisher:
             if not chunk:
                 return
 
-    def publish(self, record: FileRecord) -> None:
+    def publish(self, record: Record) -> None:
         """Queue one record. Waits while the queue is full. Raises StopError."""
         # The reader may have kept only the start of such a value.
         if record.value and len(record.value) > self._max_value_bytes:
-            self.too_large.append(record.line)
+            self.too_large.append(record.offset)
             return
         if record.key is None:
-            [record] = self._with_keys([record])
+            self._with_keys([record])
         key, headers = record.key, record.headers or ()
-        report = partial(self._report, record.line)
+        report = partial(self._report, record.offset)
         while True:
             try:
                 self._producer.produce(
@@ -106,10 +105,8 @@ class Publisher:
             if self._failure:
                 raise KafkaException(self._failure)
 
-    def _with_keys(self, records: list[FileRecord]) -> Iterator[FileRecord]:
-        rows = [(None, r.value, r.headers, None, r.row_id) for r in records if r.key is None]
-        chunk = self._decoder.decode_all(*zip(*rows, strict=True)) if rows else ()
-        decoded = map(chunk.__getitem__, count())
-        for record in records:
-            ticket_id = getattr(next(decoded), "id", None) if record.key is None else None
-            yield record._replace(key=ticket_id.encode()) if ticket_id else record
+    def _with_keys(self, records: list[Record]) -> list[Record]:
+        for record, content in self._decoder.each(r for r in records if r.key is None):
+            if ticket_id := getattr(content, "id", None):
+                record.key = ticket_id.encode()
+        return records
