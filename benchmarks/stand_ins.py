@@ -6,7 +6,8 @@ import time
 import numpy as np
 
 from worker.engines.plugin import EngineContext
-from worker.engines.protocol import Batch, Logits
+from worker.engines.protocol import Batch
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 
 

@@ -15,8 +15,9 @@ from benchmarks.common import describe_hardware, spread
 from benchmarks.engines.limit import best_rate, needed_operations
 from benchmarks.engines.peer_transformers import Transformers
 from benchmarks.engines.task import Contender, Task
-from worker.engines.protocol import TOLERANCES, Engine, EngineUnavailableError, Logits, run_all
+from worker.engines.protocol import TOLERANCES, Engine, EngineUnavailableError, run_all
 from worker.errors import StopError
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 
 _BUDGETS = {"cpu": (1, 128, 512, 2048), "cuda": (4096, 8192, 16_384, 32_768)}

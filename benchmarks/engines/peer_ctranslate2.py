@@ -8,7 +8,7 @@ import numpy as np
 from ctranslate2.specs import common_spec, transformer_spec
 
 from benchmarks.engines.task import Task
-from worker.engines.protocol import Logits
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Encoder
 

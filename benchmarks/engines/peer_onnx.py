@@ -12,7 +12,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks.engines.exportable import Exportable, example_inputs
 from benchmarks.engines.task import Task, padded
-from worker.engines.protocol import Logits
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 
 _FILE = "model.onnx"

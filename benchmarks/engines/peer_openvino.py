@@ -11,7 +11,8 @@ import torch
 from benchmarks.engines.exportable import Exportable, example_inputs
 from benchmarks.engines.task import Task, padded
 from worker.engines.packed import has_fast_bf16
-from worker.engines.protocol import EngineUnavailableError, Logits
+from worker.engines.protocol import EngineUnavailableError
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 
 _FILE = "model.xml"

@@ -7,7 +7,8 @@ import torch
 from benchmarks.engines.task import Task, padded
 from worker.engines.hardware import use_torch_threads
 from worker.engines.packed import has_fast_bf16
-from worker.engines.protocol import EngineUnavailableError, Logits
+from worker.engines.protocol import EngineUnavailableError
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 
 

@@ -1,6 +1,7 @@
 import json
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import lxml.html
 import numpy as np
@@ -9,11 +10,11 @@ import pytest
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import GPU, profile_of, saved
 from tests.support.rig import ticket
-from worker.capacity import planner, simulate, texts
+from worker.capacity import planner, simulate
 from worker.capacity.day import Day, Span, Trace, load_trace
 from worker.capacity.planner import Offer, make_plan
 from worker.capacity.simulate import Goal
-from worker.cli import main
+from worker.cli import main, sizing
 from worker.config.load import load_settings
 from worker.errors import StopError, UsageError
 from worker.runtime.limits import Delivery
@@ -28,9 +29,11 @@ def small_and_fake(monkeypatch):
     monkeypatch.setattr(simulate, "TRIAL_TICKETS", 800)
     monkeypatch.setattr(simulate, "TICKETS_PER_PLACE", 10)
     monkeypatch.setattr(planner, "PEAK_TICKETS", 800)
-    model = FakeModel()
-    tokenizing = texts.Tokenizing(model.identity.digest, model.cleaning, model.encode)
-    monkeypatch.setattr(texts, "open_tokenizing", lambda _: tokenizing)
+    fake = FakeModel()
+    model = SimpleNamespace(
+        digest=fake.identity.digest, cleaning=fake.cleaning, text_fields=(), tokenizer=fake
+    )
+    monkeypatch.setattr(sizing, "open_model", lambda _: model)
 
 
 def day_of(*per_s):

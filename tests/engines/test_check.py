@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.support.models import SST2, read
+from tests.support.models import SST2, one_head, read
 from worker.core.records import EngineTraits
 from worker.engines.check import CheckError, check_engine, probe_tickets, unsure_texts
 from worker.engines.packed import PackedEngine
-from worker.models.scores import Scoring
 from worker.models.tokens import TokenBatch
 
 
@@ -40,11 +39,11 @@ def test_on_a_gpu_each_size_of_batch_is_checked():
     traits = EngineTraits("cuda:0", False, 2, 512, 40, 10)
     engine = Nudged(lambda batch: np.zeros((len(batch), 2)), traits, lambda size: size == 7)
     with pytest.raises(CheckError, match="batch-mates changed"):
-        check_engine(engine, TokenBatch.of([[2, 3]]), 2, Scoring(), None)
+        check_engine(engine, TokenBatch.of([[2, 3]]), 2, one_head(2), None)
 
 
 @pytest.mark.parametrize("logits", [[99.0, 0.0], [99.0], [0.0] * 100])
 def test_the_search_ends_for_a_model_that_is_never_unsure(tiny, logits):
     engine = SimpleNamespace(run=lambda batch: [logits])
-    texts = unsure_texts(engine, read(tiny).tokenizer, len(logits), Scoring())
+    texts = unsure_texts(engine, read(tiny).tokenizer, len(logits), one_head(len(logits)))
     assert len(set(texts)) == 3 and all(texts)

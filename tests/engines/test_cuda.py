@@ -149,7 +149,7 @@ class SumsByShape(TorchFunctionMode):
 def test_the_check_passes_real_weights_rounding_and_catches_one_leaking_token():
     model = read("builtin", max_ticket_tokens=32)
     exact = PackedEngine(model.weights, "fp32", 1)
-    unsure = unsure_texts(exact, model.tokenizer, model.output_size, model.scoring)
+    unsure = unsure_texts(exact, model.tokenizer, model.scoring.width, model.scoring)
     tickets = probe_tickets(model.tokenizer, unsure)
     runtime, leaked = CpuRuntime(), 0
     runtime.record = lambda work: work
@@ -163,10 +163,10 @@ def test_the_check_passes_real_weights_rounding_and_catches_one_leaking_token():
         engine = CudaEngine(model.weights, "fp16", runtime, token_capacities=(64, 256))
         alone = one_by_one(engine.run, tickets)
         assert not np.array_equal(alone, engine.run(tickets))
-        check_engine(engine, tickets, model.output_size, model.scoring, exact.run(tickets))
+        check_engine(engine, tickets, model.scoring.width, model.scoring, exact.run(tickets))
         leaked = 1
         with pytest.raises(CheckError, match="batch-mates changed"):
-            check_engine(engine, tickets, model.output_size, model.scoring, None)
+            check_engine(engine, tickets, model.scoring.width, model.scoring, None)
 
 
 def test_replays_follow_each_new_batch(rig):

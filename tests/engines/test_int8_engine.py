@@ -12,7 +12,7 @@ from tests.support.int8 import (
     made_up_weights,
     needs_kernels,
 )
-from tests.support.models import one_by_one
+from tests.support.models import one_by_one, one_head
 from worker.engines.int8.encoder import NativeEncoder
 from worker.engines.int8.engine import Int8Engine, leads, usable_kernels
 from worker.engines.protocol import EngineUnavailableError
@@ -41,7 +41,7 @@ def test_rescoring_mends_the_labels_that_8_bits_change(classes, multi_label):
 
     weights = made_up_weights(classes=classes)
     expected = logits_in_fp32(weights, TICKETS)
-    engine = Int8Engine(weights, SAMPLES, 1, Scoring(multi_label=multi_label))
+    engine = Int8Engine(weights, SAMPLES, 1, one_head(classes, multi_label=multi_label))
     rough, logits = engine.run_in(engine.narrow, TICKETS), engine.run(TICKETS)
     wrong_in_8_bits = (labels(rough) != labels(expected)).any(axis=1)
     wrong = (labels(logits) != labels(expected)).any(axis=1)
@@ -66,7 +66,7 @@ def test_rescoring_mends_the_review_flags_that_8_bits_change(multi_label):
     def flags(logits):
         return np.column_stack([scoring(logits).max(axis=1) < threshold, logits[:, -1] < 0])
 
-    scoring = Scoring(2.0, multi_label, marks_unfamiliar=True)
+    scoring = dataclasses.replace(one_head(10, 2.0, multi_label), marks_unfamiliar=True)
     expected = logits_in_fp32(marking(known), TICKETS)
     threshold, limit = np.median(scoring(expected).max(axis=1)), float(np.median(expected[:, -1]))
     expected[:, -1] -= limit
@@ -84,7 +84,7 @@ def test_a_near_tie_in_any_head_is_rescored_by_that_heads_own_scale():
     weights = made_up_weights(classes=10)
     weights.head.layers[-1].weight[4:7] *= 20
     additional = NamedHead("steep", ("a", "b", "c")), NamedHead("tags", ("x", "y", "z"), 1, True)
-    scoring = Scoring(additional=additional)
+    scoring = Scoring((*one_head(4).heads, *additional))
 
     def wrong_by_head(logits):
         tags = ((logits > 0) != (expected > 0))[:, 7:].any(axis=1)

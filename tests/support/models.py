@@ -5,6 +5,7 @@ import string
 import numpy as np
 import pytest
 
+from worker.models.scores import FIRST_HEAD, NamedHead, Scoring
 from worker.models.tokens import TokenBatch
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -74,3 +75,8 @@ def read(model, **settings):
 def tiny(tmp_path_factory):
     """Not to be changed."""
     return write_tiny(tmp_path_factory.mktemp("tiny-bert"))
+
+
+def one_head(classes, temperature=1.0, multi_label=False):
+    labels = tuple(map(str, range(classes)))
+    return Scoring((NamedHead(FIRST_HEAD, labels, temperature, multi_label),))

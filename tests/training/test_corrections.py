@@ -11,13 +11,14 @@ from worker.core.records import Cleaning
 from worker.errors import StopError, UsageError
 from worker.files.writer import write_table
 from worker.kafka.client.cluster import Cluster
+from worker.models.folder import TrainedFields
 from worker.models.scores import NamedHead
-from worker.training.correction_sources import ModelFields, read_corrections
+from worker.training.correction_sources import read_corrections
 from worker.training.corrections import corrections_by_head
 from worker.training.join import find_tickets
 
 
-def read(*paths, model=ModelFields(), **settings):  # noqa: B008
+def read(*paths, model=TrainedFields(), **settings):  # noqa: B008
     settings = load_settings({"corrections": list(map(str, paths)), **settings})
     return read_corrections(settings, Cleaning(), model)
 
@@ -56,7 +57,7 @@ def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
     first, second = tmp_path / "a.jsonl", tmp_path / "b.csv"
     first.write_text("\n".join(map(json.dumps, lines)) + "\n{oops\n")
     second.write_text("Ticket ID;Label;Priority;Comment\n2.0;b;;I moved it\n4;;low;Not urgent\n")
-    found = read(first, second, model=ModelFields(heads=["priority"]))
+    found = read(first, second, model=TrainedFields(heads=["priority"]))
     assert answers(found) == {
         "T-1": (("billing",), {"priority": ("high",)}, None),
         "2": (("b",), {}, "Hello"),
@@ -72,7 +73,7 @@ def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
 def test_an_export_without_ids_serves_under_the_models_own_fields(tmp_path):
     path = tmp_path / "export.csv"
     path.write_text("Story,Group\nIt broke,technical\n")
-    found = read(path, model=ModelFields(["Story"], "Group"))
+    found = read(path, model=TrainedFields(["Story"], "Group"))
     assert list(answers(found).values()) == [(("technical",), {}, "It broke")]
     with pytest.raises(StopError, match="no column is named label"):
         read(path)
@@ -100,7 +101,7 @@ def test_text_is_found_by_the_workers_rule_record_by_record(tmp_path):
     rows += [{"story": "Three", "message": "Unread"}, {"comment": "I moved it"}]
     lines = (json.dumps(row | {"id": n, "label": "a"}) for n, row in enumerate(rows))
     (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
-    found = read(path, model=ModelFields(["story"]))
+    found = read(path, model=TrainedFields(["story"]))
     assert [one.text for one in found.by_id.values()] == ["Hi\nOne", "Two", "Three", None]
 
 
@@ -127,7 +128,7 @@ def test_a_correction_gets_the_version_that_was_corrected(brokers, tmp_path):
 
     def joined(**given):
         settings = load_settings({"brokers": brokers, "input_topic": tickets, **given})
-        found = read_corrections(settings, Cleaning(), ModelFields())
+        found = read_corrections(settings, Cleaning(), TrainedFields())
         found.join(joining(settings, found))
         return {key: one.text for key, one in found.by_id.items()}, found.counts_left_out()
 
@@ -162,7 +163,7 @@ def test_the_topics_give_the_last_committed_word_on_each_ticket(brokers):
 
     given = {"input_topic": tickets, "text_field": "body", "tombstones": "skip"}
     settings = load_settings({"brokers": brokers, "corrections_topic": topic, **given})
-    found = read_corrections(settings, Cleaning(), ModelFields())
+    found = read_corrections(settings, Cleaning(), TrainedFields())
     joined = joining(settings, found, others=20)
     found.join(joined)
     assert answers(found) == {"edited": (("last",), {}, "New")}

@@ -11,10 +11,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.capacity.texts import Tokenizing
+from worker.capacity.texts import token_counts
 from worker.core.records import Record, Rejection, Skipped, Tombstone
 from worker.errors import UsageError
 from worker.messages.decode import Decoder
+from worker.models.model import Model
 from worker.runtime.profile import encode_stored, load_stored
 
 Floats = NDArray[np.float64]
@@ -126,7 +127,7 @@ class Trace(msgspec.Struct, frozen=True):
 
 
 def trace_records(
-    records: Iterable[Record], decoder: Decoder, tokenizing: Tokenizing
+    records: Iterable[Record], decoder: Decoder, model: Model
 ) -> tuple[Trace | None, Counter[str]]:
     """Also counts, by reason, the records that would never reach the model."""
     times_ms = array("q")
@@ -151,13 +152,13 @@ def trace_records(
                 times_ms.append(at_ms)
                 yield content.text
 
-    tokens = tokenizing.lengths(texts())
+    tokens = token_counts(model, texts())
     if not times_ms:
         return None, passed_over
     order = np.argsort(times_ms, kind="stable")
     ordered_ms = np.array(times_ms)[order]
     gaps_ms = np.diff(ordered_ms, prepend=ordered_ms[0])
-    trace = Trace(tokenizing.digest, int(ordered_ms[0]), gaps_ms.tolist(), tokens[order].tolist())
+    trace = Trace(model.digest, int(ordered_ms[0]), gaps_ms.tolist(), tokens[order].tolist())
     return trace, passed_over
 
 

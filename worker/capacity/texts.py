@@ -1,39 +1,26 @@
 """Tickets' texts and token counts, as the worker would get them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.config.settings import MessageSettings, ModelSettings
-from worker.core.records import Cleaning, Encoded, Rejection, Ticket
+from worker.config.settings import MessageSettings
+from worker.core.records import Cleaning, Rejection, Ticket
 from worker.errors import UsageError
 from worker.files import read_records
 from worker.files.samples import CORPUS
 from worker.messages.decode import Decoder
+from worker.models.model import Model
 
 
-class Tokenizing(NamedTuple):
-    digest: str
-    cleaning: Cleaning
-    encode: Callable[[list[str]], list[Encoded]]
-    text_fields: Sequence[str] = ()  # that the model was trained on
-
-    def lengths(self, texts: Iterable[str]) -> NDArray[np.int64]:
-        remaining = iter(texts)
-        chunks = iter(lambda: list(itertools.islice(remaining, 512)), [])
-        return np.fromiter((len(one.token_ids) for c in chunks for one in self.encode(c)), np.int64)
-
-
-def open_tokenizing(settings: ModelSettings) -> Tokenizing:
-    """A model's tokenizer, with no engine."""
-    from worker.models.model import open_model  # slow to import
-
-    model = open_model(settings)
-    return Tokenizing(model.digest, model.cleaning, model.tokenizer.encode, model.text_fields)
+def token_counts(model: Model, texts: Iterable[str]) -> NDArray[np.int64]:
+    remaining = iter(texts)
+    chunks = iter(lambda: list(itertools.islice(remaining, 512)), [])
+    encoded = itertools.chain.from_iterable(map(model.tokenizer.encode, chunks))
+    return np.fromiter((len(one.token_ids) for one in encoded), np.int64)
 
 
 def sample_texts(

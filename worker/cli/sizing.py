@@ -20,6 +20,7 @@ from worker.files.output import check_output
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import read_topic
 from worker.messages.decode import Decoder
+from worker.models.model import open_model
 from worker.reports import blocks
 from worker.reports import capacity_plan as report
 from worker.reports.blocks import Table, one_line, print_blocks, progress, showing_progress
@@ -86,11 +87,11 @@ def record(options: RecordOptions, settings: Settings) -> int:
     check_output(options.out, settings.files, overwrite=options.overwrite, mark=mark_of("trace"))
     cluster = Cluster(settings.kafka)
     cluster.require_topics(settings.input_topics)
-    tokenizing = texts.open_tokenizing(settings.model)
-    decoder = Decoder(settings.messages, tokenizing.cleaning, trained_on=tokenizing.text_fields)
+    model = open_model(settings.model)
+    decoder = Decoder(settings.messages, model.cleaning, trained_on=model.text_fields)
     with progress() as bar:
         records = bar.track(_records(settings, cluster, start, until), description="Reading")
-        trace, passed_over = trace_records(records, decoder, tokenizing)
+        trace, passed_over = trace_records(records, decoder, model)
     if passed_over:
         print(f"Passed over {', '.join(f'{n:,} {why}' for why, n in passed_over.most_common())}.")
     if trace is None:
@@ -173,11 +174,9 @@ def _read_counts(options: PlanOptions, settings: Settings) -> counts.Counts:
 
 def _counted(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
     starts_at_s, per_second = _read_counts(options, settings)
-    tokenizing = texts.open_tokenizing(settings.model)
+    model = open_model(settings.model)
     messages = replace(settings.messages, sheet=None)  # that one is the counts'
-    sample = texts.sample_texts(
-        options.sample, messages, tokenizing.cleaning, tokenizing.text_fields
-    )
+    sample = texts.sample_texts(options.sample, messages, model.cleaning, model.text_fields)
     return Day(
-        starts_at_s, per_second * options.scale, tokenizing.lengths(sample)
-    ), tokenizing.digest
+        starts_at_s, per_second * options.scale, texts.token_counts(model, sample)
+    ), model.digest

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.engines.hardware import is_out_of_memory
-from worker.engines.protocol import Engine, Logits
+from worker.engines.protocol import Engine
 from worker.errors import SlowDownError
-from worker.models.scores import Scoring
+from worker.models.scores import Logits, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
 

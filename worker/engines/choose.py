@@ -19,11 +19,12 @@ from worker.engines.hardware import may_have_gpu, restoring_torch_threads, usabl
 from worker.engines.int8.engine import Int8Embedder, Int8Engine
 from worker.engines.int8.samples import SAMPLE_TEXTS
 from worker.engines.plugin import BuiltinEngine, EngineContext, PluggedEngine, scoring_of
-from worker.engines.protocol import Batch, Engine, EngineUnavailableError, Logits, run_all
+from worker.engines.protocol import Batch, Engine, EngineUnavailableError, run_all
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint
 from worker.models.files import brief, cached
 from worker.models.model import Model
+from worker.models.scores import Logits
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Head, Pooling, Weights
@@ -168,8 +169,7 @@ class _Chooser:
         is_reference = name in ("reference", "padded-fp32") and device == "cpu"
         compare = not is_reference and math.isfinite(engine.tolerance)
         scoring = scoring_of(engine, self._model.scoring)
-        width = len(self._model.labels) + scoring.additional_width
-        tokenizer = self._model.tokenizer
+        tokenizer, width = self._model.tokenizer, scoring.width
         unsure, reference = self._reference if compare else (None, None)
         if unsure is None or isinstance(engine, PluggedEngine):
             # A plug-in may run another model, and its tolerance was set on the fixed tickets.
@@ -190,7 +190,7 @@ class _Chooser:
                 device=device,
                 threads=threads,
                 builtin=lambda own: BuiltinEngine(self.choose(own)[0]),
-                heads=model.scoring.additional,
+                heads=model.scoring.heads[1:],
             )
             return PluggedEngine(name, context)
         kind, _, precision = name.partition("-")
@@ -216,13 +216,13 @@ class _Chooser:
         """
         model = self._model
         tickets = check.probe_tickets(model.tokenizer, check.SEED_TEXTS)
-        key = orjson.dumps([model.digest, model.output_size, tickets.tolist()])
+        key = orjson.dumps([model.digest, model.scoring.width, tickets.tolist()])
         unsure, logits = orjson.loads(cached("reference", key, self._run_reference))
         return unsure, np.array(logits, np.float32)
 
     def _run_reference(self) -> bytes:
         model, engine = self._model, self._build("reference", "cpu")
-        unsure = check.unsure_texts(engine, model.tokenizer, model.output_size, model.scoring)
+        unsure = check.unsure_texts(engine, model.tokenizer, model.scoring.width, model.scoring)
         tickets = check.probe_tickets(model.tokenizer, unsure)
         logits = [engine.run(tickets.take([n]))[0].tolist() for n in range(len(tickets))]
         del engine

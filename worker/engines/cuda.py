@@ -20,7 +20,8 @@ from torch import Tensor
 
 from worker.core.records import EngineTraits
 from worker.engines.encoder import DTYPES, PackedEncoder, plain_linear
-from worker.engines.protocol import TOLERANCES, EngineUnavailableError, Logits, sorted_batches
+from worker.engines.protocol import TOLERANCES, EngineUnavailableError, sorted_batches
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 

@@ -39,8 +39,7 @@ def explain(
     model: "EngineClassifier", labelled: Iterable[tuple[str, str]], head: int = 0
 ) -> Iterator[list[Passage]]:
     """For each cleaned text and its label, strongest first. Nothing else may run the model."""
-    heads = [model.labels, *(other.labels for other in model.scoring.additional)]
-    first_column, tickets = sum(map(len, heads[:head])), iter(labelled)
+    (columns, named), tickets = model.scoring.spans[head], iter(labelled)
     while some := list(islice(tickets, _TICKETS_AT_ONCE)):
         spans = [_passages(model, text) for text, _ in some]
         versions = [
@@ -50,7 +49,7 @@ def explain(
         ]
         scores = iter(_scores(model, versions))
         for (text, label), own in zip(some, spans, strict=True):
-            column = first_column + heads[head].index(label)
+            column = columns.start + named.labels.index(label)
             whole, *without = (float(row[column]) for row in islice(scores, 1 + len(own)))
             shown = masked(text)
             found = (

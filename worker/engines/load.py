@@ -14,12 +14,11 @@ from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strict
 from worker.engines.choose import choose_engine
 from worker.engines.hardware import release_free_memory, restoring_torch_threads, usable_cores
 from worker.engines.plugin import scoring_of
-from worker.engines.protocol import Engine, Logits
+from worker.engines.protocol import Engine
 from worker.errors import StopError
 from worker.models.files import naming_failures
-from worker.models.first_stage import spans_of
 from worker.models.model import Model, open_model
-from worker.models.scores import Scores
+from worker.models.scores import Logits, Scores
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.tokens import TokenBatch
 
@@ -41,7 +40,7 @@ class EngineClassifier:
         cascade: bool = True,
     ) -> None:
         self.scoring = scoring_of(engine, model.scoring)
-        additional = self.scoring.additional
+        additional = self.scoring.heads[1:]
         self.identity = ModelIdentity(
             model.name,
             model.digest,
@@ -59,12 +58,11 @@ class EngineClassifier:
         self.rejected_engines = rejected_engines
         self._stage = stage = model.first_stage
         self.has_first_stage = bool(cascade and stage and stage.min_margin is not None)
-        widths = [len(model.labels), *(len(head.labels) for head in model.scoring.additional)]
-        self._spans = spans_of(widths, [head.multi_label for _, head in model.scoring.spans])
+        self._spans = model.scoring.spans
         self.engine = engine
         self._tokenizer = model.tokenizer
         self._counts = [top_k] + [1] * len(additional)
-        names = [*model.labels, *(name for head in additional for name in head.labels)]
+        names = [name for head in self.scoring.heads for name in head.labels]
         self._names = np.array(names + [None] * self.scoring.marks_unfamiliar, object)  # by column
         self._probe = self.encode(PROBE_TEXTS[:1])
         self._probe_scores = self.scores(self._probe)

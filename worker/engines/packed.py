@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from worker.engines.encoder import CPU, DTYPES, Function, PackedEncoder, plain_linear, tensor
 from worker.engines.hardware import keep_freed_memory, use_torch_threads
-from worker.engines.protocol import PACKED_ON_CPU, TOLERANCES, Logits
+from worker.engines.protocol import PACKED_ON_CPU, TOLERANCES
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Activation, Linear, Weights
 

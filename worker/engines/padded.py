@@ -11,8 +11,9 @@ from worker.core.records import EngineTraits
 from worker.engines.cuda import steady_kernels
 from worker.engines.encoder import DTYPES
 from worker.engines.hardware import use_torch_threads
-from worker.engines.protocol import TOLERANCES, Logits, sorted_batches
+from worker.engines.protocol import TOLERANCES, sorted_batches
 from worker.models.checkpoint import Checkpoint
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Head
 

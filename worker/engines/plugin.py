@@ -13,10 +13,10 @@ import numpy as np
 
 from worker.core.records import EngineTraits
 from worker.engines.check import PROBE_TEXTS
-from worker.engines.protocol import Batch, Engine, Logits
+from worker.engines.protocol import Batch, Engine
 from worker.errors import UsageError
 from worker.models.files import brief
-from worker.models.scores import NamedHead, Scoring
+from worker.models.scores import Logits, NamedHead, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
 
@@ -88,7 +88,7 @@ class PluggedEngine:
 def scoring_of(engine: Engine, of_model: Scoring) -> Scoring:
     """For the heads whose logits this engine gives."""
     drops_heads = isinstance(engine, PluggedEngine) and engine.drops_heads
-    return dataclasses.replace(of_model, additional=()) if drops_heads else of_model
+    return dataclasses.replace(of_model, heads=of_model.heads[:1]) if drops_heads else of_model
 
 
 def _import_class(reference: str) -> Any:

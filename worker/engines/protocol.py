@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.core.records import EngineTraits
+from worker.models.scores import Logits as Logits
 from worker.models.tokens import TokenBatch
 from worker.progress import advance
 
 Batch: TypeAlias = Sequence[Sequence[int]]  # token IDs as lists, as most plug-ins take them
-Logits: TypeAlias = NDArray[np.float32]  # [tickets, classes]
 _Float = TypeVar("_Float", bound=np.floating)
 
 # How far a float engine's score may lie from the reference engine's.

@@ -7,15 +7,14 @@ Each ticket's sums run in one order, so batch-mates cannot change even their las
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise, starmap
-from typing import NamedTuple, TypeAlias
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from worker.models.scores import Span
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Array
-
-Span: TypeAlias = tuple[slice, bool]  # a head's columns, and whether it is multi-label
 
 # The arrays of a first stage, as a model folder stores them.
 STORED_TYPES = {
@@ -127,8 +126,8 @@ class FirstStage:
 def margins_of(logits: Array, lengths: Array, heads: Sequence[Span]) -> Array:
     """How far each ticket is from another answer, in the head that is least sure of it."""
     margins = []
-    for columns, multi_label in heads:
-        if multi_label:
+    for columns, head in heads:
+        if head.multi_label:
             margins.append(2 * np.abs(logits[:, columns]).min(axis=1))
         else:
             best = np.partition(logits[:, columns], -2, axis=1)
@@ -141,11 +140,6 @@ def evidence_of(logits: Array, known: Array, heads: Sequence[Span]) -> Array:
     """Low for a ticket of unknown words, and for one whose words speak for none of the classes."""
     evidence: Array = known + logits[:, heads[0][0]].max(axis=1)
     return evidence
-
-
-def spans_of(widths: Sequence[int], multi_label: Sequence[bool]) -> list[Span]:
-    ends = accumulate(widths, initial=0)
-    return list(zip(starmap(slice, pairwise(ends)), multi_label, strict=True))
 
 
 def stored_stage(

@@ -39,7 +39,7 @@ from worker.models.files import (
     write_tensors,
 )
 from worker.models.first_stage import STORED_TYPES, FirstStage, stored_stage
-from worker.models.scores import NamedHead
+from worker.models.scores import FIRST_HEAD, NamedHead, Scoring
 from worker.models.weights import Activation, Array, Familiarity, Head, HeadLayer, Pooling
 
 FORMAT_VERSION = 3
@@ -89,6 +89,23 @@ class Manifest:
     text_fields: tuple[_Name, ...] = ()
     label_field: _Name | None = None  # the first head's
     prompt: str = ""  # goes before each ticket's text
+
+    @property
+    def scoring(self) -> Scoring:
+        first = NamedHead(FIRST_HEAD, self.labels, self.temperature, self.multi_label)
+        return Scoring((first, *self.heads))
+
+    @property
+    def fields(self) -> "TrainedFields":
+        return TrainedFields(self.text_fields, self.label_field, [x.name for x in self.heads])
+
+
+class TrainedFields(NamedTuple):
+    """The fields that a model was trained on. Empty where it does not say, or had the defaults."""
+
+    texts: Sequence[str] = ()
+    label: str | None = None  # the first head's
+    heads: Sequence[str] = ()  # the others'
 
 
 class _StoredHead(msgspec.Struct):
@@ -237,8 +254,7 @@ def read_folder(path: Path) -> ModelFolder:
         _check_files(path, checksums, stored.checksums)
         layers = _head_layers(tensors, stored.head_activations)
         familiarity = _familiarity(tensors, stored.min_similarity)
-        width = len(manifest.labels) + sum(len(head.labels) for head in manifest.heads)
-        if layers[-1].weight.shape[0] != width:
+        if (width := manifest.scoring.width) != layers[-1].weight.shape[0]:
             raise ValueError("its head and its labels differ in number")
         stage = None
         if exits := stored.first_stage:

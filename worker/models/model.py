@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,17 @@ from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.files import ENCODER_FOLDER, naming_failures, unchanged
 from worker.models.first_stage import FirstStage
-from worker.models.folder import BUILTIN_FOLDER, Delta, flatten_delta, is_model_folder, read_folder
+from worker.models.folder import (
+    BUILTIN_FOLDER,
+    Delta,
+    TrainedFields,
+    flatten_delta,
+    is_model_folder,
+    read_folder,
+    read_manifest,
+)
 from worker.models.locate import Location, locate
-from worker.models.scores import Scoring
+from worker.models.scores import FIRST_HEAD, NamedHead, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.weights import Array, Familiarity, Head, Weights
 
@@ -29,7 +37,6 @@ _IGNORED_CONFIG = {"_name_or_path", "transformers_version", "label2id", "id2labe
 @dataclass(frozen=True)
 class Model:
     name: str
-    labels: tuple[str, ...]  # the first head's; `scoring.additional` has the others
     scoring: Scoring
     cleaning: Cleaning
     tokenizer: TicketTokenizer
@@ -43,6 +50,11 @@ class Model:
     review_added: bool = False  # after its release, so the digest is without threshold and centres
     first_stage: FirstStage | None = None
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The first head's."""
+        return self.scoring.heads[0].labels
+
     def marking_unfamiliar(self) -> "Model":
         """The same model, whose engines also mark unfamiliar tickets if it has centres."""
         if not (self.head and self.familiarity):
@@ -52,11 +64,6 @@ class Model:
             head=dataclasses.replace(self.head, familiarity=self.familiarity),
             scoring=dataclasses.replace(self.scoring, marks_unfamiliar=True),
         )
-
-    @property
-    def output_size(self) -> int:
-        """The logits of one ticket, over all heads."""
-        return len(self.labels) + self.scoring.additional_width
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -70,10 +77,10 @@ class Model:
         weights = Weights(self.checkpoint.encoder(), self.head or self.checkpoint.head())
         if weights.head.layers[0].weight.shape[1] != weights.encoder.hidden_size:
             raise StopError(f"The head of {self.name} was fitted on another encoder.")
-        if weights.output_size != self.output_size:
+        if weights.output_size != self.scoring.width:
             raise StopError(
                 f"The model {self.name} has {weights.output_size} outputs and names "
-                f"{self.output_size} labels. Fix id2label in its config.json."
+                f"{self.scoring.width} labels. Fix id2label in its config.json."
             )
         if self.tokenizer.vocabulary_size > len(weights.encoder.word_embeddings):
             raise StopError(f"The tokenizer of {self.name} has tokens that its weights lack.")
@@ -84,17 +91,18 @@ class Model:
         tensors = self.stored.tensors | {
             f"delta/{n}": t for n, t in flatten_delta(self.delta).items()
         }
+        first, *additional = self.scoring.heads
         facts: dict[str, Any] = {
             "labels": self.labels,
-            "temperature": float(self.scoring.temperature),
-            "multi_label": self.scoring.multi_label,
+            "temperature": float(first.temperature),
+            "multi_label": first.multi_label,
             "cleaning": self.cleaning.in_force(),
         }
         if self.languages:  # they decide which labels need review
             facts["languages"] = sorted(set(self.languages))
         if self.min_confidence and not self.review_added:
             facts["min_confidence"] = float(self.min_confidence)
-        if additional := self.scoring.additional:
+        if additional:
             facts["heads"] = [
                 [named.name, named.labels, float(named.temperature), named.multi_label]
                 for named in additional
@@ -148,8 +156,7 @@ def _from_folder(location: Location, settings: ModelSettings) -> Model:
     token_limit = settings.token_limit(min(manifest.max_tokens, checkpoint.max_tokens))
     return Model(
         name=manifest.name,
-        labels=manifest.labels,
-        scoring=Scoring(manifest.temperature, manifest.multi_label, manifest.heads),
+        scoring=manifest.scoring,
         cleaning=settings.cleaning(manifest.cleaning),
         tokenizer=checkpoint.tokenizer(token_limit, manifest.tail_share, manifest.prompt),
         stored=checkpoint,
@@ -180,8 +187,7 @@ def _from_checkpoint(location: Location, settings: ModelSettings) -> Model:
     multi_label = config.get("problem_type") == "multi_label_classification" or len(labels) == 1
     return Model(
         name=location.name,
-        labels=labels,
-        scoring=Scoring(multi_label=multi_label),
+        scoring=Scoring((NamedHead(FIRST_HEAD, labels, multi_label=multi_label),)),
         cleaning=settings.cleaning(),
         tokenizer=checkpoint.tokenizer(settings.token_limit(checkpoint.max_tokens)),
         stored=checkpoint,
@@ -207,21 +213,9 @@ def _labels(config: dict[str, Any], model: str) -> tuple[str, ...]:
     return tuple(labels)
 
 
-class TrainedFields(NamedTuple):
-    """Empty where the model does not say, or had the default ones."""
-
-    texts: tuple[str, ...] = ()
-    label: str | None = None  # the first head's
-
-
 def trained_fields(settings: ModelSettings) -> TrainedFields:
+    """Without loading the model, since a file that cannot be read should say so first."""
     if not settings.model:
         return TrainedFields()
-    from worker.models.folder import is_model_folder, read_manifest  # imports numpy
-    from worker.models.locate import locate
-
     path = locate(settings.model, allow_pickle=settings.allow_pickle).path
-    if not is_model_folder(path):
-        return TrainedFields()
-    manifest = read_manifest(path)
-    return TrainedFields(manifest.text_fields, manifest.label_field)
+    return read_manifest(path).fields if is_model_folder(path) else TrainedFields()

@@ -16,7 +16,8 @@ from worker.files.output import check_output, temporary_database
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.reading import as_the_worker_reads
 from worker.kafka.tools.reader import read_topic
-from worker.models.model import TrainedFields, trained_fields
+from worker.models.folder import TrainedFields
+from worker.models.model import trained_fields
 from worker.reports import figures
 from worker.reports.blocks import (
     MARK,
@@ -32,7 +33,7 @@ from worker.reports.blocks import (
 )
 from worker.reports.emerging import TopicSearch
 from worker.reports.figures import FIRST_HEAD, LabelStore
-from worker.training.correction_sources import ModelFields, read_corrections
+from worker.training.correction_sources import read_corrections
 from worker.training.corrections import Corrections
 
 SCHEMA = 1
@@ -117,7 +118,7 @@ def _corrections(
         with suppress(StopError):  # a config file of the worker's may name a plug-in's model
             trained_on = trained_fields(settings.model)
     heads = [name for name in store.is_multi_label if name != FIRST_HEAD]
-    fields = ModelFields(trained_on.texts, trained_on.label, heads)
+    fields = trained_on._replace(heads=heads)
     cleaning = settings.model.cleaning()
     found = read_corrections(settings, cleaning, fields, topic=topic, cluster=cluster)
     notes += found.warnings()

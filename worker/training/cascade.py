@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.models.first_stage import FirstStage, Span, evidence_of, margins_of, ngrams_of, spans_of
+from worker.models.first_stage import FirstStage, evidence_of, margins_of, ngrams_of
+from worker.models.scores import NamedHead, Scoring, Span
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Array
 from worker.progress import advance
@@ -269,7 +270,8 @@ def fit_cascade(
 
 
 def spans_in(heads: Sequence[LinearHead]) -> list[Span]:
-    return spans_of([len(head.bias) for head in heads], [head.multi_label for head in heads])
+    unnamed = (NamedHead("", ("",) * len(x.bias), multi_label=x.multi_label) for x in heads)
+    return Scoring(tuple(unnamed)).spans
 
 
 def by_class(values: Sequence[float], heads: Sequence[LinearHead]) -> Array:

@@ -27,6 +27,7 @@ from worker.messages.jsonvalue import MAX_LABEL_CHARS, kind_of, to_id, to_labels
 from worker.messages.labels import read_label
 from worker.messages.names import FieldPath, fields_found
 from worker.messages.text import TextReader, Texts, named_paths
+from worker.models.folder import TrainedFields
 from worker.training.corrections import Answer, Correction, Corrections
 from worker.training.examples import LabelledFile, head_name
 from worker.training.join import Moment, registry_must_answer
@@ -146,18 +147,10 @@ _ID = FieldPath("id")
 _HEAD_PREFIX = "heads."
 
 
-class ModelFields(NamedTuple):
-    """What a model knows of its tickets' fields, by which a file may also name its columns."""
-
-    texts: Sequence[str] = ()
-    label: str | None = None
-    heads: Sequence[str] = ()  # those after the first
-
-
 def read_corrections(
     settings: Settings,
     cleaning: Cleaning,
-    model: ModelFields,
+    model: TrainedFields,
     *,
     topic: str | None = None,
     cluster: Cluster | None = None,
@@ -181,7 +174,7 @@ def read_corrections(
 def corrections_of(file: LabelledFile, settings: Settings, cleaning: Cleaning) -> Corrections:
     """Those in --corrections. A topic's are for `learn`, which has their tickets too."""
     first, *additional = file.label_fields
-    fields = ModelFields(file.text_fields, first, list(map(head_name, additional)))
+    fields = TrainedFields(file.text_fields, first, list(map(head_name, additional)))
     files_only = replace(settings.corrections, corrections_topic=None, corrections_field=None)
     return read_corrections(replace(settings, corrections=files_only), cleaning, fields)
 
@@ -257,7 +250,7 @@ class CorrectionFile:
     """Raises StopError. A row that has text and no ID gets one made of the file and the line."""
 
     def __init__(
-        self, path: str, settings: MessageSettings, cleaning: Cleaning, model: ModelFields
+        self, path: str, settings: MessageSettings, cleaning: Cleaning, model: TrainedFields
     ) -> None:
         self._settings, self._model = settings, model
         self._decoder = CorrectionDecoder(settings)

@@ -14,10 +14,11 @@ import numpy as np
 
 from worker.config.settings import ModelSettings
 from worker.engines.choose import embed
-from worker.engines.protocol import Batch, Logits
+from worker.engines.protocol import Batch
 from worker.models.checkpoint import Checkpoint
 from worker.models.files import cache_folder
 from worker.models.model import digest_of
+from worker.models.scores import Logits
 from worker.models.weights import Pooling
 from worker.progress import begin
 

@@ -214,11 +214,11 @@ def _score(
 ) -> tuple[list[Scored], Examples]:
     """Each head that the file has answers for, or every head if it has none."""
     scoring = classifier.scoring
-    first = NamedHead("", tuple(classifier.labels), scoring.temperature, scoring.multi_label)
-    heads, given = [first, *scoring.additional], file.label_fields
+    heads = [dataclasses.replace(scoring.heads[0], name=""), *scoring.heads[1:]]
+    given = file.label_fields
     # Where no field was named, an additional head's answers are found under its own name.
     is_named = file.are_labels_named and given != (DEFAULT_LABEL_FIELD,)
-    additional = [] if is_named else [own_field(head) for head in scoring.additional]
+    additional = [] if is_named else [own_field(head) for head in heads[1:]]
     classes = [label for head in heads for label in head.labels]
     examples = file.examples(
         classifier.cleaning, need_labels=has_truth, additional=additional, classes=classes

@@ -20,7 +20,7 @@ from worker.messages.decode import Decoder
 from worker.messages.envelopes import ValueReader
 from worker.messages.jsonvalue import MAX_LABEL_CHARS, to_labels
 from worker.messages.names import fields_found
-from worker.models.model import TrainedFields
+from worker.models.folder import TrainedFields
 from worker.training.label_cells import Answer, labels_in, loose, read_column
 
 _MAX_HEADS = 32

@@ -22,7 +22,7 @@ from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.reading import as_the_worker_reads
 from worker.models.atomic import previous_of
 from worker.models.files import unchanged
-from worker.models.first_stage import FirstStage, Span, spans_of
+from worker.models.first_stage import FirstStage
 from worker.models.folder import (
     BUILTIN_FOLDER,
     Manifest,
@@ -33,7 +33,7 @@ from worker.models.folder import (
     write_folder,
 )
 from worker.models.locate import locate
-from worker.models.model import Model, TrainedFields, open_model
+from worker.models.model import Model, open_model
 from worker.models.rollback import rolled_back
 from worker.models.scores import NamedHead
 from worker.models.tokenizing import limit_tokenizer_threads
@@ -41,7 +41,7 @@ from worker.models.weights import Familiarity
 from worker.progress import begin, warn
 from worker.training import cascade
 from worker.training.cascade import HeadStage
-from worker.training.correction_sources import ModelFields, read_corrections
+from worker.training.correction_sources import read_corrections
 from worker.training.corrections import (
     Answer,
     Corrections,
@@ -69,7 +69,6 @@ from worker.training.label_cells import loose
 from worker.training.metrics import DEFAULT_PRECISION
 
 SCHEMA = 1
-_FIRST_HEAD = "label"
 _MOST_UNCORRECTED = 3000
 _MOST_UNKNOWN = 20  # labels to name, and tickets of each to ask the model about
 _ALIKE_IN_SPELLING = 0.75
@@ -130,7 +129,10 @@ def learn(options: LearnOptions, settings: Settings) -> dict[str, Any]:
         model = open_model(replace(settings.model, model=str(source), expect_digest=None))
         folder = read_folder(source)
     manifest = folder.manifest
-    heads, new_classes = _heads_of(manifest), [label.strip() for label in options.new_class]
+    heads, new_classes = (
+        list(manifest.scoring.heads),
+        [label.strip() for label in options.new_class],
+    )
     tests: list[_Test] = [{}] * len(heads)
     if test is not None:
         tests = _read_test(test, settings, model, manifest, new_classes)
@@ -183,8 +185,7 @@ def _source(settings: Settings, out: Path) -> Path:
 
 
 def _read_tickets(settings: Settings, model: Model, manifest: Manifest) -> _Tickets:
-    topic, additional = settings.corrections.topic_or_usual, [head.name for head in manifest.heads]
-    fields = ModelFields(manifest.text_fields, manifest.label_field, additional)
+    topic, fields = settings.corrections.topic_or_usual, manifest.fields
 
     @cache
     def connect() -> tuple[Cluster, Settings | None]:
@@ -222,8 +223,7 @@ def _read_test(
     new_classes: Sequence[str],
 ) -> list[_Test]:
     """For each head."""
-    trained_on = TrainedFields(manifest.text_fields, manifest.label_field)
-    file = LabelledFile(source, settings.messages, None, trained_on)
+    file = LabelledFile(source, settings.messages, None, manifest.fields)
     examples = file.examples(model.cleaning, additional=list(map(own_field, manifest.heads)))
     warn(examples.warnings())
     first = NamedHead("", (*manifest.labels, *new_classes))
@@ -275,11 +275,11 @@ class _Learner:
             unknown_id = self.model.tokenizer.unknown_id
             self._stage = cascade.with_ngrams(self._stage, self._tokens.take(learned), unknown_id)
         last = self.folder.head.layers[-1]
-        spans = _spans(heads)
-        self._columns = {head.name: span[0] for head, span in zip(heads, spans, strict=True)}
+        spans = self.model.scoring.spans
+        self._columns = {head.name: own for own, head in spans}
         layers = [
-            LinearHead(torch.tensor(last.weight[own]), torch.tensor(last.bias[own]), multi_label)
-            for own, multi_label in spans
+            LinearHead(torch.tensor(last.weight[own]), torch.tensor(last.bias[own]), x.multi_label)
+            for own, x in spans
         ]
         outcomes = list(map(self._try, heads, layers, by_head, tests))
         is_tested = any(one.trial.head and one.trial.test for one in outcomes)
@@ -305,13 +305,13 @@ class _Learner:
     def _accuracy(self, folder: ModelFolder, number: int, right: dict[str, Answer]) -> float:
         """Of one head of a cascade."""
         assert folder.first_stage
-        heads, places = _heads_of(folder.manifest), self._at(right).numpy()
-        tokens, spans = self._tokens.take(places), _spans(heads)
+        spans, places = folder.manifest.scoring.spans, self._at(right).numpy()
+        tokens = self._tokens.take(places)
         logits = folder.first_stage.joined(tokens, folder.head(self._pooled[places].numpy()))
         if folder.first_stage.min_margin is not None:
             early, their_logits = folder.first_stage.answer(tokens, spans)
             logits[early] = their_logits
-        head, own = heads[number], logits[:, spans[number][0]]
+        head, own = spans[number][1], logits[:, spans[number][0]]
         given = own >= (0 if head.multi_label else own.max(axis=1, keepdims=True))
         answers = (set(compress(head.labels, row)) for row in given)
         return sum(map(eq, answers, map(set, right.values()))) / len(right)
@@ -454,15 +454,6 @@ class _Learner:
         rows = self._pooled[self._at(self._texts(first.given.answers))]
         truth = marks(first.given.answers.values(), first.head.labels)
         return with_centres_for(self.folder.familiarity, rows, truth)
-
-
-def _heads_of(manifest: Manifest) -> list[NamedHead]:
-    first = NamedHead(_FIRST_HEAD, manifest.labels, manifest.temperature, manifest.multi_label)
-    return [first, *manifest.heads]
-
-
-def _spans(heads: list[NamedHead]) -> list[Span]:
-    return spans_of([len(head.labels) for head in heads], [head.multi_label for head in heads])
 
 
 def _testable(test: _Test, labels: Sequence[str], head: NamedHead) -> dict[str, Answer]:

@@ -13,7 +13,6 @@ from worker.engines.protocol import Batch, run_all
 from worker.errors import StopError, UsageError
 from worker.files.writer import Choices, format_of, write_table
 from worker.models.model import Model, open_model
-from worker.models.scores import Scoring
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.tokens import TokenBatch
 from worker.progress import begin, warn
@@ -60,7 +59,7 @@ def suggest(
         picks = _pick(model, waiting, labelled, count, settings.model)
     table = [(_id_of(row), _shown(masked(row.text)), guess, "") for row, guess in picks]
     if out is not None:
-        choices = Choices(COLUMNS.index("label"), model.labels, model.scoring.multi_label)
+        choices = Choices(COLUMNS.index("label"), model.labels, model.scoring.heads[0].multi_label)
         write_table(out, COLUMNS, table, choices=choices)
     return [dict(zip(COLUMNS, cells, strict=True)) for cells in table]
 
@@ -81,7 +80,7 @@ def _pick(
     scores = _scores(model, rows, tickets[: len(waiting)], settings)
     if not (scores.isfinite().all() and embedded.isfinite().all()):
         raise StopError(f"The model {model.name} gives values that overflow.")
-    several = model.scoring.multi_label
+    several = model.scoring.heads[0].multi_label
     chosen = choose(rows, doubts(scores, multi_label=several), known, count)
     best = scores.argmax(dim=1, keepdim=True) == torch.arange(len(model.labels))
     given = scores >= MULTI_LABEL_THRESHOLD if several else best
@@ -102,8 +101,7 @@ def _scores(model: Model, rows: Tensor, tickets: Batch, settings: ModelSettings)
         logits = run_all(engine, tickets)
     if stage := model.first_stage:
         logits = stage.joined(TokenBatch.of(tickets), logits)
-    first = Scoring(model.scoring.temperature, model.scoring.multi_label)
-    return torch.tensor(first(logits[:, :width])).float()
+    return torch.tensor(model.scoring.heads[0](logits[:, :width])).float()
 
 
 def _one_for_each_id(rows: Sequence[Example], corrections: Corrections) -> list[Example]:

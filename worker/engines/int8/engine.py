@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.engines.int8.encoder import Floats, NativeEncoder, kernels, smoothing_for
-from worker.engines.protocol import PACKED_ON_CPU, EngineUnavailableError, Logits
+from worker.engines.protocol import PACKED_ON_CPU, EngineUnavailableError
 from worker.models.first_stage import FirstStage
-from worker.models.scores import Scoring
+from worker.models.scores import Logits, NamedHead, Scoring
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 
@@ -51,9 +51,10 @@ class NearTies:
         if not 0 < (threshold := scoring.review_threshold) < 1:
             return distances
         # In log odds, 8 bits err by about as much at any confidence.
-        ranked = np.sort(logits[:, scoring.spans[0][0]], axis=1) / scoring.temperature
+        columns, first = scoring.spans[0]
+        ranked = np.sort(logits[:, columns], axis=1) / first.temperature
         odds = ranked[:, -1]
-        if not scoring.multi_label and ranked.shape[1] > 1:
+        if not first.multi_label and ranked.shape[1] > 1:
             odds = odds - np.logaddexp.reduce(ranked[:, :-1], axis=1)
         return np.column_stack([distances, odds - math.log(threshold / (1 - threshold))])
 
@@ -79,7 +80,6 @@ def _typical_error(rough: Logits, precise: Logits, multi_label: bool) -> float:
     return float(np.float32(max(np.sqrt(variance), _LEAST_ERROR_IN_TYPICAL_LEADS * typical_lead)))
 
 
-_ONE_HEAD = Scoring()
 _CHECKED_TOKENS = 100  # several tiles in each direction
 _X86 = ("avx2", "avx_vnni", "avx512_vnni", "amx")
 # torch's and oneDNN's caps on x86 instruction sets. A value that is not listed caps nothing.
@@ -108,10 +108,11 @@ class Int8Engine:
         weights: Weights,
         samples: TokenBatch,
         threads: int,
-        scoring: Scoring = _ONE_HEAD,
+        scoring: Scoring | None = None,
         first_stage: FirstStage | None = None,
     ) -> None:
         """`samples` are this model's tokens for `SAMPLE_TEXTS`."""
+        scoring = scoring or Scoring((NamedHead("", ("",) * weights.output_size),))
         self.wide = self.narrow = NativeEncoder(weights)
         self.traits = replace(PACKED_ON_CPU, concurrency=threads)  # a call holds no GIL
         self._first_stage = first_stage
