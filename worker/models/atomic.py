@@ -58,11 +58,10 @@ def writing_to(place: Path) -> Iterator[Path]:
             try:
                 yield work
             finally:
+                # A model in place is no failure, and a failure has a cause of its own.
                 try:
                     _finish(place, work)
-                except (
-                    OSError
-                ) as error:  # a model in place is no failure, and a failure has a cause
+                except OSError as error:
                     log.warning("Cannot clear %s (%s). The next run will.", work, error.strerror)
     except OSError as error:
         raise StopError(f"Cannot write the model to {place}: {error.strerror or error}.") from None

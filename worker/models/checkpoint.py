@@ -1,4 +1,7 @@
-"""A transformers checkpoint, read into memory. Only transformers' own model needs torch."""
+"""A transformers checkpoint in memory, with the pooling and prompt that it declares.
+
+Only transformers' own model needs torch.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Text to token IDs, up to a model's token limit."""
+"""Text to token IDs, up to a model's token limit. WordPiece runs on nanotoken, which is faster."""
 
 import enum
 import hashlib
