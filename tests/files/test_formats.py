@@ -15,8 +15,8 @@ from worker.config.settings import MessageSettings
 from worker.core.records import Record, Ticket
 from worker.errors import StopError, UsageError
 from worker.files import jsontext, read_records
-from worker.files.record import PackedRecords
 from worker.messages.dead_letters import DeadLetter
+from worker.training.examples import PackedRecords
 
 HEADER = ["id", "subject", "text"]
 ROWS = [["007", "Café – €5", 'He said "no"; twice,\nthen left'], ["8", "", "[a] {b} \\"]]

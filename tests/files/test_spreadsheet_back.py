@@ -13,7 +13,7 @@ import pytest
 from tests.files.helpers import table, workbook
 from tests.support.fake_model import label_of
 from tests.support.predictions import Row, columns_of
-from worker.files.notes import PASSED_OVER
+from worker.files.tables import PASSED_OVER
 
 ROWS = [
     ["Export of March"],

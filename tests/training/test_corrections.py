@@ -13,8 +13,7 @@ from worker.files.writer import write_table
 from worker.kafka.client.cluster import Cluster
 from worker.models.folder import TrainedFields
 from worker.models.scores import NamedHead
-from worker.training.correction_sources import read_corrections
-from worker.training.corrections import corrections_by_head
+from worker.training.corrections import corrections_by_head, read_corrections
 from worker.training.join import find_tickets
 
 
@@ -45,7 +44,7 @@ def test_a_filled_in_file_of_suggestions_is_one_of_corrections(tmp_path, suffix)
     # The settings are those of the tickets' topic, which the file does not follow.
     found = read(path, preset="zendesk", id_field="ticket.id", text_field=["ticket.description"])
     assert answers(found) == {"7": (("billing",), {}, "=Charged twice")}
-    assert found.counts_left_out() == {"missing_label": 1}
+    assert found.left_out == {"missing_label": 1}
 
 
 def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
@@ -64,7 +63,7 @@ def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
         "4": (None, {"priority": ("low",)}, None),
     }
     causes = {"missing_id": 1, "invalid_id": 1, "not_an_object": 1, "invalid_json": 1}
-    assert found.counts_left_out() == {"invalid_label": 2, **causes}
+    assert found.left_out == {"invalid_label": 2, **causes}
     assert f"2 corrections for invalid_label. The first is in line 3 of {first}" in next(
         found.warnings()
     )
@@ -130,7 +129,7 @@ def test_a_correction_gets_the_version_that_was_corrected(brokers, tmp_path):
         settings = load_settings({"brokers": brokers, "input_topic": tickets, **given})
         found = read_corrections(settings, Cleaning(), TrainedFields())
         found.join(joining(settings, found))
-        return {key: one.text for key, one in found.by_id.items()}, found.counts_left_out()
+        return {key: one.text for key, one in found.by_id.items()}, found.left_out
 
     texts = {"edited": "Corrected", "repeated": "Same", "skewed": "First"}
     assert joined(corrections_topic=topic) == (texts, {"deleted": 1, "changed": 1})
@@ -168,9 +167,7 @@ def test_the_topics_give_the_last_committed_word_on_each_ticket(brokers):
     found.join(joined)
     assert answers(found) == {"edited": (("last",), {}, "New")}
     assert "withdrawn" not in found.by_id
-    assert found.counts_left_out() == dict.fromkeys(
-        ["missing_label", "deleted", "expired", "refused"], 1
-    )
+    assert found.left_out == dict.fromkeys(["missing_label", "deleted", "expired", "refused"], 1)
     assert 0 < len(joined.others) < 20
     assert all(int(key) >= 100 and text == f"Other {key}" for key, text in joined.others.items())
 

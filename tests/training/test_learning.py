@@ -337,7 +337,7 @@ def test_answers_take_the_models_spelling_and_slips_make_no_class():
     assert first.new_classes == ("Legal",)
     assert list(first.answers.values()) == [("Billing",)] * 6 + [("Legal",)] * 5
     assert tags.answers == {"10": ("a", "b"), "12": ()}
-    assert corrections.counts_left_out() == {"unknown_head": 1, "not_one_label": 1, "rare_class": 1}
+    assert corrections.left_out == {"unknown_head": 1, "not_one_label": 1, "rare_class": 1}
 
 
 def test_a_checkpoint_is_refused_with_the_remedy(encoder, tmp_path):

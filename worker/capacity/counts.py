@@ -18,7 +18,7 @@ from worker.config.commands import COUNT_FIELD, TIME_FIELD
 from worker.config.settings import MessageSettings
 from worker.errors import StopError, UsageError
 from worker.files.formats import RowFile
-from worker.files.notes import is_small_print
+from worker.files.tables import is_small_print
 from worker.messages.names import FieldPath
 
 T = TypeVar("T")

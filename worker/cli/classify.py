@@ -22,10 +22,9 @@ from worker.core.records import Classifier, Job, Record, Rejection, Skipped, Tic
 from worker.engines.explain import explain
 from worker.errors import StopError
 from worker.files import TicketFile, read_records
-from worker.files.labelled_copy import LabelledCopy
 from worker.files.output import check_output, writing
 from worker.files.tickets import Entry
-from worker.files.writer import format_of
+from worker.files.writer import LabelledCopy, format_of
 from worker.messages.labels import LabelWriter
 from worker.models.model import trained_fields
 from worker.reports.blocks import one_line, progress

@@ -13,9 +13,8 @@ from worker.config.settings import MessageSettings
 from worker.core.records import Record
 from worker.errors import RefusalError, StopError, UsageError
 from worker.files import delimited, jsontext, mail
-from worker.files.record import FileError
 from worker.files.source import Source
-from worker.files.tables import MAX_ROWS_ABOVE_HEADER, Columns, Table, Wanted
+from worker.files.tables import MAX_ROWS_ABOVE_HEADER, Columns, FileError, Table, Wanted
 from worker.messages import jsonvalue, names
 from worker.messages.names import FieldPath
 

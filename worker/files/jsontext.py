@@ -10,7 +10,7 @@ from worker.config.settings import MessageSettings
 from worker.core.records import Record
 from worker.errors import RefusalError
 from worker.files.fields import SAMPLE_SIZE, fields_in_json
-from worker.files.record import FileError
+from worker.files.tables import FileError
 from worker.messages import jsonvalue, names, presets
 from worker.messages.dead_letters import read_exported
 from worker.messages.names import FieldPath

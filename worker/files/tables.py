@@ -1,16 +1,24 @@
-"""A table: telling its header from the titles above it, and its rows as JSON objects."""
+"""A table: telling its header and its tickets from the rest, and its rows as JSON objects."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
 from itertools import pairwise
 from typing import NamedTuple
 
 from worker.core.records import Record
-from worker.files.record import FileError
 from worker.messages import jsonvalue, names
 from worker.messages.jsonvalue import Document
 from worker.messages.names import FieldPath, Names
+
+
+class FileError(Exception):
+    """What is wrong with a file and what to do. The reader adds the file's name."""
+
+    def __init__(self, problem: str, *, is_wrong_call: bool = False) -> None:
+        super().__init__(problem)
+        self.is_wrong_call = is_wrong_call
+
 
 MAX_ROWS_ABOVE_HEADER = 50
 _SURE = 2  # a ticket's row hardly ever names two columns by chance
@@ -244,3 +252,123 @@ class IdSpelling:
             )
         whole = not self._has_fractions and _WHOLE_NUMBER.fullmatch(cell.strip())
         return whole[1] or whole[2] if whole else cell
+
+
+# What a labelled copy says beside a row that is no ticket, and by which it is known again.
+PASSED_OVER = "Passed over: a heading, a total or a footer, and not a ticket."
+_MAX_FOOTER_ROWS = 50
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|totale|totaal|totaux|sum|summe|gesamt(summe|ergebnis)?|count|"
+    r"итого|всего|合計|総計|合计|总计|합계)( (tickets|records|cases|rows|issues|count|général))?"
+    r"[\s:(]*([\d.,]+( \w+)?\)?)?",
+    re.IGNORECASE,
+)
+_FIGURE = re.compile(r"[\d\W]*|count|sum|avg|average", re.IGNORECASE)
+_SMALL_PRINT = re.compile(
+    r"copyright \(c\)|©|confidential information\b|(report )?(generated|exported|printed) "
+    r"(by|on|at|from)\b|page \d+ of \d+$|\(?\d+ (rows?|records?|tickets?)( \w+)?\)?\.?$|```$|"
+    r"\W*end of (report|export|file|list)\W*$",
+    re.IGNORECASE,
+)
+_CAPTION = re.compile(r"[^\W\d][^\d:]{0,30}:")
+_RULE = re.compile(r"[\s:]*[-=]{2}[-=+:|\s]*")  # under the header, from a database or Markdown
+
+
+def is_small_print(cell: str) -> bool:
+    cell = cell.strip()
+    return bool(_SMALL_PRINT.match(cell) or _TOTAL.fullmatch(cell))
+
+
+def looks_like_an_id(cell: str) -> bool:
+    return len(cell.split()) == 1 and any(map(str.isdigit, cell))
+
+
+class Notes:
+    def __init__(self, table: Table, id_column: int | None, text_columns: Collection[int]) -> None:
+        self._header = header = table.header
+        self._id_column = id_column
+        self._text_columns = text_columns
+        self._is_text = bool(table.delimiter)  # only then does a row show how many cells it has
+        self._names = [names.loose(cell) for cell in header.cells]
+        self._first_column = next(n for n, name in enumerate(self._names) if name)
+        self._is_one_column = sum(map(bool, self._names)) == 1
+        self._key_columns = [n for n in (id_column, *text_columns) if n is not None]
+
+    def marked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, bool]]:
+        """Each row, and whether it is a note."""
+        held: list[Row] = []  # lone cells and captions, which are a footer if nothing else follows
+        last_number = self._header.number
+        for row in rows:
+            filled = _filled(row)
+            is_set_apart = row.number > last_number + len(held) + 1
+            may_end = len(filled) == 1 or (is_set_apart and self._is_caption(row, filled))
+            if may_end and filled[0] <= self._first_column and not self._is_one_column:
+                held.append(row)
+                if len(held) > _MAX_FOOTER_ROWS:
+                    last_number = (oldest := held.pop(0)).number
+                    yield oldest, self._is_note(oldest, _filled(oldest))
+                continue
+            yield from ((earlier, self._is_note(earlier, _filled(earlier))) for earlier in held)
+            held, last_number = [], row.number
+            yield row, self._is_note(row, filled)
+        yield from self._marked_at_end(held, last_number)
+
+    def _marked_at_end(self, rows: list[Row], last_number: int) -> Iterator[tuple[Row, bool]]:
+        in_footer = False
+        for place, row in enumerate(rows):
+            column, is_set_apart = _filled(row)[0], row.number > last_number + 1
+            last_number = row.number
+            # Without IDs, a ticket that has only its text looks just the same.
+            is_short = self._is_text and len(row.cells) < len(self._names)
+            is_sure = self._id_column is not None or is_short
+            is_sure = is_sure or any(is_small_print("".join(r.cells)) for r in rows[place:])
+            is_an_id = column == self._id_column and looks_like_an_id(row.cells[column])
+            in_footer |= is_set_apart and is_sure and not is_an_id
+            in_footer |= is_small_print(row.cells[column])
+            yield row, in_footer or self._is_note(row, _filled(row))
+
+    def _is_caption(self, row: Row, filled: list[int]) -> bool:
+        """As in `Exported by,Mira` or `Filter:,Open`."""
+        first = row.cells[filled[0]].strip()
+        if self._id_column is None:
+            is_ticket = len(filled) >= sum(map(bool, self._names))
+        else:
+            is_ticket = self._id_column in filled and looks_like_an_id(row.cells[self._id_column])
+        return not is_ticket and (is_small_print(first) or bool(_CAPTION.fullmatch(first)))
+
+    def _is_note(self, row: Row, filled: list[int]) -> bool:
+        first = row.cells[filled[0]].strip()
+        if row.number == self._header.number + 1 and _RULE.fullmatch("".join(row.cells)):
+            return True
+        if PASSED_OVER in row.cells:
+            return True
+        if self._is_one_column:
+            return first == "```"
+        if self._is_header_again(row):
+            return True
+        has_text = any(column in self._text_columns for column in filled)
+        if len(filled) == 1 and not has_text and filled[0] <= self._first_column:
+            return " " in first or is_small_print(first)  # a group's heading
+        if len(first) > 40 or not _TOTAL.fullmatch(first):
+            return False
+        has_id = self._id_column in filled[1:] and filled[0] in self._text_columns
+        return not has_id and all(_FIGURE.fullmatch(row.cells[n].strip()) for n in filled[1:])
+
+    def _is_header_again(self, row: Row) -> bool:
+        """As where files were joined, or a report has pages."""
+        own = [row.cells[n] if n < len(row.cells) else "" for n in self._key_columns]
+        if max(map(len, own)) > 40 or any(map(str.isdigit, own)):
+            return False
+        found = [names.loose(cell) for cell in row.cells]
+        if list(filter(None, found)) == list(filter(None, self._names)):
+            return True
+        if len(self._key_columns) > 1 and all(self._names[n] in found for n in self._key_columns):
+            raise FileError(
+                f"row {row.number} is the header of another table, with other columns. "
+                "Save each table as a file of its own"
+            )
+        return False
+
+
+def _filled(row: Row) -> list[int]:
+    return [column for column, cell in enumerate(row.cells) if cell.strip()]

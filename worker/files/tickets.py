@@ -16,12 +16,20 @@ import orjson
 from worker.config.settings import MessageSettings
 from worker.core.records import Cleaning, Record
 from worker.files import mail
+from worker.files.delimited import LineMender
 from worker.files.fields import DEFAULT_TEXTS, SAMPLE_SIZE, Fields, fields_in_json, find_fields
 from worker.files.formats import OpenFile
 from worker.files.jsontext import document_of, without_pages
-from worker.files.notes import LineMender, Notes, looks_like_an_id
-from worker.files.record import FileError
-from worker.files.tables import Columns, IdSpelling, Row, Table, Wanted
+from worker.files.tables import (
+    Columns,
+    FileError,
+    IdSpelling,
+    Notes,
+    Row,
+    Table,
+    Wanted,
+    looks_like_an_id,
+)
 from worker.messages import names, presets
 from worker.messages.decode import Decoder
 from worker.messages.names import FieldPath

@@ -23,9 +23,8 @@ from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel, from_I
 from openpyxl.utils.escape import unescape
 
 from worker.errors import UsageError
-from worker.files.record import FileError
 from worker.files.source import Source
-from worker.files.tables import MAX_ROWS_ABOVE_HEADER, Formula, Row, Table, Typed, Wanted
+from worker.files.tables import MAX_ROWS_ABOVE_HEADER, FileError, Formula, Row, Table, Typed, Wanted
 from worker.messages import names
 
 _EXACT_DIGITS = 15  # of a number in a spreadsheet

@@ -33,8 +33,7 @@ from worker.reports.blocks import (
 )
 from worker.reports.emerging import TopicSearch
 from worker.reports.figures import FIRST_HEAD, LabelStore
-from worker.training.correction_sources import read_corrections
-from worker.training.corrections import Corrections
+from worker.training.corrections import Corrections, read_corrections
 
 SCHEMA = 1
 
@@ -96,7 +95,7 @@ def _report(options: ReportOptions, settings: Settings, store: LabelStore) -> di
         "corrections": {
             "in_force": len(corrections.by_id),
             "matched": matched,
-            "left_out": corrections.counts_left_out(),
+            "left_out": dict(corrections.left_out),
             "caveat": figures.CAVEAT,
         },
         "models": figures.model_agreement(store, corrections.by_id),

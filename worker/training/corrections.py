@@ -1,16 +1,39 @@
-"""Corrections, and how they are matched to tickets and to a model's classes."""
+"""Corrections: reading them, and matching them to tickets and to a model's classes."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import math
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from itertools import groupby, pairwise, product
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
+import orjson
+
+from worker.config.settings import DeskSettings, MessageSettings, Settings, desk_value
+from worker.core.records import Cleaning, Record, Rejection, Tombstone
+from worker.errors import RefusalError, StopError, UsageError
+from worker.files.fields import SAMPLE_SIZE, fields_in_json
+from worker.files.formats import RowFile
+from worker.files.output import temporary_database
+from worker.files.tables import IdSpelling
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.reader import Latest, read_topic
+from worker.messages import names, presets
+from worker.messages.decode import Decoder
+from worker.messages.envelopes import Envelopes, KeyReader, ValueReader
+from worker.messages.jsonvalue import MAX_LABEL_CHARS, kind_of, to_id, to_labels
+from worker.messages.labels import read_label
+from worker.messages.names import FieldPath, fields_found
+from worker.messages.text import TextReader, Texts, named_paths
+from worker.models.folder import TrainedFields
 from worker.models.scores import NamedHead
 from worker.text.sensitive import masked
 from worker.training.examples import Example, LabelledFile, head_name
-from worker.training.join import Found, Moment
-from worker.training.label_cells import loose, split_cells, usual_spellings
+from worker.training.join import Found, Moment, registry_must_answer
+from worker.training.label_cells import labels_in, loose, split_cells, usual_spellings
 
 Answer: TypeAlias = tuple[str, ...]  # a multi-label head may have several classes, or none
 
@@ -51,29 +74,22 @@ class HeadCorrections(NamedTuple):
 
 
 @dataclass
-class LeftOut:
-    count: int
-    first: str  # its place and what was wrong, with no ticket text
-
-
-@dataclass
 class Corrections:
     by_id: dict[str, Correction] = field(default_factory=dict)  # the latest of each, oldest first
-    left_out: dict[str, LeftOut] = field(default_factory=dict)  # by cause
+    left_out: Counter[str] = field(default_factory=Counter)  # by cause
+    _first: dict[str, str] = field(default_factory=dict)  # its place and fault, with no ticket text
 
     def leave_out(self, cause: str, place: str, detail: str) -> None:
-        self.left_out.setdefault(cause, LeftOut(0, f"{place}: {detail}")).count += 1
+        self.left_out[cause] += 1
+        self._first.setdefault(cause, f"{place}: {detail}")
 
     def leave_out_id(self, cause: str, ticket_id: str, detail: str) -> None:
         self.leave_out(cause, f"for ID {ticket_id}", detail)
 
-    def counts_left_out(self) -> dict[str, int]:
-        return {cause: entry.count for cause, entry in self.left_out.items()}
-
     def warnings(self) -> Iterator[str]:
-        for cause, entry in self.left_out.items():
-            noun = "correction" if entry.count == 1 else "corrections"
-            yield f"Left out {entry.count:,} {noun} for {cause}. The first is {entry.first}"
+        for cause, count in self.left_out.items():
+            noun = "correction" if count == 1 else "corrections"
+            yield f"Left out {count:,} {noun} for {cause}. The first is {self._first[cause]}"
 
     def moments(self) -> dict[str, Moment]:
         return {key: correction.made for key, correction in self.by_id.items()}
@@ -224,3 +240,353 @@ def _with_answers(row: Example, correction: Correction, fields: Sequence[str]) -
     given = map(correction.answer, [None, *map(head_name, fields[1:])])
     pairs = zip(row.answers, given, strict=True)
     return row._replace(answers=tuple(old if new is None else new for old, new in pairs))
+
+
+_TABLES = """
+CREATE TABLE events (id, time_ms, partition, offset, value);
+CREATE TABLE labels (id, partition, offset, value, PRIMARY KEY (id, partition, offset, value));
+"""
+
+
+class Move(NamedTuple):
+    id: str
+    labels: tuple[str, ...]
+    time_ms: int
+
+
+class _Event(NamedTuple):
+    id: str
+    time_ms: int
+    partition: str
+    offset: int
+    value: bytes | None  # the field's labels as JSON, if the event has the field
+
+
+class _Queues:
+    """What the field's values stand for, by `write-back`'s settings."""
+
+    def __init__(self, desk: DeskSettings, field: str) -> None:
+        names = field, "label", *(path for path, head in desk.set if head == "label")
+        self._labels_of = defaultdict(list)
+        for label, value in desk.values_by_label(*names).items():
+            self._labels_of[_key(labels_in(value) or ())].append(label)
+        idle = desk.of_field([*desk.unset_value, *desk.review_value], *names)
+        self.idle = {"", *(_key(labels_in(desk_value(text)) or ()) for text in idle)}
+
+    def readings(self, values: Sequence[str]) -> list[tuple[str, ...]]:
+        """There are several where labels share a queue."""
+        return list(product(*(self._labels_of.get(_key([value]), [value]) for value in values)))
+
+
+def read_moves(settings: Settings, cluster: Cluster, field: str) -> list[Move]:
+    """Each ticket's last change of `field`, oldest first.
+
+    The value that it arrived with is no person's choice, and nor is one that repeats its label.
+    """
+    kafka, queues = settings.kafka, _Queues(settings.desk, field)
+    cluster.require_topics([*settings.input_topics, kafka.output_topic])
+    with temporary_database() as database:
+        database.executescript(_TABLES)
+        events = _events(settings, field, read_topic(kafka, cluster, settings.input_topics))
+        database.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", events)
+        labels = _labels(read_topic(kafka, cluster, kafka.output_topic))
+        database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", labels)
+        rows = map(_Event._make, database.execute("SELECT * FROM events ORDER BY id, rowid"))
+        histories = (list(history) for _, history in groupby(rows, lambda event: event.id))
+        moves = list(filter(None, (_last_move(one, database, queues) for one in histories)))
+        given = {value for [value] in database.execute("SELECT DISTINCT value FROM labels")}
+    chosen = {_key(move.labels) for move in moves}
+    if chosen and given and all(map(str.isdigit, chosen)) and not any(map(str.isdigit, given)):
+        raise UsageError(f"{field} holds IDs, such as {min(chosen)}. Add --map LABEL=ID for each.")
+    return sorted(moves, key=lambda move: move.time_ms)
+
+
+def _events(settings: Settings, field: str, records: Iterable[Record]) -> Iterator[_Event]:
+    decoder, path = Decoder(settings.messages), presets.ticket_path(settings.messages, field)
+    event, is_found = None, False
+    for record in records:
+        if opened := decoder.event_of(record):
+            ticket_id, event = opened
+            found = path.find(event.fields | event.content)
+            is_found |= found is not None
+            value = None if found is None else orjson.dumps(sorted(labels_in(found) or ()))
+            partition = f"{record.topic}:{record.partition}"
+            yield _Event(ticket_id, record.timestamp_ms or 0, partition, record.offset, value)
+    if event and not is_found:
+        raise UsageError(
+            f"No ticket has a value in {field}. Check --corrections-field (fields found: "
+            f"{fields_found(event.fields)})."
+        )
+
+
+def _labels(records: Iterable[Record]) -> Iterator[tuple[str, str, int, str]]:
+    for label in filter(None, map(read_label, records)):
+        source = label.source
+        for answer in ([label.label], label.labels or [label.label]):
+            yield label.id, f"{source.topic}:{source.partition}", source.offset, _key(answer)
+
+
+def _last_move(history: list[_Event], database: sqlite3.Connection, queues: _Queues) -> Move | None:
+    if len({event.partition for event in history}) > 1:  # within one, offsets are surer than clocks
+        history.sort(key=lambda event: event.time_ms)
+    stated = [history[0], *(event for event in history[1:] if event.value)]
+    changes = [event for earlier, event in pairwise(stated) if event.value != earlier.value]
+    if not changes or _key(values := orjson.loads(changes[-1].value or b"[]")) in queues.idle:
+        return None
+    move, readings = changes[-1], queues.readings(values)
+    earlier = {(event.partition, event.offset) for event in history[: history.index(move)]}
+    query = "SELECT partition, offset, value FROM labels WHERE id = ?"
+    labels = database.execute(query, [move.id]).fetchall()
+    # A later label may come from a model that learned the move. Compaction may leave no other.
+    ours = [label for label in labels if label[:2] in earlier] or labels
+    if any(_key(reading) == label[2] for reading in readings for label in ours):
+        return None
+    return Move(move.id, readings[0] if len(readings) == 1 else tuple(values), move.time_ms)
+
+
+def _key(labels: Sequence[str]) -> str:
+    return "\n".join(sorted(map(loose, labels)))
+
+
+Document: TypeAlias = dict[str, Any]
+_Row: TypeAlias = tuple[Record, Document | Rejection | None]  # a record's offset is its line
+
+_NO_ANSWER = "missing_label"
+_ID = FieldPath("id")
+_HEAD_PREFIX = "heads."
+
+
+def read_corrections(
+    settings: Settings,
+    cleaning: Cleaning,
+    model: TrainedFields,
+    *,
+    topic: str | None = None,
+    cluster: Cluster | None = None,
+) -> Corrections:
+    """From --corrections-field, each of --corrections, and `topic` or else --corrections-topic.
+
+    Only files give text, which gets `cleaning`. For the rest, see `Corrections.join`.
+    """
+    corrections = Corrections()
+    with registry_must_answer():
+        if field := settings.corrections.corrections_field:
+            for key, labels, ms in read_moves(settings, cluster or Cluster(settings.kafka), field):
+                corrections.put(key, Correction(key, labels, made=Moment(ms or math.inf)))
+        for path in settings.corrections.corrections:
+            _read_file(CorrectionFile(path, settings.messages, cleaning, model), corrections)
+        if topic := topic or settings.corrections.corrections_topic:
+            _read_topic(settings, cluster or Cluster(settings.kafka), topic, corrections)
+    return corrections
+
+
+def corrections_of(file: LabelledFile, settings: Settings, cleaning: Cleaning) -> Corrections:
+    """Those in --corrections. A topic's are for `learn`, which has their tickets too."""
+    first, *additional = file.label_fields
+    fields = TrainedFields(file.text_fields, first, list(map(head_name, additional)))
+    files_only = replace(settings.corrections, corrections_topic=None, corrections_field=None)
+    return read_corrections(replace(settings, corrections=files_only), cleaning, fields)
+
+
+class CorrectionDecoder:
+    """The settings that find a ticket's fields do not apply: a correction has one form."""
+
+    def __init__(self, settings: MessageSettings) -> None:
+        plain = replace(settings, preset=None, id_field=None, text_field=(), key_id_field=None)
+        values = ValueReader(plain)
+        self._keys, self._envelopes = KeyReader(plain, _ID, values), Envelopes(plain, values)
+
+    def decode(self, record: Record) -> Correction | Tombstone | Rejection:
+        try:
+            document = self.document(record)
+            ticket_id = self.id_of(None if document is None else document.get("id"), record)
+            if document is None:
+                return Tombstone(ticket_id)
+            made = Moment(record.timestamp_ms) if record.timestamp_ms else Moment()
+            return Correction(ticket_id, *_answers_in(document), made=made)
+        except RefusalError as refusal:
+            return Rejection(refusal.reason, refusal.detail)
+
+    def document(self, record: Record) -> dict[str, Any] | None:
+        """None for a withdrawal. Raises RefusalError."""
+        if record.value is None:
+            return None
+        event = self._envelopes.read(record.value, record.headers, record.topic)
+        return event.content if event else None
+
+    def id_of(self, found: Any, record: Record) -> str:
+        """`found`, or else the one in the key. Raises RefusalError."""
+        if found is not None:
+            return to_id(found, _ID)
+        in_key = self._keys.read(record.key, record.headers, record.topic).id
+        if in_key is None:
+            raise RefusalError("missing_id", "There is no ID in id or the key; send the ticket's.")
+        return to_id(in_key, "the key")
+
+
+def _answers_in(document: Mapping[str, Any]) -> tuple[Answer | None, dict[str, Answer]]:
+    """The first head's answer and the others'. Raises RefusalError if there is none."""
+    given = {} if document.get("heads") is None else document["heads"]
+    if not isinstance(given, dict):
+        detail = f'The heads are {kind_of(given)}; send an object such as {{"priority": "high"}}.'
+        raise RefusalError("invalid_label", detail)
+    heads = {}
+    for name, found in given.items():
+        answer = _answer(found if isinstance(found, dict) else {"label": found}, "a head")
+        if answer is not None:
+            heads[name] = answer
+    label = _answer(document, "label")
+    if label is None and not heads:
+        raise RefusalError(_NO_ANSWER, "There is no answer in label or heads; send the right one.")
+    return label, heads
+
+
+def _answer(holder: Mapping[str, Any], place: str) -> Answer | None:
+    """As a label has it too, so that an edited copy of one is a correction."""
+    found, several = holder.get("label"), holder.get("labels")
+    if several is not None and (found is None or (isinstance(several, list) and found in several)):
+        found = several
+    if found is None or (isinstance(found, str) and not found.strip()):
+        return None
+    answer = labels_in(found) if isinstance(found, str) else to_labels(found)
+    if answer is None:
+        detail = f"The answer in {place} is not a name of 1 to {MAX_LABEL_CHARS} characters."
+        raise RefusalError("invalid_label", detail)
+    return answer
+
+
+class CorrectionFile:
+    """Raises StopError. A row that has text and no ID gets one made of the file and the line."""
+
+    def __init__(
+        self, path: str, settings: MessageSettings, cleaning: Cleaning, model: TrainedFields
+    ) -> None:
+        self._settings, self._model = settings, model
+        self._decoder = CorrectionDecoder(settings)
+        self._labels = [*filter(None, ["label", "labels", model.label])]
+        answers = [*self._labels, *model.heads, *(_HEAD_PREFIX + name for name in model.heads)]
+        paths = [presets.id_path(settings), *presets.text_paths(settings)]
+        others = [*(path.written for path in paths), "id", *model.texts]
+        file = RowFile(path, settings, "|".join(answers), "a new heading", others)
+        self.name = file.name
+        self._rows = list(map(self._row, file.rows()))
+        saved_ms = math.inf if path == "-" else Path(path).stat().st_mtime * 1000
+        self._made = Moment(saved_ms, is_exact=False)
+        documents = [found for _, found in self._rows if isinstance(found, dict)]
+        self._has_label_field = any("label" in document for document in documents)
+        self._id = self._id_path(documents)
+        if file.columns:
+            self._has_label_field = file.columns.has("label")
+            with file.closing_on_error():
+                self._restore_ids()
+        self._text = self._text_reader(documents[:SAMPLE_SIZE], cleaning)
+
+    def __iter__(self) -> Iterator[tuple[int, Correction | Tombstone | Rejection]]:
+        """With each one's line."""
+        for record, found in self._rows:
+            try:
+                if found is None:
+                    yield record.offset, Tombstone(self._decoder.id_of(None, record))
+                elif isinstance(found, Rejection):
+                    yield record.offset, found
+                else:
+                    yield record.offset, self._correction(record, found)
+            except RefusalError as refusal:
+                yield record.offset, Rejection(refusal.reason, refusal.detail)
+
+    def _correction(self, record: Record, document: Document) -> Correction:
+        label, heads = _answers_in(self._in_usual_form(document))
+        # Where there is none, the tickets' topic may have it.
+        text = (_texts_in([document], self._text).cleaned[0] or None) if self._text else None
+        found = self._id.find(document)
+        if found is None and text and not record.key:
+            place = f"{self.name}:{record.offset}"
+            return Correction(place, label, heads, text, self._made, has_id=False)
+        return Correction(self._decoder.id_of(found, record), label, heads, text, self._made)
+
+    def _in_usual_form(self, document: Document) -> Document:
+        """A table has a column for each head, and may keep the name of the model's label field."""
+        usual = {key: document.get(key) for key in ("label", "labels", "heads")}
+        if self._model.label and not self._has_label_field:
+            usual["label"] = FieldPath(self._model.label).find(document)
+        if usual["heads"] is None:
+            usual["heads"] = {
+                key.removeprefix(_HEAD_PREFIX).removesuffix(".label"): value
+                for key, value in document.items()
+                if key in self._model.heads
+                or (key.startswith(_HEAD_PREFIX) and not key.endswith(".confidence"))
+            }
+        return usual
+
+    def _row(self, record: Record) -> _Row:
+        try:
+            return record, self._decoder.document(record)
+        except RefusalError as refusal:
+            return record, Rejection(refusal.reason, refusal.detail)
+
+    def _restore_ids(self) -> None:
+        rows = [(record.offset, row) for record, row in self._rows if isinstance(row, dict)]
+        cells = [(n, row, cell) for n, row in rows if isinstance(cell := self._id.find(row), str)]
+        spelling = IdSpelling([cell for _, _, cell in cells])
+        for number, row, cell in cells:
+            row["id"] = spelling.restored(cell, number)
+        self._id = _ID
+
+    def _id_path(self, documents: list[Document]) -> FieldPath:
+        plain = replace(self._settings, preset=None, id_field=None, text_field=())
+        answers = [*self._labels, *self._model.heads]
+        usual = fields_in_json(documents[:SAMPLE_SIZE], plain, (), answers).id
+        paths = [_ID, presets.id_path(self._settings), FieldPath(usual or "id")]
+        return next((path for path in paths if _is_in(path, documents)), _ID)
+
+    def _text_reader(self, documents: list[Document], cleaning: Cleaning) -> TextReader | None:
+        """By the worker's rule. The fields that are named for the topic need not be a file's."""
+        if not documents:
+            return None
+        named, own = named_paths(self._settings), self._model.texts
+        if named and _is_in(named[-1], documents):
+            return TextReader(named, cleaning)
+        reader = TextReader([], cleaning, own)
+        # The columns are a subject and a body, with the model's own fields between them.
+        columns = _texts_in(documents, reader).raw
+        bodies = columns[-2:] if len(columns) > max(2, len(own)) else columns[-1:]
+        # A subject alone is not what the worker read, and an ID finds the whole ticket.
+        return reader if any(map(any, bodies)) or not _is_in(self._id, documents) else None
+
+
+def _texts_in(documents: list[Document], reader: TextReader) -> Texts:
+    """Beside a correction, a field such as "comment" is the agent's, unless it is asked for."""
+    doubtful = set(names.POSSIBLE_BODIES.among(set().union(*documents)))
+    sure = [{name: one[name] for name in one if name not in doubtful} for one in documents]
+    return reader.read(sure, documents)
+
+
+def _is_in(path: FieldPath, documents: list[Document]) -> bool:
+    return any(path.find(document) is not None for document in documents)
+
+
+def _read_file(file: CorrectionFile, into: Corrections) -> None:
+    for line, found in file:
+        if isinstance(found, Rejection):
+            is_blank = found.reason == _NO_ANSWER
+            detail = "Its label is not filled in." if is_blank else found.detail
+            into.leave_out(found.reason, f"in line {line} of {file.name}", detail)
+        else:
+            into.put(found.id, None if isinstance(found, Tombstone) else found)
+
+
+def _read_topic(settings: Settings, cluster: Cluster, topic: str, into: Corrections) -> None:
+    if cluster.describe(topic) is None:
+        raise StopError(
+            f"Kafka at {cluster.brokers} has no topic {topic}. Create it, check "
+            "--corrections-topic, or give files with --corrections."
+        )
+    decoder, latest = CorrectionDecoder(settings.messages), Latest[Correction]()
+    for record in read_topic(settings.kafka, cluster, topic):
+        found = decoder.decode(record)
+        if isinstance(found, Rejection):
+            into.leave_out(found.reason, f"at {record.place}", found.detail)
+        else:
+            latest.put(found.id, record, None if isinstance(found, Tombstone) else found)
+    for ticket_id, correction in latest.values().items():
+        into.put(ticket_id, correction)

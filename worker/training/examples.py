@@ -1,12 +1,14 @@
 """Labelled tickets from a file, decoded and cleaned exactly as the worker would."""
 
 import dataclasses
+import pickle
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, islice
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,6 @@ from worker.config.settings import MessageSettings
 from worker.core.records import Cleaning, Decoded, Record, Rejection, Skipped, Ticket, Tombstone
 from worker.errors import UsageError
 from worker.files import read_records
-from worker.files.record import PackedRecords
 from worker.messages.decode import Decoder
 from worker.messages.envelopes import ValueReader
 from worker.messages.jsonvalue import MAX_LABEL_CHARS, to_labels
@@ -288,3 +289,28 @@ def _check_label_fields(fields: Sequence[str]) -> None:
         raise UsageError("--label-field is empty. Name a column or a dotted path.")
     if uses > 1:
         raise UsageError(f"--label-field names {name} twice. Name each field once.")
+
+
+_PACK_SIZE = 1000
+
+
+class PackedRecords:
+    """Records to be read several times, in less memory than their file takes."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._packs: list[bytes] = []
+        self._count = 0
+        rows = map(attrgetter(*Record.__slots__), records)
+        while pack := list(islice(rows, _PACK_SIZE)):
+            self._packs.append(zlib.compress(pickle.dumps(pack), 1))
+            self._count += len(pack)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Record]:
+        for pack in self._packs:
+            yield from (Record(*row) for row in pickle.loads(zlib.decompress(pack)))
+
+    def __getitem__(self, place: int) -> Record:
+        return next(islice(self, place, None))

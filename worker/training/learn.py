@@ -41,12 +41,12 @@ from worker.models.weights import Familiarity
 from worker.progress import begin, warn
 from worker.training import cascade
 from worker.training.cascade import HeadStage
-from worker.training.correction_sources import read_corrections
 from worker.training.corrections import (
     Answer,
     Corrections,
     HeadCorrections,
     corrections_by_head,
+    read_corrections,
     respelled,
 )
 from worker.training.evaluate import match_fields, no_match, own_field
@@ -475,7 +475,7 @@ def _described(model: Model, tickets: _Tickets, outcomes: list[_Outcome]) -> dic
         "previous": None,
         "min_confidence": None,
         "corrections": len({key for outcome in outcomes for key in outcome.given.answers}),
-        "left_out": tickets.corrections.counts_left_out(),
+        "left_out": dict(tickets.corrections.left_out),
         "uncorrected": tickets.uncorrected_count,
         "heads": {
             head.name: {

@@ -17,8 +17,7 @@ from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.tokens import TokenBatch
 from worker.progress import begin, warn
 from worker.text.sensitive import masked
-from worker.training.correction_sources import corrections_of
-from worker.training.corrections import Corrections, corrected
+from worker.training.corrections import Corrections, corrected, corrections_of
 from worker.training.dataset import MOST_UNLABELLED, unlabelled
 from worker.training.embedding_cache import embed_once
 from worker.training.examples import Example, LabelledFile

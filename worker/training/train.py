@@ -10,8 +10,7 @@ from worker.errors import StopError, UsageError
 from worker.models.folder import check_out, is_model_folder
 from worker.models.tokenizing import limit_tokenizer_threads
 from worker.progress import warn
-from worker.training.correction_sources import corrections_of
-from worker.training.corrections import corrected
+from worker.training.corrections import corrected, corrections_of
 from worker.training.dataset import Dataset, prepare, read_classes
 from worker.training.examples import DEFAULT_LABEL_FIELD, LabelledFile
 
