@@ -66,6 +66,16 @@ def restoring_torch_threads(threads: int | None = None) -> Iterator[None]:
             use_torch_threads(before or usable_cores())
 
 
+@contextlib.contextmanager
+def limited_threads(threads: int | None) -> Iterator[int]:
+    """Holds the tokenizer and torch to this many threads, by default one a core, and gives it."""
+    threads = threads or usable_cores()
+    # `tokenizers` sizes its pool once, at the first batch that this process gives it.
+    os.environ["RAYON_NUM_THREADS"] = str(threads)
+    with restoring_torch_threads(threads):
+        yield threads
+
+
 def may_have_gpu() -> bool:
     """Whether it is worth importing torch to ask. It needs NVIDIA's driver or AMD's."""
     try:

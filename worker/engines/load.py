@@ -12,14 +12,13 @@ from worker.config.settings import MessageSettings, ModelSettings
 from worker.core.records import Encoded, ModelIdentity, Predictions
 from worker.engines.check import INDEPENDENCE_TOLERANCE, PROBE_TEXTS, run_strictly
 from worker.engines.choose import choose_engine
-from worker.engines.hardware import release_free_memory, restoring_torch_threads, usable_cores
+from worker.engines.hardware import limited_threads, release_free_memory
 from worker.engines.plugin import scoring_of
 from worker.engines.protocol import Engine
 from worker.errors import StopError
 from worker.models.files import naming_failures
 from worker.models.model import Model, open_model
 from worker.models.scores import Logits, Scores
-from worker.models.tokenizing import limit_tokenizer_threads
 from worker.models.tokens import TokenBatch
 
 MULTI_LABEL_THRESHOLD = 0.5
@@ -121,12 +120,10 @@ def _tokens_of(batch: Sequence[Encoded]) -> TokenBatch:
 
 def load_classifier(settings: ModelSettings) -> EngineClassifier:
     """Raises only StopError. It may run on any thread, beside a classifier that is serving."""
-    threads = settings.threads or usable_cores()
-    limit_tokenizer_threads(threads)
     try:
         with (
             naming_failures(settings.model or "the built-in model"),
-            restoring_torch_threads(threads),
+            limited_threads(settings.threads) as threads,
         ):
             return _load(settings, threads)
     finally:
