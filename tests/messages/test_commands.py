@@ -50,10 +50,10 @@ def dlq(brokers, run):
 
 
 def letter(original, reason="invalid_json", stage="rejected", limit=1 << 20, at_ms=0, **settings):
-    writer = DeadLetterWriter(MessageSettings(**settings), "dlq", "workers")
+    writer = DeadLetterWriter(MessageSettings(**settings), "workers")
     rejection = Rejection(reason, "Fix it.", f"T-{original.offset}", stage)
-    output = writer.letter(original, rejection, max_bytes=limit, digest=None)
-    return {"key": output.key, "value": output.value, "headers": output.headers, "timestamp": at_ms}
+    key, value, headers = writer.letter(original, rejection, limit)
+    return {"key": key, "value": value, "headers": headers, "timestamp": at_ms}
 
 
 def records(brokers, topic, at_least=1):

@@ -8,10 +8,10 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.messages.helpers import record, write_label
+from tests.messages.helpers import Written, record, write_label
 from tests.support.schemas import check_dead_letter, check_label, documented_reasons
 from worker.config.settings import FOR_NEW_MODELS, MessageSettings
-from worker.core.records import Cleaning, Output, Rejection, Skipped, Ticket, Tombstone
+from worker.core.records import Cleaning, Rejection, Skipped, Ticket, Tombstone
 from worker.core.scheduler import Lane
 from worker.messages.dead_letters import DeadLetterWriter, record_bytes
 from worker.messages.decode import Decoder
@@ -33,7 +33,7 @@ DECODERS = [
     *(Decoder(MessageSettings(preset=name), ALL_RULES) for name in PRESETS),
 ]
 LABELS = LabelWriter(MessageSettings())
-LETTERS = DeadLetterWriter(MessageSettings(), "dlq", "workers")
+LETTERS = DeadLetterWriter(MessageSettings(), "workers")
 SEEDS = [
     b'{"id":"a","subject":"Late","text":"Where is it?\\n> quote","due":1800000000,"op":"c"}',
     b'{"id":7,"text":"<div class=gmail_quote><p>Hi &amp; <b>bye</b><br><svg>x</svg></div>"}',
@@ -81,9 +81,9 @@ def outcome(decoder, original):
             return decoded, write_label(LABELS, original, decoded)
         case Rejection():
             assert decoded.reason in documented_reasons()
-            return decoded, LETTERS.letter(original, decoded, max_bytes=2000, digest=None)
+            return decoded, Written(*LETTERS.letter(original, decoded, 2000))
         case Tombstone():
-            return decoded, Output("labels", *LABELS.tombstone(original, decoded))
+            return decoded, Written(*LABELS.tombstone(original, decoded))
     assert isinstance(decoded, Skipped)
     return decoded, None
 
@@ -97,7 +97,7 @@ def test_any_record_gives_output_that_meets_the_schemas(key, value, headers):
             assert check_label(output.value)["id"] == output.key.decode()
         elif isinstance(decoded, Rejection):
             facts = check_dead_letter(output.headers)
-            assert record_bytes(*output[1:]) <= 2000
+            assert record_bytes(*output) <= 2000
             assert "dlq.truncated" in facts or (output.key, output.value) == (key, value)
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import ValidationError
 
-from tests.messages.helpers import MODEL, PREDICTION, decode, record, write_label
+from tests.messages.helpers import MODEL, PREDICTION, Written, decode, record, write_label
 from tests.support.predictions import Row, columns_of
 from tests.support.schemas import check_dead_letter, check_label, check_ticket
 from worker.config.settings import MessageSettings
@@ -36,13 +36,13 @@ def label(ticket=TICKET, prediction=PREDICTION, headers=None, **settings):
 
 
 def letter(original, max_bytes=1 << 20, **settings):
-    writer = DeadLetterWriter(MessageSettings(**settings), "dlq", "workers")
-    return writer.letter(original, REJECTION, max_bytes=max_bytes, digest=MODEL.digest, attempts=2)
+    writer = DeadLetterWriter(MessageSettings(**settings), "workers")
+    return Written(*writer.letter(original, REJECTION, max_bytes, MODEL.digest, attempts=2))
 
 
 def test_a_label():
     output = label(headers=[("traceparent", b"old"), ("other", b"x"), *TRACE])
-    assert (output.topic, output.key) == ("labels", "T-é".encode())
+    assert output.key == "T-é".encode()
     assert output.headers == [*TRACE, ("label", b"billing")]
     assert check_label(output.value) == {
         "schema": 1,
@@ -102,7 +102,7 @@ def test_a_dead_letter_keeps_the_original_and_replaces_an_earlier_failure():
     theirs = [("a", None), ("a", b"\xff"), ("replay.count", b"1")]
     earlier = [("dlq.reason", b"old"), ("dlq.truncated", b"true")]
     output = letter(record(b"\xff\0", b"\0", earlier + theirs))
-    assert output[:3] == ("dlq", b"\0", b"\xff\0")
+    assert output[:2] == (b"\0", b"\xff\0")
     assert output.headers[:3] == theirs
     assert check_dead_letter(output.headers) == {
         "dlq.schema": "1",
@@ -126,7 +126,7 @@ def test_a_copy_that_does_not_fit_is_cut_and_says_so(large):
     parts[large] = [("h", b"h")] * 9000 if large == "headers" else b"x" * 9000
     output = letter(record(**parts), max_bytes=2000)
     facts = check_dead_letter(output.headers)
-    assert record_bytes(*output[1:]) <= 2000
+    assert record_bytes(*output) <= 2000
     assert facts["dlq.truncated"] == "true"
     assert ("dlq.headers_dropped" in facts) == (large != "value")
     assert parts["value"].startswith(output.value)

@@ -186,15 +186,6 @@ class DecodedChunk:
 Payload: TypeAlias = tuple[bytes | None, bytes | None, Headers | None]
 
 
-class Output(NamedTuple):
-    """A Kafka record to write."""
-
-    topic: str
-    key: bytes | None
-    value: bytes | None
-    headers: Headers | None
-
-
 STAGES = ("encoder", "linear")  # by whether the first stage answered
 UNKNOWN_LANGUAGE = "und"  # of words in a script that the detector does not know
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from worker.config.settings import MessageSettings
-from worker.core.records import Headers, Output, Payload, Record, Rejection
+from worker.core.records import Headers, Payload, Record, Rejection
 from worker.errors import RefusalError, StopError
 from worker.messages import jsonvalue
 
@@ -20,8 +20,7 @@ _HEADER_OVERHEAD_BYTES = 10
 _MAX_DETAIL_CHARS = 1000
 # librdkafka cannot read a record with over 100,000 headers, and the worker adds some.
 MAX_HEADERS = 99_000
-_CUT: Headers = [("dlq.truncated", b"true")]
-_HEADERS_DROPPED: Headers = [("dlq.headers_dropped", b"true")]
+_CUT, _HEADERS_DROPPED = ("dlq.truncated", b"true"), ("dlq.headers_dropped", b"true")
 _REPLAY_PREFIX = "replay."
 _REPLAY_COUNT = _REPLAY_PREFIX + "count"
 _EXPORT_MARK, _EXPORT_VERSION = "dead_letter_export", 1
@@ -30,43 +29,19 @@ _EXPORT_MAX_DEPTH = 250
 
 
 class DeadLetterWriter:
-    def __init__(self, settings: MessageSettings, topic: str, group: str) -> None:
+    def __init__(self, settings: MessageSettings, group: str) -> None:
         self._keeps_payload = settings.dlq_payload == "full"
-        self._topic = topic
         self._group = group
 
     def letter(
         self,
         record: Record,
         rejection: Rejection,
-        *,
         max_bytes: int,
-        digest: str | None,
+        digest: str | None = None,
         attempts: int = 0,
-    ) -> Output:
+    ) -> Payload:
         """`max_bytes` is the topic's limit for a whole record. A larger copy is cut to fit."""
-        ours = self._describe(record, rejection, digest, attempts)
-        if not self._keeps_payload:
-            return Output(self._topic, None, None, [*ours, ("dlq.payload", b"none")])
-        theirs = [header for header in record.headers or () if not header[0].startswith(_PREFIX)]
-        if record.headers_dropped or len(theirs) > MAX_HEADERS:
-            theirs, ours = [], ours + _HEADERS_DROPPED
-        if record_bytes(record.key, record.value, theirs + ours) <= max_bytes:
-            return Output(self._topic, record.key, record.value, theirs + ours)
-        return self._cut(record, theirs, ours + _CUT, max_bytes)
-
-    def _cut(self, record: Record, theirs: Headers, ours: Headers, max_bytes: int) -> Output:
-        """Give up the end of the value first, then the original headers, then the key's end."""
-        headers = theirs + ours
-        if theirs and record_bytes(record.key, None, headers) > max_bytes:
-            headers = ours + _HEADERS_DROPPED
-        key = record.key and record.key[: max(0, max_bytes - record_bytes(None, None, headers))]
-        room = max(0, max_bytes - record_bytes(key, None, headers))
-        return Output(self._topic, key, record.value and record.value[:room], headers)
-
-    def _describe(
-        self, record: Record, rejection: Rejection, digest: str | None, attempts: int
-    ) -> Headers:
         facts = {
             "schema": DEAD_LETTER_SCHEMA,
             "stage": rejection.stage,
@@ -81,11 +56,28 @@ class DeadLetterWriter:
             "model": digest,
             "attempts": attempts,
         }
-        return [
+        ours: Headers = [
             (_PREFIX + name, str(fact).encode(errors="replace"))
             for name, fact in facts.items()
             if fact is not None
         ]
+        if not self._keeps_payload:
+            return None, None, [*ours, ("dlq.payload", b"none")]
+        theirs = [header for header in record.headers or () if not header[0].startswith(_PREFIX)]
+        if record.headers_dropped or len(theirs) > MAX_HEADERS:
+            theirs, ours = [], [*ours, _HEADERS_DROPPED]
+        whole = record.key, record.value, theirs + ours
+        return whole if record_bytes(*whole) <= max_bytes else _cut(record, theirs, ours, max_bytes)
+
+
+def _cut(record: Record, theirs: Headers, ours: Headers, max_bytes: int) -> Payload:
+    """Gives up the end of the value first, then the original headers, then the key's end."""
+    headers = [*theirs, *ours, _CUT]
+    if theirs and record_bytes(record.key, None, headers) > max_bytes:
+        headers = [*ours, _CUT, _HEADERS_DROPPED]
+    key = record.key and record.key[: max(0, max_bytes - record_bytes(None, None, headers))]
+    room = max(0, max_bytes - record_bytes(key, None, headers))
+    return key, record.value and record.value[:room], headers
 
 
 def record_bytes(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:

@@ -294,11 +294,9 @@ class WriteBack:
             return
         publisher, topic = self._publisher, self._kafka.dlq_topic
         room = min(self._cluster.max_message_bytes(topic) or _LETTER_BYTES, _LETTER_BYTES)
-        writer = DeadLetterWriter(self._settings.messages, topic, self._kafka.group)
-        letter = writer.letter(record, rejection, max_bytes=room, digest=None)
-        publisher.publish(
-            replace(record, key=letter.key, value=letter.value, headers=letter.headers)
-        )
+        writer = DeadLetterWriter(self._settings.messages, self._kafka.group)
+        key, value, headers = writer.letter(record, rejection, room)
+        publisher.publish(replace(record, key=key, value=value, headers=headers))
         publisher.flush()
         if publisher.too_large:
             raise StopError(f"{topic} takes no dead letter this large. Raise its limit.")

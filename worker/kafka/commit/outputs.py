@@ -82,7 +82,7 @@ class Outputs:
         self._routes = Routes(kafka)
         self._review = Review(settings.messages)
         self._labels = LabelWriter(settings.messages)
-        self._dead_letters = DeadLetterWriter(settings.messages, kafka.dlq_topic, kafka.group)
+        self._dead_letters = DeadLetterWriter(settings.messages, kafka.group)
         self._digest = ""  # of the model in use
         self._compacted = set(filter(cluster.is_compacted, kafka.routed_topics))
         assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
@@ -163,14 +163,13 @@ class Outputs:
         return JobOutput(job, self._kafka.dlq_topic, letters, ticket, rejection)
 
     def _letter(self, job: Job, rejection: Rejection) -> Payload:
-        letter = self._dead_letters.letter(
+        return self._dead_letters.letter(
             job.first_record,
             rejection,
             max_bytes=self._max_bytes[self._kafka.dlq_topic],
             digest=job.model.identity.digest if job.model else self._digest,
             attempts=job.attempts,
         )
-        return letter.key, letter.value, letter.headers
 
     def check_topics(self) -> bool:
         """Whether every broker that holds a part of the topics is there.
