@@ -62,6 +62,10 @@ class _Parser(argparse.ArgumentParser):
         """Without the usage, which runs to a screenful."""
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
 
+    def format_help(self) -> str:
+        _describe_flags(self)
+        return super().format_help()
+
 
 class Flag(argparse.Action):
     """Notes each use as it was typed. The declaration converts it later."""
@@ -98,7 +102,7 @@ def parse(argv: Sequence[str], environment: Mapping[str, str] = os.environ) -> C
 
 
 def build_parser(names: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
-    """The parser, with the arguments of the named commands filled in."""
+    """For the named commands. If there is none, it only lists them all."""
     parser = _Parser(
         prog="ticket-worker",
         description="Classify a Kafka topic of support tickets with a transformer.",
@@ -106,7 +110,8 @@ def build_parser(names: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ticket-worker {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (options, _) in COMMANDS.items():
+    for name in [name for name in COMMANDS if name in names] or COMMANDS:
+        options = COMMANDS[name].options
         command = _add_command(subparsers, name, options)
         if name in names and name == "dlq":
             actions = command.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -153,11 +158,16 @@ def _add_flag(section: Any, setting: Setting, *, can_negate: bool) -> None:
         flags, details = flags + [f"--no-{setting.flag[2:]}"] * can_negate, {"nargs": 0}
     else:
         details["required"] = setting.default is REQUIRED or setting.required
-    text = setting.help
-    if setting.shown_default not in ("", "false") and "Default:" not in text:
-        text += f" Default: {setting.shown_default}."
-    text = text.replace("%", "%%") + " Repeatable." * setting.repeatable
-    section.add_argument(*flags, action=Flag, help=text, **details).setting = setting
+    section.add_argument(*flags, action=Flag, **details).setting = setting
+
+
+def _describe_flags(parser: argparse.ArgumentParser) -> None:
+    """Only when the help is wanted, so that other calls need not read it."""
+    for flag in (action for action in parser._actions if isinstance(action, Flag)):
+        text, default = flag.setting.help, flag.setting.shown_default
+        if default not in ("", "false") and "Default:" not in text:
+            text += f" Default: {default}."
+        flag.help = text.replace("%", "%%") + " Repeatable." * flag.setting.repeatable
 
 
 def _overruled(uses: Mapping[Setting, list[tuple[Any, str]]]) -> Iterator[str]:
@@ -193,6 +203,7 @@ def completion(options: commands.CompletionOptions, settings: Settings) -> int:
 
 def _describe_values(parser: argparse.ArgumentParser, paths: Mapping[str, Any]) -> None:
     """Paths and choices, which the placeholders in --help already spell out."""
+    _describe_flags(parser)
     for action in parser._actions:
         placeholder = str(action.metavar or "")
         if isinstance(action, argparse._SubParsersAction):

@@ -1,11 +1,12 @@
 """Each command's own options, and the settings that it takes."""
 
+import os
 import sys
 import time
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal
 
-from worker.config.declare import REQUIRED, Options, expanded_path, path, setting, settings_of
+from worker.config.declare import POSITIONAL, Form, Options, at_least, between, settings_of
 from worker.config.load import SETTINGS
 from worker.config.settings import (
     CLEANING_SETTINGS,
@@ -13,14 +14,18 @@ from worker.config.settings import (
     DECODING_SETTINGS,
     FILE_SETTINGS,
     TEXT_SETTINGS,
+    Count,
     DeskSettings,
+    DottedPath,
+    End,
     MessageSettings,
+    ModelName,
     ModelSettings,
+    Start,
     TelemetrySettings,
-    parse_end,
+    Topic,
     parse_start,
     parse_time_ms,
-    topic_name,
 )
 from worker.errors import UsageError
 
@@ -29,12 +34,9 @@ DEFAULT_EPOCHS = 4
 # The end of a long ticket says more of what is wanted than its middle does.
 TAIL_SHARE = 0.75
 NO_FIELD = "none"  # in `multi_label`: every head gives one label
-FILE_HELP = "JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input."
-OVERWRITE_HELP = "Replace a file that exists, and any edits in it. An input is never replaced."
-_NAME_HELP = "The model's name in each label. Default: the folder's."
-
-Mode: TypeAlias = Literal["quick", "contrastive", "full"]
-Source: TypeAlias = str | list[bytes]  # a file's path or, from Python, each ticket's JSON
+TIME_FIELD = "minute|time|timestamp|datetime|start time|interval|hour|date"
+COUNT_FIELD = "count|tickets"
+LETTERS_SHOWN = 20
 
 _ENCODER_SETTINGS = (*FILE_SETTINGS, *CLEANING_SETTINGS, "device", "threads", "allow_pickle")
 _READING_SETTINGS = (*TEXT_SETTINGS, *_ENCODER_SETTINGS, "max_ticket_tokens")
@@ -47,23 +49,51 @@ CORRECTION_SETTINGS = (
     *("corrections", "corrections_topic", "corrections_field"),
     *("map", "unset_value", "review_value"),
 )
+_LOCAL_SETTINGS = (
+    *(*settings_of(MessageSettings), *settings_of(ModelSettings)),
+    *("max_batch_size", "max_batch_tokens", "max_wait_ms"),
+)
+_WORKER_SETTINGS = tuple(SETTINGS.keys() - settings_of(DeskSettings).keys())
+_TOKEN_SETTINGS = ("model", "max_ticket_tokens", *CLEANING_SETTINGS, "allow_pickle")
 
 _USUAL_LABEL_FIELDS = ("label",)
 _TUNING_ONLY = ("epochs", "learning_rate", "rank")
 
 
+def _path(raw: object) -> str:
+    if not raw or not isinstance(raw, str):
+        raise ValueError(f"expected a path, got {raw!r}")
+    return os.path.expanduser(raw)  # noqa: PTH111  # Path would turn `./-` into `-`
+
+
 def _path_or_content(raw: object) -> object:
-    return raw if isinstance(raw, list | dict) else expanded_path(raw)
+    return raw if isinstance(raw, list | dict) else _path(raw)
+
+
+def _past(raw: object) -> str | int:
+    if raw == "latest":
+        raise ValueError("this command reads what a topic already holds. Give a time in the past.")
+    return parse_start(raw)
+
+
+_FORMATS = "JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input."
+_OVERWRITE = "Replace a file that exists, and any edits in it. An input is never replaced."
+
+Mode = Literal["quick", "contrastive", "full"]
+File = Annotated[str, Form("FILE", _path)]
+Folder = Annotated[str, Form("DIR", _path)]
+# A file's path or, from Python, each ticket's JSON.
+Source = Annotated[str | list[bytes], Form("FILE", _path_or_content)]
+Time = Annotated[int, Form("TIME", parse_time_ms)]
+PastStart = Annotated[str | int, Form("earliest|TIME", _past)]
+Overwrite = Annotated[bool, Form(text=_OVERWRITE)]
 
 
 class LabelledFileOptions(Options):
-    file: Source = path(REQUIRED, FILE_HELP, positional=True, parse=_path_or_content)
-    label_field: tuple[str, ...] = setting(
-        _USUAL_LABEL_FIELDS,
-        "The column or dotted path that holds a ticket's class, with a head for each. Default: "
-        "label, or in `eval` and `suggest` the model's own.",
-        metavar="PATH",
-    )
+    file: Annotated[Source, POSITIONAL, Form(text=_FORMATS)]
+    label_field: tuple[DottedPath, ...] = _USUAL_LABEL_FIELDS
+    """The column or dotted path that holds a ticket's class, with a head for each. Default: label,
+    or in `eval` and `suggest` the model's own."""
 
     @property
     def named_label_fields(self) -> tuple[str, ...] | None:
@@ -83,74 +113,43 @@ class TrainOptions(LabelledFileOptions):
 
     settings = (*_READING_SETTINGS, "corrections", "cascade")
 
-    out: str = path(REQUIRED, "Where to write. Replaces an earlier model.", "DIR")
-    name: str | None = setting(None, _NAME_HELP)
-    classes: str | dict[str, str] | None = path(
-        None,
-        "The classes, in rows with `label` and, if wanted, `description`. The tickets then need "
-        "no labels.",
-        parse=_path_or_content,
-    )
-    multi_label: tuple[str, ...] = setting(
-        (),
-        "A --label-field that may hold several labels, in an array or between `,`, `;` or `|`. "
-        f"`{NO_FIELD}` for none. Default: those that clearly do.",
-        metavar="PATH",
-    )
-    target_precision: float | None = setting(
-        None,
-        "The share of the first head's labels that must be right among those that need no "
-        "review. It sets the model's threshold. Default: 0.9.",
-        metavar="SHARE",
-        minimum=0.5,
-        maximum=0.9999,
-    )
-    encoder: str = setting(
-        DEFAULT_ENCODER,
-        "Any encoder that transformers loads. Default: all-MiniLM-L6-v2.",
-        metavar="NAME[@REVISION]|DIR",
-    )
-    pooling: Literal["first", "mean"] | None = setting(
-        None, "The first token's row, or the mean of all. Default: the encoder's own, or mean."
-    )
-    prompt: str | None = setting(
-        None,
-        "Put this before each ticket, such as E5's 'query: '. Default: the encoder's own.",
-        metavar="TEXT",
-        parse=str,
-    )
-    store_encoder: bool | None = setting(
-        None,
-        "Copy the encoder into the folder, which then needs no network. Default: for any encoder "
-        "but all-MiniLM-L6-v2, which the image holds.",
-    )
-    mode: Mode | None = setting(
-        None,
-        "`quick` fits a head. The others also tune the encoder: `contrastive` is for a few labels "
-        "a class, and `full` for many. Default: `contrastive` or `quick`, by the data.",
-    )
-    self_training: bool = setting(
-        True,
-        "With --classes, 1,000 tickets or more and no label, first tune the encoder on its surest "
-        "guesses.",
-    )
-    seed: int = setting(0, "For the split and the order.", minimum=0, maximum=2**32 - 1)
-    epochs: int | None = setting(
-        None, f"Passes over the file in tuning. Default: {DEFAULT_EPOCHS}.", minimum=1, maximum=100
-    )
-    learning_rate: float | None = setting(
-        None,
-        "The peak in tuning. Default: 2e-4 for an encoder 384 wide and 5e-5 for one 768 wide, and "
-        "half of that in contrastive mode.",
-        minimum=1e-7,
-        maximum=1e-2,
-    )
-    rank: int | None = setting(
-        None,
-        "Store a change of this rank, a few MB, in place of the whole tuned encoder.",
-        minimum=1,
-        maximum=256,
-    )
+    out: Folder
+    """Where to write. Replaces an earlier model."""
+    name: str | None = None
+    """The model's name in each label. Default: the folder's."""
+    classes: Annotated[str | dict[str, str], Form("FILE", _path_or_content)] | None = None
+    """The classes, in rows with `label` and, if wanted, `description`. The tickets then need no
+    labels."""
+    multi_label: tuple[DottedPath, ...] = ()
+    """A --label-field that may hold several labels, in an array or between `,`, `;` or `|`.
+    `none` for none. Default: those that clearly do."""
+    target_precision: Annotated[float, between(0.5, 0.9999), Form("SHARE")] | None = None
+    """The share of the first head's labels that must be right among those that need no review. It
+    sets the model's threshold. Default: 0.9."""
+    encoder: ModelName = DEFAULT_ENCODER
+    """Any encoder that transformers loads. Default: all-MiniLM-L6-v2."""
+    pooling: Literal["first", "mean"] | None = None
+    """The first token's row, or the mean of all. Default: the encoder's own, or mean."""
+    prompt: Annotated[str, Form("TEXT", str)] | None = None
+    """Put this before each ticket, such as E5's 'query: '. Default: the encoder's own."""
+    store_encoder: bool | None = None
+    """Copy the encoder into the folder, which then needs no network. Default: for any encoder but
+    all-MiniLM-L6-v2, which the image holds."""
+    mode: Mode | None = None
+    """`quick` fits a head. The others also tune the encoder: `contrastive` is for a few labels a
+    class, and `full` for many. Default: `contrastive` or `quick`, by the data."""
+    self_training: bool = True
+    """With --classes, 1,000 tickets or more and no label, first tune the encoder on its surest
+    guesses."""
+    seed: Annotated[int, between(0, 2**32 - 1)] = 0
+    """For the split and the order."""
+    epochs: Annotated[int, between(1, 100)] | None = None
+    """Passes over the file in tuning. Default: 4."""
+    learning_rate: Annotated[float, between(1e-7, 1e-2)] | None = None
+    """The peak in tuning. Default: 2e-4 for an encoder 384 wide and 5e-5 for one 768 wide, and half
+    of that in contrastive mode."""
+    rank: Annotated[int, between(1, 256)] | None = None
+    """Store a change of this rank, a few MB, in place of the whole tuned encoder."""
 
     def __post_init__(self) -> None:
         for name in _TUNING_ONLY:
@@ -189,9 +188,11 @@ class SuggestOptions(LabelledFileOptions):
 
     settings = (*_READING_SETTINGS, "corrections", "model", "engine")
 
-    count: int = setting(150, "How many tickets to pick.", minimum=1)
-    out: str | None = path(None, "The suffix chooses xlsx, CSV or JSON Lines.", required=True)
-    overwrite: bool = setting(False, OVERWRITE_HELP)
+    count: Count = 150
+    """How many tickets to pick."""
+    out: Annotated[File, Form(required=True)] | None = None
+    """The suffix chooses xlsx, CSV or JSON Lines."""
+    overwrite: Overwrite = False
 
 
 class LearnOptions(Options):
@@ -204,15 +205,16 @@ class LearnOptions(Options):
 
     settings = (*JOIN_SETTINGS, *CORRECTION_SETTINGS)
 
-    out: str = path(
-        REQUIRED, "Where to write a better model. One that is there moves to DIR.previous.", "DIR"
-    )
-    name: str | None = setting(None, _NAME_HELP)
-    new_class: tuple[str, ...] = setting((), "Allow this label to become a class.", metavar="LABEL")
-    test: Source | None = path(
-        None, "Labelled tickets on which the new model must be no worse.", parse=_path_or_content
-    )
-    json: bool = setting(False, "Print the result as one object.")
+    out: Folder
+    """Where to write a better model. One that is there moves to DIR.previous."""
+    name: str | None = None
+    """The model's name in each label. Default: the folder's."""
+    new_class: tuple[Annotated[str, Form("LABEL")], ...] = ()
+    """Allow this label to become a class."""
+    test: Source | None = None
+    """Labelled tickets on which the new model must be no worse."""
+    json: bool = False
+    """Print the result as one object."""
 
 
 class RollbackOptions(Options):
@@ -221,13 +223,16 @@ class RollbackOptions(Options):
     ticket-worker rollback my-model
     """
 
-    folder: str = path(REQUIRED, "The --out of `train` or `learn`.", "DIR", positional=True)
+    folder: Annotated[Folder, POSITIONAL]
+    """The --out of `train` or `learn`."""
 
 
 class PageOptions(Options):
-    json: bool = setting(False, "Print the figures as one object.")
-    page: str | None = path(None, "Also write a page with charts.")
-    overwrite: bool = setting(False, OVERWRITE_HELP)
+    json: bool = False
+    """Print the figures as one object."""
+    page: File | None = None
+    """Also write a page with charts."""
+    overwrite: Overwrite = False
 
 
 class EvalOptions(PageOptions, LabelledFileOptions):
@@ -241,31 +246,11 @@ class EvalOptions(PageOptions, LabelledFileOptions):
 
     settings = (*_READING_SETTINGS, "min_confidence", "model", "engine", "expect_digest", "cascade")
 
-    show_text: bool = setting(False, "Quote the mistaken and changed tickets on the page.")
-    against: str | None = setting(
-        None,
-        "Show which labels differ from those of this model, such as `builtin`. The file then "
-        "needs no labels.",
-        metavar="OLD",
-    )
-
-
-TIME_FIELD = "minute|time|timestamp|datetime|start time|interval|hour|date"
-COUNT_FIELD = "count|tickets"
-LETTERS_SHOWN = 20
-
-_LOCAL_SETTINGS = (
-    *(*settings_of(MessageSettings), *settings_of(ModelSettings)),
-    *("max_batch_size", "max_batch_tokens", "max_wait_ms"),
-)
-_WORKER_SETTINGS = tuple(SETTINGS.keys() - settings_of(DeskSettings).keys())
-_TOKEN_SETTINGS = ("model", "max_ticket_tokens", *CLEANING_SETTINGS, "allow_pickle")
-
-
-def _past(raw: object) -> str | int:
-    if raw == "latest":
-        raise ValueError("this command reads what a topic already holds. Give a time in the past.")
-    return parse_start(raw)
+    show_text: bool = False
+    """Quote the mistaken and changed tickets on the page."""
+    against: Annotated[str, Form("OLD")] | None = None
+    """Show which labels differ from those of this model, such as `builtin`. The file then needs no
+    labels."""
 
 
 class DemoOptions(Options):
@@ -278,7 +263,8 @@ class DemoOptions(Options):
 
     settings = (*_LOCAL_SETTINGS, "route", "review_topic")
 
-    file: str | None = path(None, "Your own tickets. Default: the samples.", positional=True)
+    file: Annotated[File, POSITIONAL] | None = None
+    """Your own tickets. Default: the samples."""
 
 
 class RunOptions(Options):
@@ -292,15 +278,10 @@ class RunOptions(Options):
 
     settings = _WORKER_SETTINGS
 
-    dry_run: int | None = setting(
-        None,
-        "Show what would happen to N real records. Joins, produces and commits nothing.",
-        minimum=1,
-        maximum=100_000,
-    )
-    show_text: bool = setting(
-        False, "With --dry-run, print each ticket after cleaning, as the model got it."
-    )
+    dry_run: Annotated[int, between(1, 100_000)] | None = None
+    """Show what would happen to N real records. Joins, produces and commits nothing."""
+    show_text: bool = False
+    """With --dry-run, print each ticket after cleaning, as the model got it."""
 
     def __post_init__(self) -> None:
         if self.show_text and not self.dry_run:
@@ -318,19 +299,15 @@ class ClassifyOptions(Options):
 
     settings = (*_LOCAL_SETTINGS, "max_attempts")
 
-    file: str = path(REQUIRED, FILE_HELP, positional=True)
-    out: str = path(
-        "-",
-        "A .xlsx, .csv or .tsv file gets every row and column, and the answers beside them. A "
-        ".jsonl file gets the labels. Default: standard output.",
-    )
-    overwrite: bool = setting(False, OVERWRITE_HELP)
-    show_text: bool = setting(
-        False, "Add `text` to each label: the ticket after cleaning, as the model got it."
-    )
-    explain: bool = setting(
-        False, "Add `because` to each label: up to three passages that did most for it."
-    )
+    file: Annotated[File, POSITIONAL, Form(text=_FORMATS)]
+    out: File = "-"
+    """A .xlsx, .csv or .tsv file gets every row and column, and the answers beside them. A .jsonl
+    file gets the labels. Default: standard output."""
+    overwrite: Overwrite = False
+    show_text: bool = False
+    """Add `text` to each label: the ticket after cleaning, as the model got it."""
+    explain: bool = False
+    """Add `because` to each label: up to three passages that did most for it."""
 
 
 class SendOptions(Options):
@@ -347,12 +324,14 @@ class SendOptions(Options):
         *("create_topics", "topic_partitions", "topic_replication"),
     )
 
-    file: str | None = path(None, f"{FILE_HELP} It may be from `dlq export`.", positional=True)
-    sample: bool = setting(False, "Send the built-in sample tickets.")
-    to: str | None = setting(
-        None, "Where to send. Default: the input topic.", metavar="TOPIC", parse=topic_name
-    )
-    rate: float | None = setting(None, "Records a second, at most.", minimum=0.001)
+    file: Annotated[File, POSITIONAL] | None = None
+    """JSON Lines, JSON, CSV, TSV or xlsx. `-` is standard input. It may be from `dlq export`."""
+    sample: bool = False
+    """Send the built-in sample tickets."""
+    to: Topic | None = None
+    """Where to send. Default: the input topic."""
+    rate: Annotated[float, at_least(0.001)] | None = None
+    """Records a second, at most."""
 
     def __post_init__(self) -> None:
         if self.sample == bool(self.file):
@@ -369,17 +348,14 @@ class TailOptions(Options):
 
     settings = (*CONNECTION_SETTINGS, "output_topic", "group")
 
-    start_from: str | int = setting(
-        "earliest",
-        "Where to start. A time may be an age, such as 10m.",
-        metavar="earliest|latest|TIME",
-        parse=parse_start,
-    )
-    until: Literal["end"] | None = setting(None, "Stop at the labels that exist now.")
-    limit: int | None = setting(None, "Stop after this many.", minimum=1, maximum=sys.maxsize)
-    json: bool | None = setting(
-        None, "Print each label as a line of JSON. Default: unless the output is a terminal."
-    )
+    start_from: Start = "earliest"
+    """Where to start. A time may be an age, such as 10m."""
+    until: Literal["end"] | None = None
+    """Stop at the labels that exist now."""
+    limit: Annotated[int, between(1, sys.maxsize)] | None = None
+    """Stop after this many."""
+    json: bool | None = None
+    """Print each label as a line of JSON. Default: unless the output is a terminal."""
 
 
 class WriteBackOptions(Options):
@@ -396,14 +372,12 @@ class WriteBackOptions(Options):
         *("output_topic", "dlq_topic", "dlq_payload", "group", "model"),
     )
 
-    start_from: str | int = setting(
-        "earliest",
-        "Where the group GROUP.write-back starts if it has no offset.",
-        metavar="earliest|latest|TIME",
-        parse=parse_start,
-    )
-    until: Literal["end"] | None = setting(None, "Stop at the labels that exist now.")
-    dry_run: bool = setting(False, "Print the updates that wait, and write and commit nothing.")
+    start_from: Start = "earliest"
+    """Where the group GROUP.write-back starts if it has no offset."""
+    until: Literal["end"] | None = None
+    """Stop at the labels that exist now."""
+    dry_run: bool = False
+    """Print the updates that wait, and write and commit nothing."""
 
 
 class IncidentsOptions(Options):
@@ -414,15 +388,10 @@ class IncidentsOptions(Options):
 
     settings = (*JOIN_SETTINGS, *settings_of(TelemetrySettings))
 
-    incidents_topic: str = setting(
-        "tickets.incidents",
-        "Where to write. It is created if missing.",
-        metavar="TOPIC",
-        parse=topic_name,
-    )
-    sample_rate: float = setting(
-        20.0, "The records to read a second, on average. The rest are skipped.", minimum=0.1
-    )
+    incidents_topic: Topic = "tickets.incidents"
+    """Where to write. It is created if missing."""
+    sample_rate: Annotated[float, at_least(0.1)] = 20.0
+    """The records to read a second, on average. The rest are skipped."""
 
 
 class ReportOptions(PageOptions):
@@ -435,17 +404,14 @@ class ReportOptions(PageOptions):
 
     settings = (*JOIN_SETTINGS, *CORRECTION_SETTINGS)
 
-    start_from: str | int = setting(
-        "earliest",
-        "The span's start, by the tickets' times. It may be an age.",
-        metavar="earliest|TIME",
-        parse=_past,
-    )
-    until: str | int = setting("end", "The span's end.", metavar="end|TIME", parse=parse_end)
-    show_text: bool = setting(False, "Quote each emerging topic's most typical tickets.")
-    emerging: bool = setting(
-        True, "Look for emerging topics, which reads the tickets and loads a model."
-    )
+    start_from: PastStart = "earliest"
+    """The span's start, by the tickets' times. It may be an age."""
+    until: End = "end"
+    """The span's end."""
+    show_text: bool = False
+    """Quote each emerging topic's most typical tickets."""
+    emerging: bool = True
+    """Look for emerging topics, which reads the tickets and loads a model."""
 
     def __post_init__(self) -> None:
         start_ms = self.start_from if isinstance(self.start_from, int) else 0
@@ -467,31 +433,33 @@ class DlqOptions(Options):
 
     settings: ClassVar[tuple[str, ...]] = (*CONNECTION_SETTINGS, "dlq_topic", "group")
 
-    reason: tuple[str, ...] = setting((), "Only dead letters with this reason.", metavar="REASON")
-    stage: Literal["rejected", "failed"] | None = setting(None, "Only those from this stage.")
-    id: tuple[str, ...] = setting((), "Only those for this ticket.", metavar="ID")
-    since: int | None = setting(
-        None, "Only those from this time or age (2h) on.", metavar="TIME", parse=parse_time_ms
-    )
-    until: int | None = setting(
-        None, "Only those written before this time or age.", metavar="TIME", parse=parse_time_ms
-    )
+    reason: tuple[Annotated[str, Form("REASON")], ...] = ()
+    """Only dead letters with this reason."""
+    stage: Literal["rejected", "failed"] | None = None
+    """Only those from this stage."""
+    id: tuple[Annotated[str, Form("ID")], ...] = ()
+    """Only those for this ticket."""
+    since: Time | None = None
+    """Only those from this time or age (2h) on."""
+    until: Time | None = None
+    """Only those written before this time or age."""
 
 
 class ListOptions(DlqOptions):
     """Count dead letters by reason, and show the newest."""
 
-    limit: int | None = setting(
-        None, f"Show the newest N. Default: {LETTERS_SHOWN}, or all with --json.", minimum=0
-    )
-    json: bool = setting(False, "Print a line of JSON for each.")
+    limit: Annotated[int, at_least(0)] | None = None
+    """Show the newest N. Default: 20, or all with --json."""
+    json: bool = False
+    """Print a line of JSON for each."""
 
 
 class ExportOptions(DlqOptions):
     """Save dead letters, to be fixed and sent again."""
 
-    file: str = path(REQUIRED, "A new file. `-` is standard output.", positional=True)
-    overwrite: bool = setting(False, OVERWRITE_HELP)
+    file: Annotated[File, POSITIONAL]
+    """A new file. `-` is standard output."""
+    overwrite: Overwrite = False
 
 
 class ReplayOptions(DlqOptions):
@@ -499,10 +467,14 @@ class ReplayOptions(DlqOptions):
 
     settings = (*DlqOptions.settings, "output_topic", *DECODING_SETTINGS)
 
-    to: str = setting(REQUIRED, "Where to publish them.", metavar="TOPIC", parse=topic_name)
-    dry_run: bool = setting(False, "Count, and write nothing.")
-    max_replays: int = setting(3, "Refuse a ticket that has come back this often.", minimum=1)
-    again: bool = setting(False, "Also send what was replayed before.")
+    to: Topic
+    """Where to publish them."""
+    dry_run: bool = False
+    """Count, and write nothing."""
+    max_replays: Count = 3
+    """Refuse a ticket that has come back this often."""
+    again: bool = False
+    """Also send what was replayed before."""
 
 
 class DoctorOptions(Options):
@@ -515,11 +487,12 @@ class DoctorOptions(Options):
 
     settings = _WORKER_SETTINGS
 
-    replicas: int | None = setting(
-        None, "The workers that you mean to run. Default: those that run now.", minimum=1
-    )
-    skip_model: bool = setting(False, "Check only Kafka.")
-    json: bool = setting(False, "Print a JSON object for each check.")
+    replicas: Count | None = None
+    """The workers that you mean to run. Default: those that run now."""
+    skip_model: bool = False
+    """Check only Kafka."""
+    json: bool = False
+    """Print a JSON object for each check."""
 
 
 class StatusOptions(Options):
@@ -532,8 +505,10 @@ class StatusOptions(Options):
 
     settings = (*CONNECTION_SETTINGS, "group", "input_topic")
 
-    interval_s: float = setting(2.0, "Measure the rates over this long.", minimum=0.1, maximum=3600)
-    json: bool = setting(False, "Print one JSON object.")
+    interval_s: Annotated[float, between(0.1, 3600)] = 2.0
+    """Measure the rates over this long."""
+    json: bool = False
+    """Print one JSON object."""
 
 
 class TuneOptions(Options):
@@ -546,11 +521,11 @@ class TuneOptions(Options):
 
     settings = (*settings_of(ModelSettings), "id_field", *TEXT_SETTINGS, *FILE_SETTINGS)
 
-    out: str = path("profile.json", "Where to save the profile.")
-    sample: str | None = path(
-        None, "Tickets like yours to measure with; none of their text is saved. Default: built in."
-    )
-    overwrite: bool = setting(False, OVERWRITE_HELP)
+    out: File = "profile.json"
+    """Where to save the profile."""
+    sample: File | None = None
+    """Tickets like yours to measure with; none of their text is saved. Default: built in."""
+    overwrite: Overwrite = False
 
 
 class RecordOptions(Options):
@@ -562,12 +537,13 @@ class RecordOptions(Options):
 
     settings = (*CONNECTION_SETTINGS, *DECODING_SETTINGS, *_TOKEN_SETTINGS, "input_topic", "group")
 
-    out: str = path("trace.json", "Where to save it.")
-    start_from: str | int = setting(
-        "24h", "Where to start. A time may be an age.", metavar="earliest|TIME", parse=_past
-    )
-    until: str | int = setting("end", "Where to stop.", metavar="end|TIME", parse=parse_end)
-    overwrite: bool = setting(False, OVERWRITE_HELP)
+    out: File = "trace.json"
+    """Where to save it."""
+    start_from: PastStart = "24h"
+    """Where to start. A time may be an age."""
+    until: End = "end"
+    """Where to stop."""
+    overwrite: Overwrite = False
 
     def __post_init__(self) -> None:
         if isinstance(self.until, int) and self.until > time.time() * 1000:
@@ -588,38 +564,35 @@ class PlanOptions(PageOptions):
         *("latency_budget_ms", "delivery_ms", "guarantee", "commit_interval_ms", "processes"),
     )
 
-    file: str = path(
-        REQUIRED,
-        "A trace from `record`; or, with --sample, a table of counts per minute.",
-        positional=True,
+    file: Annotated[File, POSITIONAL]
+    """A trace from `record`; or, with --sample, a table of counts per minute."""
+    out: File | None = None
+    """Save the settings as TOML, for `run --config`."""
+    sample: File | None = None
+    """Tickets whose lengths go with the counts."""
+    time_field: Annotated[str | None, Form(text=f"The counts' times. Default: {TIME_FIELD}.")] = (
+        None
     )
-    out: str | None = path(None, "Save the settings as TOML, for `run --config`.")
-    sample: str | None = path(None, "Tickets whose lengths go with the counts.")
-    time_field: str | None = setting(None, f"The counts' times. Default: {TIME_FIELD}.")
-    count_field: str | None = setting(None, f"The counts. Default: {COUNT_FIELD}.")
-    decimal_mark: Literal["point", "comma"] | None = setting(
-        None, "The counts' decimal mark, where 12.345 could be read both ways."
-    )
-    profile: tuple[str, ...] = path(REQUIRED, "From `tune`.")
-    price_per_hour: tuple[float, ...] = setting(
-        REQUIRED,
-        "What one replica costs, in any currency. Give one for each --profile, in order.",
-        minimum=1e-9,
-        maximum=10**9,
-    )
-    scale: float = setting(1.0, "Multiply the load by this.", minimum=1e-9, maximum=10**6)
+    count_field: Annotated[str | None, Form(text=f"The counts. Default: {COUNT_FIELD}.")] = None
+    decimal_mark: Literal["point", "comma"] | None = None
+    """The counts' decimal mark, where 12.345 could be read both ways."""
+    profile: tuple[File, ...]
+    """From `tune`."""
+    price_per_hour: tuple[Annotated[float, between(1e-9, 10**9)], ...]
+    """What one replica costs, in any currency. Give one for each --profile, in order."""
+    scale: Annotated[float, between(1e-9, 10**6)] = 1.0
+    """Multiply the load by this."""
     # Above the default, a slightly slower machine queues far longer.
-    max_utilisation: float = setting(0.7, "Of any replica.", minimum=0.05, maximum=0.95)
-    min_replicas: int = setting(1, "Never run fewer.", minimum=1, maximum=10_000)
-    startup_s: float = setting(
-        120, "A new replica is paid this long unused.", minimum=0, maximum=3600
-    )
-    replay_tickets: int = setting(
-        1_100_000, "Past this, replay pieces.", minimum=10_000, maximum=10**8
-    )
-    partitions: int | None = setting(
-        None, "The topic's partitions. Default: what the plan needs.", minimum=1, maximum=100_000
-    )
+    max_utilisation: Annotated[float, between(0.05, 0.95)] = 0.7
+    """Of any replica."""
+    min_replicas: Annotated[int, between(1, 10_000)] = 1
+    """Never run fewer."""
+    startup_s: Annotated[float, between(0, 3600)] = 120
+    """A new replica is paid this long unused."""
+    replay_tickets: Annotated[int, between(10_000, 10**8)] = 1_100_000
+    """Past this, replay pieces."""
+    partitions: Annotated[int, between(1, 100_000)] | None = None
+    """The topic's partitions. Default: what the plan needs."""
 
     def __post_init__(self) -> None:
         if len(self.profile) != len(self.price_per_hour):
@@ -635,6 +608,5 @@ class CompletionOptions(Options):
     ticket-worker completion zsh > ~/.zfunc/_ticket-worker
     """
 
-    shell: Literal["bash", "zsh", "tcsh", "fish", "powershell"] = setting(
-        REQUIRED, "The shell.", positional=True
-    )
+    shell: Annotated[Literal["bash", "zsh", "tcsh", "fish", "powershell"], POSITIONAL]
+    """The shell."""

@@ -1,65 +1,100 @@
 """How settings and commands' options are declared, and how a raw value becomes a typed one.
 
 A setting is a flag, a variable and a key in the config file. An option belongs to one command, and
-is a flag only. Both are keywords in the Python API.
+is a flag only. Both are keywords in the Python API. Each is a dataclass's field: its annotation
+says what it takes, and the docstring under it is its help.
 """
 
+import ast
 import dataclasses
 import difflib
+import inspect
+import itertools
 import json
 import math
 import os
+import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from worker.errors import UsageError
 
 ENV_PREFIX = "TICKET_WORKER_"
-REQUIRED: Any = MISSING  # in place of a default
+REQUIRED: Any = MISSING  # the default of a field that has none
 _TRUTH = {"true": True, "1": True, "yes": True, "on": True}
 _TRUTH |= {"false": False, "0": False, "no": False, "off": False}
 
 T = TypeVar("T")
+Parser = Callable[[Any], Any]  # of one item; raises ValueError with the remedy
 
 
-def setting(default: T, help: str, **details: Any) -> T:
-    """Declare a dataclass field as a setting or an option, with any of `Setting`'s details."""
-    declared = {"help": help, **details}
-    return dataclasses.field(default=default, repr=not details.get("secret"), metadata=declared)
+class Form:
+    """In an `Annotated` type, any of a `Setting`'s details. A later one overrides."""
+
+    def __init__(self, metavar: str = "", parse: Parser | None = None, **details: Any) -> None:
+        given = {"metavar": metavar, "parse": parse}
+        self.details = details | {name: value for name, value in given.items() if value}
 
 
-def path(default: T, help: str, metavar: str = "FILE", **details: Any) -> T:
-    """Declare an option that names a file or a folder."""
-    return setting(default, help, metavar=metavar, **{"parse": expanded_path, **details})
+POSITIONAL = Form(positional=True)
+DERIVED = Form()  # marks a field that is no setting, since it follows from others
 
 
-def expanded_path(raw: object) -> str:
-    if not raw or not isinstance(raw, str):
-        raise ValueError(f"expected a path, got {raw!r}")
-    return os.path.expanduser(raw)  # noqa: PTH111  # Path would turn `./-` into `-`
+def between(minimum: float, maximum: float) -> Form:
+    return Form(minimum=minimum, maximum=maximum)
+
+
+def at_least(minimum: float) -> Form:
+    return Form(minimum=minimum)
+
+
+def secret(default: T) -> T:
+    """For a setting whose value is never shown."""
+    return dataclasses.field(default=default, repr=False)
+
+
+def matching(pattern: str, expected: str) -> Parser:
+    """A parser that gives the pattern's groups, or the whole text if it has none."""
+
+    def parse(raw: object) -> Any:
+        if isinstance(raw, str) and (found := re.fullmatch(pattern, raw)):
+            return found.groups() or raw
+        raise ValueError(f"expected {expected}, got {raw!r}")
+
+    return parse
 
 
 @dataclass(frozen=True)
 class Setting:
+    group: type
     name: str
     default: Any
+    secret: bool
     item_type: Any
-    repeatable: bool  # as any tuple is
-    help: str
+    repeatable: bool = False  # as any `tuple[X, ...]` is
+    text: str | None = None  # in place of a docstring: help that is shared or computed
     metavar: str | None = None
     short_flag: str | None = None
     minimum: float | None = None
     maximum: float | None = None
-    parse: Callable[[Any], Any] | None = None  # for one item; raises ValueError with the remedy
+    parse: Parser | None = None
     separator: str = ","  # between the items of a repeatable setting in its variable
-    secret: bool = False
     merged: bool = False  # KEY=VALUE items, of which a later source replaces only those it names
     holds_tables: bool = False  # so a TOML table is one item, and not KEY=VALUE items
     positional: bool = False
     required: bool = False  # on the command line, though Python has a default
+
+    @property
+    def help(self) -> str:
+        """Slow at first, since it reads the source."""
+        found = _docstrings(self.group.__module__)
+        places = ((owner.__name__, self.name) for owner in self.group.__mro__)
+        return self.text or next(found[place] for place in places if place in found)
 
     @property
     def flag(self) -> str:
@@ -146,18 +181,36 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}={str(item).lower() if isinstance(item, bool) else item}"
 
 
-def settings_of(group: type) -> dict[str, Setting]:
-    found = {}
-    for field in dataclasses.fields(group):
-        if not field.metadata:  # it follows from other settings
-            continue
-        item_type: Any = field.type
-        repeatable = typing.get_origin(item_type) is tuple
-        if repeatable or typing.get_origin(item_type) in (types.UnionType, typing.Union):
-            item_type = typing.get_args(item_type)[0]
-        name, default = field.name, field.default
-        found[name] = Setting(name, default, item_type, repeatable, **field.metadata)
+@cache
+def _docstrings(module: str) -> dict[tuple[str, str], str]:
+    """By class and field."""
+    found, tree = {}, ast.parse(inspect.getsource(sys.modules[module]))
+    for group in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        for pair in itertools.pairwise(group.body):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[group.name, name] = " ".join(text.split())
     return found
+
+
+def settings_of(group: type) -> dict[str, Setting]:
+    return {
+        field.name: Setting(
+            group, field.name, field.default, not field.repr, **_details(field.type)
+        )
+        for field in dataclasses.fields(group)
+        if DERIVED not in typing.get_args(field.type)
+    }
+
+
+def _details(kind: Any) -> dict[str, Any]:
+    """What an annotation says. Of a union, the first member counts."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return _details(parts[0]) | {k: v for form in parts[1:] for k, v in form.details.items()}
+    if origin is tuple and ... in parts:
+        return _details(parts[0]) | {"repeatable": True}
+    return _details(parts[0]) if origin in (types.UnionType, typing.Union) else {"item_type": kind}
 
 
 def converted(given: Mapping[str, Any], known: Mapping[str, Setting]) -> dict[str, Any]:
@@ -180,7 +233,7 @@ class Options:
     settings: ClassVar[tuple[str, ...]] = ()  # those that the command takes too
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        dataclass(frozen=True, kw_only=True, eq=False)(cls)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

@@ -8,27 +8,34 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
-from worker.config.declare import setting
+from worker.config.declare import DERIVED, Form, at_least, between, matching, secret
 from worker.core.records import Cleaning, RuleSet
 from worker.core.scheduler import DEFAULT_LANE, Lane
 from worker.errors import UsageError
 
+_topic_name = matching(
+    r"(?!\.+$)[A-Za-z0-9._-]{1,249}",
+    "a topic's name, of 1 to 249 letters, digits, `.`, `_` and `-`",
+)
+_condition = matching(r"(?s)([^=]+)=(.*)", "FIELD=VALUE")
 
-def topic_name(raw: object) -> str:
-    if isinstance(raw, str) and re.fullmatch(r"[A-Za-z0-9._-]{1,249}", raw) and raw.strip("."):
-        return raw
-    raise ValueError(f"a topic's name has 1 to 249 letters, digits, `.`, `_` and `-`, got {raw!r}")
+Topic = Annotated[str, Form("TOPIC", _topic_name)]
+DottedPath = Annotated[str, Form("PATH")]
+ModelName = Annotated[str, Form("NAME[@REVISION]|DIR")]
+Count = Annotated[int, at_least(1)]
+_Share = Annotated[float, between(0, 1)]
+_Property = Annotated[str, Form("KEY=VALUE", separator="\n", merged=True)]
 
 
 def _route(raw: object) -> tuple[str, str]:
     label, _, topic = str(raw).rpartition("=")
     if not label:
         raise ValueError(f"expected LABEL=TOPIC, got {raw!r}")
-    return label, topic_name(topic)
+    return label, _topic_name(topic)
 
 
 def _brokers(raw: object) -> str:
@@ -45,70 +52,39 @@ def _brokers(raw: object) -> str:
 class KafkaSettings:
     """Kafka"""
 
-    brokers: str = setting(
-        "localhost:9092", "Bootstrap servers.", metavar="HOST:PORT,...", parse=_brokers
-    )
-    input_topic: tuple[str, ...] = setting(
-        ("tickets",), "Where tickets arrive.", metavar="TOPIC", parse=topic_name
-    )
-    output_topic: str = setting(
-        "tickets.labels", "Where labels go.", metavar="TOPIC", parse=topic_name
-    )
-    dlq_topic: str = setting(
-        "tickets.dlq", "Where dead letters go.", metavar="TOPIC", parse=topic_name
-    )
-    group: str = setting("ticket-worker", "The consumer group.", metavar="NAME")
-    kafka_property: tuple[str, ...] = setting(
-        (),
-        "A librdkafka property for every client, or for one kind with a `consumer.`, "
-        "`producer.` or `admin.` prefix.",
-        metavar="KEY=VALUE",
-        short_flag="-X",
-        separator="\n",
-        secret=True,
-        merged=True,
-    )
-    kafka_config: str | None = setting(None, "A file of librdkafka properties.", metavar="FILE")
-    kafka_secret: tuple[str, ...] = setting(
-        (),
-        "A librdkafka property whose value is the content of a file.",
-        metavar="KEY=FILE",
-        separator="\n",
-        secret=True,  # in case the secret itself is given by mistake
-        merged=True,
-    )
-    msk_iam_region: str | None = setting(
-        None,
-        "Sign in to Amazon MSK in this region with IAM. Needs the `msk` extra.",
-        metavar="REGION",
-    )
-    connect_timeout_s: float = setting(
-        10, "How long to try the brokers at start.", minimum=0.1, maximum=3600
-    )
-    topic_partitions: int = setting(
-        6, "Partitions of each topic that --create-topics makes.", minimum=1, maximum=10_000
-    )
-    topic_replication: int | None = setting(
-        None,
-        "Copies of each topic that --create-topics makes. Default: one a broker, up to 3.",
-        minimum=1,
-        maximum=32_767,
-    )
-    route: tuple[tuple[str, str], ...] = setting(
-        (),
-        "Copy each ticket with this label to this topic. `*` is every label with no other route.",
-        metavar="LABEL=TOPIC",
-        parse=_route,
-    )
-    review_topic: str | None = setting(
-        None,
-        "Copy tickets that need review here, instead of to their route.",
-        metavar="TOPIC",
-        parse=topic_name,
-    )
+    brokers: Annotated[str, Form("HOST:PORT,...", _brokers)] = "localhost:9092"
+    """Bootstrap servers."""
+    input_topic: tuple[Topic, ...] = ("tickets",)
+    """Where tickets arrive."""
+    output_topic: Topic = "tickets.labels"
+    """Where labels go."""
+    dlq_topic: Topic = "tickets.dlq"
+    """Where dead letters go."""
+    group: Annotated[str, Form("NAME")] = "ticket-worker"
+    """The consumer group."""
+    kafka_property: tuple[Annotated[_Property, Form(short_flag="-X")], ...] = secret(())
+    """A librdkafka property for every client, or for one kind with a `consumer.`, `producer.` or
+    `admin.` prefix."""
+    kafka_config: Annotated[str, Form("FILE")] | None = None
+    """A file of librdkafka properties."""
+    # Secret in case the secret itself is given by mistake.
+    kafka_secret: tuple[Annotated[_Property, Form("KEY=FILE")], ...] = secret(())
+    """A librdkafka property whose value is the content of a file."""
+    msk_iam_region: Annotated[str, Form("REGION")] | None = None
+    """Sign in to Amazon MSK in this region with IAM. Needs the `msk` extra."""
+    connect_timeout_s: Annotated[float, between(0.1, 3600)] = 10
+    """How long to try the brokers at start."""
+    topic_partitions: Annotated[int, between(1, 10_000)] = 6
+    """Partitions of each topic that --create-topics makes."""
+    topic_replication: Annotated[int, between(1, 32_767)] | None = None
+    """Copies of each topic that --create-topics makes. Default: one a broker, up to 3."""
+    route: tuple[Annotated[tuple[str, str], Form("LABEL=TOPIC", _route)], ...] = ()
+    """Copy each ticket with this label to this topic. `*` is every label with no other route."""
+    review_topic: Topic | None = None
+    """Copy tickets that need review here, instead of to their route."""
     # These two are set for a second group beside the live one.
-    is_trial: bool = False
-    writes_dead_letters: bool = True
+    is_trial: Annotated[bool, DERIVED] = False
+    writes_dead_letters: Annotated[bool, DERIVED] = True
 
     def __post_init__(self) -> None:
         last = dict(self.route)
@@ -149,22 +125,14 @@ USUAL_CORRECTIONS_TOPIC = "tickets.corrections"
 class CorrectionSettings:
     """Corrections"""
 
-    corrections: tuple[str, ...] = setting(
-        (), "A file of right answers, by ticket ID. Later rows and files win.", metavar="FILE"
-    )
-    corrections_topic: str | None = setting(
-        None,
-        "Where corrections arrive. They win over those in files. Default: for `learn` and "
-        f"`report` with no other source, {USUAL_CORRECTIONS_TOPIC}.",
-        metavar="TOPIC",
-        parse=topic_name,
-    )
-    corrections_field: str | None = setting(
-        None,
-        "The field of the tickets' own events that holds the queue that people chose. A change of "
-        "it is a correction, unless it repeats the label.",
-        metavar="PATH",
-    )
+    corrections: tuple[Annotated[str, Form("FILE")], ...] = ()
+    """A file of right answers, by ticket ID. Later rows and files win."""
+    corrections_topic: Topic | None = None
+    """Where corrections arrive. They win over those in files. Default: for `learn` and `report`
+    with no other source, tickets.corrections."""
+    corrections_field: DottedPath | None = None
+    """The field of the tickets' own events that holds the queue that people chose. A change of it
+    is a correction, unless it repeats the label."""
 
     @property
     def topic_or_usual(self) -> str | None:
@@ -182,14 +150,7 @@ DECODING_SETTINGS = (
 FILE_SETTINGS = ("encoding", "sheet")
 USUAL_MIN_CONFIDENCE = 0.5  # for a model that stores no threshold
 
-ReviewOn = Literal["language", "unfamiliar", "truncated", "unread_text", "automatic", "none"]
-
-
-def condition(raw: object) -> tuple[str, str]:
-    path, equals, value = str(raw).partition("=")
-    if not path or not equals:
-        raise ValueError(f"expected FIELD=VALUE, got {raw!r}")
-    return path, value
+_Reason = Literal["language", "unfamiliar", "truncated", "unread_text", "automatic"]
 
 
 def _encoding(raw: object) -> str:
@@ -204,68 +165,43 @@ def _encoding(raw: object) -> str:
 class MessageSettings:
     """Reading tickets and writing labels"""
 
-    preset: Literal["zendesk", "freshdesk", "jira", "intercom", "debezium"] | None = setting(
-        None, "Where this system's payloads keep the ID and the text."
-    )
-    id_field: str | None = setting(
-        None, "The ticket's ID, as a dotted path. Default: id, or the preset's.", metavar="PATH"
-    )
-    text_field: tuple[str, ...] = setting(
-        (),
-        "Text to classify, joined in order. Default: the preset's fields, or the model's, or a "
-        "subject and then text, description, body or message.",
-        metavar="PATH",
-    )
-    encoding: str | None = setting(
-        None, "A text file's encoding. Default: found from the file.", parse=_encoding
-    )
-    sheet: str | None = setting(
-        None, "A workbook's sheet, by name or number. Default: the one with the tickets.", parse=str
-    )
-    key_id_field: str | None = setting(None, "The ID within a key that has fields.", metavar="PATH")
-    copy_field: tuple[str, ...] = setting(
-        (), "Copy this field into the label, under `fields`.", metavar="PATH"
-    )
-    only: tuple[tuple[str, str], ...] = setting(
-        (),
-        "Count and skip records in which the field has none of the values given for it.",
-        metavar="FIELD=VALUE",
-        parse=condition,
-    )
-    deadline_field: str | None = setting(
-        None, "When the label is due, in RFC 3339 or epoch time.", metavar="PATH"
-    )
-    tombstones: Literal["pass", "skip"] = setting(
-        "pass", "Pass deletions to the output topic, or only count them."
-    )
-    max_value_bytes: int = setting(1 << 20, "Refuse a larger value.", minimum=1)
+    preset: Literal["zendesk", "freshdesk", "jira", "intercom", "debezium"] | None = None
+    """Where this system's payloads keep the ID and the text."""
+    id_field: DottedPath | None = None
+    """The ticket's ID, as a dotted path. Default: id, or the preset's."""
+    text_field: tuple[DottedPath, ...] = ()
+    """Text to classify, joined in order. Default: the preset's fields, or the model's, or a subject
+    and then text, description, body or message."""
+    encoding: Annotated[str, Form(parse=_encoding)] | None = None
+    """A text file's encoding. Default: found from the file."""
+    sheet: Annotated[str, Form(parse=str)] | None = None
+    """A workbook's sheet, by name or number. Default: the one with the tickets."""
+    key_id_field: DottedPath | None = None
+    """The ID within a key that has fields."""
+    copy_field: tuple[DottedPath, ...] = ()
+    """Copy this field into the label, under `fields`."""
+    only: tuple[Annotated[tuple[str, str], Form("FIELD=VALUE", _condition)], ...] = ()
+    """Count and skip records in which the field has none of the values given for it."""
+    deadline_field: DottedPath | None = None
+    """When the label is due, in RFC 3339 or epoch time."""
+    tombstones: Literal["pass", "skip"] = "pass"
+    """Pass deletions to the output topic, or only count them."""
+    max_value_bytes: Count = 1 << 20
+    """Refuse a larger value."""
     # The parser that takes what orjson refuses is recursive, within Python's 1,000 frames.
-    max_depth: int = setting(200, "Refuse a value that is nested deeper.", minimum=1, maximum=800)
-    schema_registry_url: str | None = setting(
-        None, "The registry of Avro, Protobuf and JSON schemas.", metavar="URL", secret=True
-    )
-    schema_registry_property: tuple[str, ...] = setting(
-        (),
-        "A property of Confluent's registry client, such as `basic.auth.user.info`.",
-        metavar="KEY=VALUE",
-        separator="\n",
-        secret=True,
-        merged=True,
-    )
-    min_confidence: float | None = setting(
-        None,
-        "Set `needs_review` on labels below this confidence: 0 for none, 1 for all. Default: the "
-        "model's own threshold, or 0.5.",
-        minimum=0,
-        maximum=1,
-    )
-    review_on: tuple[ReviewOn, ...] = setting(
-        ("language", "unfamiliar", "truncated", "unread_text", "automatic"),
-        "The reasons besides low confidence that set `needs_review`. Name some to drop the rest.",
-    )
-    dlq_payload: Literal["full", "none"] = setting(
-        "full", "`none` keeps only the origin and the reason in a dead letter."
-    )
+    max_depth: Annotated[int, between(1, 800)] = 200
+    """Refuse a value that is nested deeper."""
+    schema_registry_url: Annotated[str, Form("URL")] | None = secret(None)
+    """The registry of Avro, Protobuf and JSON schemas."""
+    schema_registry_property: tuple[_Property, ...] = secret(())
+    """A property of Confluent's registry client, such as `basic.auth.user.info`."""
+    min_confidence: _Share | None = None
+    """Set `needs_review` on labels below this confidence: 0 for none, 1 for all. Default: the
+    model's own threshold, or 0.5."""
+    review_on: tuple[Literal[_Reason, "none"], ...] = get_args(_Reason)
+    """The reasons besides low confidence that set `needs_review`. Name some to drop the rest."""
+    dlq_payload: Literal["full", "none"] = "full"
+    """`none` keeps only the origin and the reason in a dead letter."""
 
     def __post_init__(self) -> None:
         if "none" in self.review_on and set(self.review_on) != {"none"}:
@@ -296,16 +232,11 @@ ENGINES = (
 )
 
 
-def _engine(raw: object) -> str:
-    if raw in ENGINES or re.fullmatch(r"\w+(\.\w+)*:\w+", str(raw)):
-        return str(raw)
-    raise ValueError(f"expected {', '.join(ENGINES)} or package.module:Class, got {raw!r}")
-
-
-def _device(raw: object) -> str:
-    if re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(raw)):
-        return str(raw)
-    raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {raw!r}")
+_ENGINE_HELP = f"What runs the model: {', '.join(ENGINES)}, or your own as package.module:Class."
+_engine = matching(
+    "|".join([*ENGINES, r"\w+(?:\.\w+)*:\w+"]), f"{', '.join(ENGINES)} or package.module:Class"
+)
+_device = matching(r"auto|cpu|cuda(?::\d{1,2})?", "auto, cpu, cuda or cuda:N")
 
 
 def _digest(raw: object) -> str:
@@ -318,55 +249,36 @@ def _digest(raw: object) -> str:
 class ModelSettings:
     """Model and engine"""
 
-    model: str | None = setting(
-        None,
-        "`builtin` (English, the default), `builtin-multilingual`, a Hugging Face model or a "
-        "folder.",
-        metavar="NAME[@REVISION]|DIR",
-    )
-    engine: str = setting(
-        "auto",
-        f"What runs the model: {', '.join(ENGINES)}, or your own as package.module:Class.",
-        parse=_engine,
-    )
-    device: str = setting("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", parse=_device)
-    threads: int | None = setting(
-        None,
-        "CPU threads for the engine and the tokenizer. Default: the cores that this process may "
-        "use, within its container's quota.",
-        minimum=1,
-        maximum=1024,
-    )
-    max_ticket_tokens: int | None = setting(
-        None, "Cut a ticket to this many tokens. Default: the model's token limit.", minimum=8
-    )
-    cleaning_rules: RuleSet | None = setting(
-        None,
-        "`email-1` reads only the sender's words: no thread, signature or footer. `basic` only "
-        "converts HTML. Default: as the model was trained, or else `basic`; `email-1` for `train`.",
-    )
-    html: bool | None = setting(
-        None, "Turn HTML into text. Default: as the model was trained, or else on."
-    )
-    drop_quotes: bool | None = setting(
-        None,
-        "Drop quoted replies. Default: as the model was trained, or else on only under `email-1`.",
-    )
-    cascade: bool = setting(
-        True,
-        "In `train`, fit a linear first stage, if there are enough tickets. Elsewhere, let a "
-        "model's first stage answer the tickets that it is sure of, without the encoder.",
-    )
-    top_k: int = setting(3, "How many of the best classes a label lists.", minimum=1)
-    expect_digest: str | None = setting(
-        None, "Refuse a model with any other digest.", metavar="DIGEST", parse=_digest
-    )
-    allow_pickle: bool = setting(
-        False, "Read pytorch_model.bin, tensors only, from a checkpoint that has no safetensors."
-    )
+    model: ModelName | None = None
+    """`builtin` (English, the default), `builtin-multilingual`, a Hugging Face model or a
+    folder."""
+    engine: Annotated[str, Form(parse=_engine, text=_ENGINE_HELP)] = "auto"
+    device: Annotated[str, Form(parse=_device)] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    threads: Annotated[int, between(1, 1024)] | None = None
+    """CPU threads for the engine and the tokenizer. Default: the cores that this process may use,
+    within its container's quota."""
+    max_ticket_tokens: Annotated[int, at_least(8)] | None = None
+    """Cut a ticket to this many tokens. Default: the model's token limit."""
+    cleaning_rules: RuleSet | None = None
+    """`email-1` reads only the sender's words: no thread, signature or footer. `basic` only
+    converts HTML. Default: as the model was trained, or else `basic`; `email-1` for `train`."""
+    html: bool | None = None
+    """Turn HTML into text. Default: as the model was trained, or else on."""
+    drop_quotes: bool | None = None
+    """Drop quoted replies. Default: as the model was trained, or else on only under `email-1`."""
+    cascade: bool = True
+    """In `train`, fit a linear first stage, if there are enough tickets. Elsewhere, let a model's
+    first stage answer the tickets that it is sure of, without the encoder."""
+    top_k: Count = 3
+    """How many of the best classes a label lists."""
+    expect_digest: Annotated[str, Form("DIGEST", _digest)] | None = None
+    """Refuse a model with any other digest."""
+    allow_pickle: bool = False
+    """Read pytorch_model.bin, tensors only, from a checkpoint that has no safetensors."""
     # No settings of their own: they follow --review-on, and --min-confidence if that is given.
-    marks_unfamiliar: bool = False
-    review_threshold: float | None = None
+    marks_unfamiliar: Annotated[bool, DERIVED] = False
+    review_threshold: Annotated[float | None, DERIVED] = None
 
     def cleaning(self, trained_with: Cleaning | None = None) -> Cleaning:
         """A model's own rules, or the usual ones, except where these settings say otherwise."""
@@ -398,7 +310,7 @@ def _lane(raw: Any) -> Lane:
     if isinstance(table.get("topics"), str):
         table["topics"] = [table["topics"]]
     if table.get("match") is not None:
-        table["match"] = condition(table["match"])
+        table["match"] = _condition(table["match"])
     lane = msgspec.convert(table, Lane)
     if bool(lane.topics) + bool(lane.match) != (lane.name != DEFAULT_LANE):
         raise ValueError(f"lane {lane.name}: give either topics or match (`default` takes neither)")
@@ -409,47 +321,24 @@ def _lane(raw: Any) -> Lane:
 class BatchingSettings:
     """Batching and lanes"""
 
-    max_batch_size: int | None = setting(
-        None, "Tickets in a batch. Default: by device.", minimum=1, maximum=4096
-    )
-    max_batch_tokens: int | None = setting(
-        None, "Tokens in a batch; a longer ticket runs alone. Default: by device.", minimum=1
-    )
-    max_wait_ms: float | None = setting(
-        None,
-        "How long a ticket waits for batch-mates. Default: by device.",
-        minimum=0,
-        maximum=60_000,
-    )
-    latency_budget_ms: float | None = setting(
-        None,
-        "The time from a ticket to its label that 99% should keep to. The limits that are not "
-        "set are derived from it.",
-        minimum=1,
-    )
-    profile: str | None = setting(
-        None,
-        "What `tune` measured on this device. Default: with a budget, a short profile at start.",
-        metavar="FILE",
-    )
-    delivery_ms: float = setting(
-        10,
-        "The part of the budget that Kafka takes to bring a ticket and accept its label.",
-        minimum=0,
-        maximum=60_000,
-    )
-    urgent_topic: tuple[str, ...] = setting(
-        (), "Also read this topic, in a lane that is served first.", metavar="TOPIC"
-    )
-    lane: tuple[Lane, ...] = setting(
-        (),
-        "A lane, with `name`, `topics` or `match`, `max_wait_ms` and `share`. Earlier lanes are "
-        "served first.",
-        metavar="TABLE",
-        parse=_lane,
-        holds_tables=True,
-        separator="\n",
-    )
+    max_batch_size: Annotated[int, between(1, 4096)] | None = None
+    """Tickets in a batch. Default: by device."""
+    max_batch_tokens: Count | None = None
+    """Tokens in a batch; a longer ticket runs alone. Default: by device."""
+    max_wait_ms: Annotated[float, between(0, 60_000)] | None = None
+    """How long a ticket waits for batch-mates. Default: by device."""
+    latency_budget_ms: Annotated[float, at_least(1)] | None = None
+    """The time from a ticket to its label that 99% should keep to. The limits that are not set are
+    derived from it."""
+    profile: Annotated[str, Form("FILE")] | None = None
+    """What `tune` measured on this device. Default: with a budget, a short profile at start."""
+    delivery_ms: Annotated[float, between(0, 60_000)] = 10
+    """The part of the budget that Kafka takes to bring a ticket and accept its label."""
+    urgent_topic: tuple[Annotated[str, Form("TOPIC")], ...] = ()
+    """Also read this topic, in a lane that is served first."""
+    lane: tuple[Annotated[Lane, Form("TABLE", _lane, holds_tables=True, separator="\n")], ...] = ()
+    """A lane, with `name`, `topics` or `match`, `max_wait_ms` and `share`. Earlier lanes are served
+    first."""
 
     def __post_init__(self) -> None:
         lanes = self.lanes()
@@ -500,7 +389,7 @@ def parse_start(raw: object) -> str | int:
     return str(raw) if raw in ("earliest", "latest") else parse_time_ms(raw)
 
 
-def parse_end(raw: object) -> str | int:
+def _end(raw: object) -> str | int:
     return str(raw) if raw == "end" else parse_time_ms(raw)
 
 
@@ -510,79 +399,52 @@ def _position(raw: object) -> tuple[str, int, int]:
     raise ValueError(f"expected TOPIC:PARTITION:OFFSET, got {raw!r}")
 
 
+Start = Annotated[str | int, Form("earliest|latest|TIME", parse_start)]
+End = Annotated[str | int, Form("end|TIME", _end)]
+_Position = Annotated[tuple[str, int, int], Form("TOPIC:PARTITION:OFFSET", _position)]
+
+
 @dataclass(frozen=True)
 class RunSettings:
     """Delivery and faults"""
 
-    guarantee: Literal["at-least-once", "exactly-once"] = setting(
-        "at-least-once", "`exactly-once` writes results and offsets in one transaction."
-    )
-    processes: int = setting(
-        1,
-        "Workers of the group to run behind one port. They share the threads, the GPUs and "
-        "--max-rate.",
-        minimum=1,
-        maximum=64,
-    )
-    create_topics: bool = setting(False, "Create the topics that are missing.")
-    start_from: str | int = setting(
-        "earliest",
-        "Where to start a partition in which the group has no offset.",
-        metavar="earliest|latest|TIME",
-        parse=parse_start,
-    )
-    until: str | int | None = setting(
-        None, "Label up to there, then exit.", metavar="end|TIME", parse=parse_end
-    )
-    must_finish: bool | None = setting(
-        None,
-        "Whether a stop before --until is a failure. Default: the command exits with 1, and "
-        "Python's `run()` returns False.",
-    )
-    shadow: str | None = setting(
-        None,
-        "Label the same input under the group GROUP.NAME, into the topic OUTPUT_TOPIC.NAME, and "
-        "write to no other topic.",
-        parse=topic_name,
-    )
-    watch_model: bool = setting(
-        False, "Load the --model folder again when it has been replaced, as SIGHUP does."
-    )
-    max_rate: float | None = setting(
-        None, "Read at most this many records a second.", minimum=0.001
-    )
-    max_in_flight: int | None = setting(
-        None,
-        "Records of one topic that may wait for the model. Default: four batches for each that "
-        "can run at once, and at least 256.",
-        minimum=1,
-        maximum=100_000,
-    )
-    commit_interval_ms: float = setting(100, "Time between commits.", minimum=1, maximum=60_000)
-    drain_timeout_s: float = setting(
-        25, "The process is gone this long after SIGTERM, drained or not.", minimum=1
-    )
-    max_attempts: int = setting(
-        3, "Times that a ticket may fail alone before it is a dead letter.", minimum=1, maximum=100
-    )
-    inference_timeout_s: float = setting(
-        120,
-        "A batch that takes this long ends the process. /healthz fails at half of it.",
-        minimum=1,
-    )
-    max_dead_letter_share: float | None = setting(
-        None,
-        "Stop when more than this share of the last 1,000 records (100 at least) were dead "
-        "letters. Default: no limit, or 0.5 under --dlq-payload none.",
-        minimum=0,
-        maximum=1,
-    )
-    skip: tuple[tuple[str, int, int], ...] = setting(
-        (),
-        "Dead-letter this record without reading it.",
-        metavar="TOPIC:PARTITION:OFFSET",
-        parse=_position,
-    )
+    guarantee: Literal["at-least-once", "exactly-once"] = "at-least-once"
+    """`exactly-once` writes results and offsets in one transaction."""
+    processes: Annotated[int, between(1, 64)] = 1
+    """Workers of the group to run behind one port. They share the threads, the GPUs and
+    --max-rate."""
+    create_topics: bool = False
+    """Create the topics that are missing."""
+    start_from: Start = "earliest"
+    """Where to start a partition in which the group has no offset."""
+    until: End | None = None
+    """Label up to there, then exit."""
+    must_finish: bool | None = None
+    """Whether a stop before --until is a failure. Default: the command exits with 1, and Python's
+    `run()` returns False."""
+    shadow: Annotated[str, Form(parse=_topic_name)] | None = None
+    """Label the same input under the group GROUP.NAME, into the topic OUTPUT_TOPIC.NAME, and write
+    to no other topic."""
+    watch_model: bool = False
+    """Load the --model folder again when it has been replaced, as SIGHUP does."""
+    max_rate: Annotated[float, at_least(0.001)] | None = None
+    """Read at most this many records a second."""
+    max_in_flight: Annotated[int, between(1, 100_000)] | None = None
+    """Records of one topic that may wait for the model. Default: four batches for each that can run
+    at once, and at least 256."""
+    commit_interval_ms: Annotated[float, between(1, 60_000)] = 100
+    """Time between commits."""
+    drain_timeout_s: Annotated[float, at_least(1)] = 25
+    """The process is gone this long after SIGTERM, drained or not."""
+    max_attempts: Annotated[int, between(1, 100)] = 3
+    """Times that a ticket may fail alone before it is a dead letter."""
+    inference_timeout_s: Annotated[float, at_least(1)] = 120
+    """A batch that takes this long ends the process. /healthz fails at half of it."""
+    max_dead_letter_share: _Share | None = None
+    """Stop when more than this share of the last 1,000 records (100 at least) were dead letters.
+    Default: no limit, or 0.5 under --dlq-payload none."""
+    skip: tuple[_Position, ...] = ()
+    """Dead-letter this record without reading it."""
 
     def __post_init__(self) -> None:
         if self.must_finish and self.until is None:
@@ -593,32 +455,18 @@ class RunSettings:
 class TelemetrySettings:
     """Metrics, probes and logs"""
 
-    http_port: int = setting(
-        9464, "Serves /metrics, /healthz and /readyz. 0 turns it off.", minimum=0, maximum=65535
-    )
-    http_host: str = setting(
-        "127.0.0.1",
-        "The address that the port binds to. `::` is every IPv4 and IPv6 address.",
-        metavar="ADDRESS",
-    )
-    log_format: Literal["auto", "json", "text"] = setting(
-        "auto", "`auto` is text on a terminal and JSON elsewhere."
-    )
-    log_level: Literal["debug", "info", "warning", "error"] = setting(
-        "info", "The least severe level that is logged."
-    )
+    http_port: Annotated[int, between(0, 65535)] = 9464
+    """Serves /metrics, /healthz and /readyz. 0 turns it off."""
+    http_host: Annotated[str, Form("ADDRESS")] = "127.0.0.1"
+    """The address that the port binds to. `::` is every IPv4 and IPv6 address."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`auto` is text on a terminal and JSON elsewhere."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe level that is logged."""
 
 
-def _field(raw: object) -> tuple[str, str]:
-    if parts := re.fullmatch(r"([^.=*|]+(?:\.[^.=*|]+)*)=(.+)", str(raw)):
-        return parts[1], parts[2]
-    raise ValueError(f"expected PATH=label, or a head's name after the `=`, got {raw!r}")
-
-
-def _mapping(raw: object) -> str:
-    if not re.match(r"[^=]+=(?!.*,\s*\w+=)", str(raw)):
-        raise ValueError(f"expected one LABEL=VALUE, got {raw!r}")
-    return str(raw)
+_field = matching(r"([^.=*|]+(?:\.[^.=*|]+)*)=(.+)", "PATH=label, or a head's name after the `=`")
+_mapping = matching(r"[^=]+=(?!.*,\s*\w+=)(?s:.*)", "one LABEL=VALUE")
 
 
 def desk_value(text: str) -> Any:
@@ -633,40 +481,32 @@ def desk_value(text: str) -> Any:
 class DeskSettings:
     """Writing labels back to the help desk"""
 
-    desk: Literal["zendesk", "jira", "freshdesk"] | None = setting(
-        None, "The help desk at --url. Default: any JSON API."
-    )
-    url: str | None = setting(
-        None, "A ticket's address with `{id}` in it, or the --desk's.", metavar="URL", secret=True
-    )
-    method: Literal["PUT", "PATCH", "POST"] = setting("PUT", "How to send an update.")
-    set: tuple[tuple[str, str], ...] = setting(
-        (), "Set this field to the label, or to a head's.", metavar="PATH=label|HEAD", parse=_field
-    )
-    map: tuple[str, ...] = setting(
-        (),
-        "The desk's value for a label: text, JSON, or nothing to leave the field alone.",
-        metavar="[PATH:]LABEL=VALUE",
-        parse=_mapping,
-    )
-    unset_value: tuple[str, ...] = setting(
-        (), "A value that no person chose, such as the default queue.", metavar="[PATH:]VALUE"
-    )
-    review_value: tuple[str, ...] = setting(
-        (), "Write this for a label that needs review. Default: nothing.", metavar="[PATH:]VALUE"
-    )
-    requests_per_minute: float | None = setting(
-        None, "At most. Default: half of Zendesk's or Freshdesk's limit.", minimum=1
-    )
-    desk_token_file: str | None = setting(
-        None, "A file with the desk's token.", metavar="FILE", secret=True
-    )
-    desk_token: str | None = setting(None, "The token, as a variable: never a flag.", secret=True)
-    desk_user: str | None = setting(None, "Sign in as this user. Default: a bearer token.")
-    desk_header: str | None = setting(None, "Send the token as this header.")
-    desk_client_id: str | None = setting(
-        None, "Zendesk's OAuth client, whose secret is the token.", metavar="ID"
-    )
+    desk: Literal["zendesk", "jira", "freshdesk"] | None = None
+    """The help desk at --url. Default: any JSON API."""
+    url: Annotated[str, Form("URL")] | None = secret(None)
+    """A ticket's address with `{id}` in it, or the --desk's."""
+    method: Literal["PUT", "PATCH", "POST"] = "PUT"
+    """How to send an update."""
+    set: tuple[Annotated[tuple[str, str], Form("PATH=label|HEAD", _field)], ...] = ()
+    """Set this field to the label, or to a head's."""
+    map: tuple[Annotated[str, Form("[PATH:]LABEL=VALUE", _mapping)], ...] = ()
+    """The desk's value for a label: text, JSON, or nothing to leave the field alone."""
+    unset_value: tuple[Annotated[str, Form("[PATH:]VALUE")], ...] = ()
+    """A value that no person chose, such as the default queue."""
+    review_value: tuple[Annotated[str, Form("[PATH:]VALUE")], ...] = ()
+    """Write this for a label that needs review. Default: nothing."""
+    requests_per_minute: Annotated[float, at_least(1)] | None = None
+    """At most. Default: half of Zendesk's or Freshdesk's limit."""
+    desk_token_file: Annotated[str, Form("FILE")] | None = secret(None)
+    """A file with the desk's token."""
+    desk_token: str | None = secret(None)
+    """The token, as a variable: never a flag."""
+    desk_user: str | None = None
+    """Sign in as this user. Default: a bearer token."""
+    desk_header: str | None = None
+    """Send the token as this header."""
+    desk_client_id: Annotated[str, Form("ID")] | None = None
+    """Zendesk's OAuth client, whose secret is the token."""
 
     def values_by_label(self, *names: str) -> dict[str, Any]:
         """--map, for the field that has this path or head."""
