@@ -161,7 +161,7 @@ def test_reading_stops_at_the_ends_that_it_first_saw(brokers):
         producer.flush(60)
         getattr(producer, f"{end}_transaction")(60)
     records(brokers, topic, 2)
-    reading = reader.read_topic(kafka, Cluster(kafka), topic)
+    reading = reader.read_topic(Cluster(kafka), topic)
     first = next(reading)
     produce(brokers, topic, [{"value": b"late", "partition": n} for n in (0, 1)])
     assert [found.value for found in (first, *reading)] == [b"kept", b"kept"]

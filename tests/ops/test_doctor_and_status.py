@@ -11,7 +11,7 @@ from ops.broker.broker import LocalBroker
 from tests.support.kafka import make_topic, make_topics, produce, unique
 from tests.support.operations import flags, least_acls
 from worker.cli import main
-from worker.kafka.tools.group import Backlog, Pace, Snapshot, pace
+from worker.kafka.tools.checkup import Backlog, pace
 
 
 @pytest.fixture
@@ -110,12 +110,12 @@ def test_status_of_a_group_that_never_ran(brokers, capsys):
 
 
 def test_time_to_drain_allows_for_arrivals():
-    def at(seconds, committed, end):
-        return Snapshot(seconds, "stable", [], {("t", 0): Backlog(committed, 100, end)})
+    def at(committed, end):
+        return [Backlog("t", 0, committed, end, end - (committed or 100), None)]
 
-    assert pace(at(0, None, 1000), at(2, 300, 1100)) == Pace(50, 100, 16)
-    assert pace(at(0, 200, 1000), at(2, 300, 1100)).drain_s is None
-    assert pace(at(0, 900, 1000), at(2, 1200, 1200)).drain_s == 0
+    assert pace(at(None, 1000), at(300, 1100), 2) == (50, 100, 16)
+    assert pace(at(200, 1000), at(300, 1100), 2)[2] is None
+    assert pace(at(900, 1000), at(1200, 1200), 2)[2] == 0
 
 
 def test_doctor_refuses_the_settings_that_run_would(brokers, doctor, tmp_path):

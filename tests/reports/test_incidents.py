@@ -102,7 +102,7 @@ def test_a_sample_is_bounded_and_spread_over_time_and_partitions(brokers):
     kafka = make_topics(brokers, 2)
     records = [{"value": b"x", "partition": int(n % 4 == 0)} for n in range(8000)]
     produce(brokers, topic := kafka.input_topic[0], records)
-    with closing(TopicReader(kafka, Cluster(kafka), [topic], "end")) as reader:
+    with closing(TopicReader(Cluster(kafka), [topic], "end")) as reader:
         ends = reader.offsets("end")
         found, taken, skipped = reader.sample({}, ends, 300)
         places = {(record.partition, record.offset) for record in found}

@@ -142,7 +142,7 @@ def test_a_damaged_batch_is_not_labelled_or_passed_over(broker, make_rig):
     assert "1" not in rig.label_counts()
     assert rig.lag() >= 2
     with pytest.raises(StopError, match="CRC"):
-        list(reader.read_topic(rig.kafka, Cluster(rig.kafka), rig.topic))
+        list(reader.read_topic(Cluster(rig.kafka), rig.topic))
 
 
 def test_an_offset_past_the_end_of_the_log_starts_over(rig, caplog):

@@ -1,6 +1,5 @@
 """The commands that only look at a deployment: `doctor`, `run --dry-run` and `status`."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -14,9 +13,14 @@ from rich.text import Text
 from worker.config.commands import DoctorOptions, StatusOptions
 from worker.config.settings import Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
-from worker.kafka.client.cluster import Cluster
-from worker.kafka.tools.checkup import Finding, advice_on_fields, attempt, check_cluster
-from worker.kafka.tools.group import Group, Pace, Snapshot, pace
+from worker.kafka.tools.checkup import (
+    Finding,
+    Status,
+    advice_on_fields,
+    attempt,
+    check_cluster,
+    group_status,
+)
 from worker.kafka.tools.reader import sample_records
 from worker.messages.decode import Decoder
 from worker.messages.routing import Routes
@@ -158,72 +162,39 @@ def _describe(result: Result, routes: Routes) -> tuple[str, str]:
 
 
 def status(options: StatusOptions, settings: Settings) -> int:
-    group = Group(Cluster(settings.kafka), settings.kafka.group)
-    topics = list(settings.input_topics)
-    if not settings.stated & {"input_topic", "lane", "urgent_topic"}:
-        topics = group.topics() or topics
-    before = group.snapshot(topics)
-    time.sleep(options.interval_s)
-    now = group.snapshot(topics)
-    (_print_json if options.json else _print_tables)(settings.kafka.group, now, pace(before, now))
+    now = group_status(settings, options.interval_s)
+    if options.json:
+        print(orjson.dumps({"schema": 1, **asdict(now)}).decode())
+    else:
+        _print_tables(now)
     return 0
 
 
-def _print_json(group: str, now: Snapshot, rates: Pace) -> None:
-    owners = _owners(now)
-    report = {
-        "schema": 1,
-        "group": group,
-        "state": now.state,
-        "lag": now.lag,
-        **asdict(rates),
-        "workers": [
-            asdict(worker) | {"partitions": len(worker.partitions)} for worker in now.workers
-        ],
-        "partitions": [
-            {
-                "topic": topic,
-                "partition": number,
-                "committed": backlog.committed,
-                "end": backlog.end,
-                "lag": backlog.lag,
-                "worker": owners.get((topic, number)),
-            }
-            for (topic, number), backlog in now.backlogs.items()
-        ],
-    }
-    print(orjson.dumps(report).decode())
-
-
-def _print_tables(group: str, now: Snapshot, rates: Pace) -> None:
-    out, owners = console(), _owners(now)
-    out.print(f"Group {one_line(group)}: {now.state}. Workers: {len(now.workers)}.")
+def _print_tables(now: Status) -> None:
+    out = console()
+    out.print(f"Group {one_line(now.group)}: {now.state}. Workers: {len(now.workers)}.")
     for worker in now.workers:
-        held = f"{len(worker.partitions)} of {len(now.backlogs)} partitions"
+        held = f"{worker.partitions} of {len(now.partitions)} partitions"
         out.print(" ", one_line(f"{worker.client_id} on {worker.host}: {held}"), soft_wrap=True)
     rows = []
-    for place, backlog in now.backlogs.items():
-        committed = "-" if backlog.committed is None else str(backlog.committed)
-        owner = one_line(owners.get(place, "-")).removeprefix("ticket-worker-")
-        rows.append([*map(str, place), committed, str(backlog.end), f"{backlog.lag:,}", owner])
+    for one in now.partitions:
+        committed = "-" if one.committed is None else str(one.committed)
+        owner = one_line(one.worker or "-").removeprefix("ticket-worker-")
+        rows.append([one.topic, str(one.partition), committed, str(one.end), f"{one.lag:,}", owner])
     header = ["topic", "partition", "committed", "end", "lag", "worker"]
     print_blocks([Table("Partitions", "", header, rows)])
     out.print(
-        f"\nLag {now.lag:,}. Arriving {rates.arriving_per_s:,.1f}/s, finished "
-        f"{rates.finished_per_s:,.1f}/s. {_outlook(now, rates)}",
+        f"\nLag {now.lag:,}. Arriving {now.arriving_per_s:,.1f}/s, finished "
+        f"{now.finished_per_s:,.1f}/s. {_outlook(now)}",
         soft_wrap=True,
     )
 
 
-def _owners(now: Snapshot) -> dict[tuple[str, int], str]:
-    return {place: worker.client_id for worker in now.workers for place in worker.partitions}
-
-
-def _outlook(now: Snapshot, rates: Pace) -> str:
+def _outlook(now: Status) -> str:
     if not now.lag:
         return "Nothing is waiting."
-    if now.lag <= rates.finished_per_s:
+    if now.lag <= now.finished_per_s:
         return "Under a second's work is waiting."
-    if rates.drain_s is not None:
-        return f"Time to drain: {timedelta(seconds=round(rates.drain_s))}."
+    if now.drain_s is not None:
+        return f"Time to drain: {timedelta(seconds=round(now.drain_s))}."
     return "The lag is not falling." if now.workers else "No worker is running."

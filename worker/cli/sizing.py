@@ -113,7 +113,7 @@ def _records(
     """Senders set timestamps, which need not be in order, so each one is checked."""
     first_ms = start if isinstance(start, int) else -math.inf
     end_ms = until if isinstance(until, int) else math.inf
-    for record in read_topic(settings.kafka, cluster, settings.input_topics, start):
+    for record in read_topic(cluster, settings.input_topics, start):
         if record.timestamp_ms is None or first_ms <= record.timestamp_ms < end_ms:
             yield record
 

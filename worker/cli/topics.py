@@ -132,7 +132,7 @@ def _finish(publisher: Publisher, topic: str) -> None:
 def tail(options: TailOptions, settings: Settings) -> int:
     as_json = not sys.stdout.isatty() if options.json is None else options.json
     kafka, start = settings.kafka, options.start_from
-    records = read_topic(kafka, Cluster(kafka), kafka.output_topic, start, follow=not options.until)
+    records = read_topic(Cluster(kafka), kafka.output_topic, start, follow=not options.until)
     with on_signal(signal.SIGTERM, sys.exit):
         for record, label in islice(_labels(records, kafka.output_topic), options.limit):
             line = _json_line(record, label) if as_json else _readable_line(record, label).encode()
@@ -207,7 +207,7 @@ def _selected(
     others: Counter[str] = Counter()
     found = False
     are_ours: set[bool] = set()
-    records = read_topic(kafka, cluster, kafka.dlq_topic, selection.since_ms or "earliest")
+    records = read_topic(cluster, kafka.dlq_topic, selection.since_ms or "earliest")
     with progress() as bar:
         for letter in map(DeadLetter, bar.track(records, description="Reading dead letters")):
             are_ours.add("reason" in letter.facts)

@@ -87,15 +87,23 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
-def _from_file(path: Path) -> dict[str, Any]:
+def read_text(path: Path, described: str) -> str:
+    """A file of settings, also as Windows saves it."""
     try:
         content = path.read_bytes()
         utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        return content.decode("utf-16" if utf16 else "utf-8-sig")
     except OSError as error:
-        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {described}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+        raise UsageError(
+            f"Cannot read {described}: it is not UTF-8 at byte {error.start}. Save it as UTF-8."
+        ) from None
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, f"the config file {path}"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     values: dict[str, Any] = {}

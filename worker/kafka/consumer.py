@@ -9,6 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from confluent_kafka import (
@@ -21,25 +22,22 @@ from confluent_kafka import (
 )
 
 from worker.config.settings import Settings
-from worker.core.coordinator import Coordinator
 from worker.core.ledger import CommitPoint, Ledger
 from worker.core.records import Job
 from worker.core.scheduler import MicroBatch
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import Cluster, explain
-from worker.kafka.client.config import client_config
 from worker.kafka.client.fetching import (
     UNREADABLE,
     BoundedReader,
     consecutive_runs,
-    fetch_properties,
+    consumer_config,
     to_records,
 )
-from worker.kafka.client.positions import Backfill, Starts, TopicWatch, Truncations, position_of
+from worker.kafka.client.positions import TIMEOUT_S, Backfill, TopicWatch, Truncations, position_of
 from worker.kafka.client.reading import reading_of
 from worker.kafka.commit.committer import Committer
-from worker.kafka.commit.outputs import Reporter
-from worker.threads import Mailbox, Shutdown
+from worker.threads import Shutdown
 
 _log = logging.getLogger(__name__)
 
@@ -55,22 +53,11 @@ _HANDOVER_TIMEOUT_S = 10
 _HANDOVER_WHILE_STOPPING_S = 3
 _RETRY_AFTER_S = 2
 _DEFAULTS = {
-    "partition.assignment.strategy": "cooperative-sticky",
     "session.timeout.ms": 20_000,
-    "heartbeat.interval.ms": 1000,
     # Also how long a rebalance waits for a member that does not join. The loop always polls.
     "max.poll.interval.ms": 60_000,
-    "queued.max.messages.kbytes": 8192,
     "queued.min.messages": 10_000,
-    "fetch.queue.backoff.ms": 20,
-    "fetch.wait.max.ms": 200,
     "reconnect.backoff.max.ms": 2000,
-}
-_REQUIRED = {
-    # Starts are always explicit, so this only applies when an offset is out of range.
-    "auto.offset.reset": "earliest",
-    # The end of a partition comes in order with its records, and shows where gaps end.
-    "enable.partition.eof": True,
 }
 
 
@@ -78,21 +65,15 @@ class KafkaSource:
     def __init__(
         self,
         topic: str,
-        settings: Settings,
-        cluster: Cluster,
-        coordinator: Coordinator,
         committer: Committer,
-        *,
-        mailbox: Mailbox,
-        observer: Reporter,
         hanging: Callable[[], list[MicroBatch[Job]]],
         shutdown: Shutdown,
     ) -> None:
-        self.topic = topic
-        self._coordinator, self._partitions = coordinator, coordinator.partitions
-        self._committer, self._mailbox = committer, mailbox
-        self._observer, self._metrics = observer, observer.metrics
+        self.topic, self._committer = topic, committer
         self._hanging, self._shutdown = hanging, shutdown
+        settings, cluster = committer.settings, committer.cluster
+        self._coordinator, self._metrics = committer.coordinator, committer.observer.metrics
+        self._partitions = self._coordinator.partitions
         self._ledgers: dict[int, Ledger] = {}
         self._just_assigned: set[int] = set()
         self._waiting: list[int] = []  # assigned, and where to start is not known yet
@@ -102,13 +83,8 @@ class KafkaSource:
         self._read_s = time.monotonic()
         self._retry_at_s = self._watch_at_s = 0.0
         self._truncations = Truncations()
-        self._watch = TopicWatch(
-            cluster,
-            topic,
-            lambda: mailbox.post(self._leave_old_topic),
-            reading_of(settings.messages),
-        )
-        self._starts = Starts(cluster, self._watch, settings.kafka.group, settings.run.start_from)
+        on_replaced = partial(committer.mailbox.post, self._leave_old_topic)
+        self._watch = TopicWatch(cluster, topic, on_replaced, reading_of(settings.messages))
         self._properties = self._config(settings, cluster)
         committer.on_doubt.append(self._start_over)
         committer.watches[topic] = self._watch
@@ -213,10 +189,8 @@ class KafkaSource:
             self._replace_consumer(closing.start)
 
     def _config(self, settings: Settings, cluster: Cluster) -> Any:
-        defaults = _DEFAULTS | fetch_properties(cluster)
-        defaults |= self._committer.consumer_properties(self.topic)
-        required = _REQUIRED | {"group.id": settings.kafka.group}
-        config = client_config("consumer", settings.kafka, defaults, required)
+        defaults = _DEFAULTS | self._committer.consumer_properties(self.topic)
+        config = consumer_config(cluster, defaults)
         if config.get("partition.assignment.strategy") not in (None, "cooperative-sticky"):
             raise UsageError(
                 "partition.assignment.strategy is refused: the worker rebalances cooperatively. "
@@ -409,12 +383,13 @@ class KafkaSource:
         """None of them while the broker is away, or a transaction holds one of the offsets."""
         if self._shutdown.requested:
             return []
+        start_from = self._committer.settings.run.start_from
         try:
-            stored, new = self._starts.read(self._consumer, numbers)
+            stored, new = self._watch.starts(self._consumer, numbers, start_from, TIMEOUT_S)
         except KafkaException as failure:
             if stop := explain(failure.args[0]):
-                self._mailbox.fail(stop)
-            self._observer.warn(
+                self._committer.mailbox.fail(stop)
+            self._committer.observer.warn(
                 f"start {failure.args[0].name()}",
                 "Waiting for committed offsets: the broker is away, or a transaction holds them",
                 topic=self.topic,

@@ -20,7 +20,7 @@ from worker.config.settings import Settings
 from worker.core.records import Record, Rejection, Ticket
 from worker.engines.load import load_classifier
 from worker.errors import RetryError, StopError, UsageError
-from worker.kafka.client.cluster import Cluster, failure, stopping
+from worker.kafka.client.cluster import ERASABLE, Cluster, failure, stopping
 from worker.kafka.client.config import client_config
 from worker.kafka.client.reading import as_the_worker_reads
 from worker.kafka.tools.reader import Offsets, TopicReader, read_topic
@@ -95,7 +95,7 @@ class IncidentWatch:
             raise UsageError(f"--incidents-topic {self._topic} is the worker's. Name another.")
         self._cluster = cluster = Cluster(kafka)
         cluster.require_topics(settings.input_topics)
-        cluster.create_keyed_topic(self._topic)
+        cluster.create({self._topic: ERASABLE}, partitions=1)
         told = as_the_worker_reads(settings, cluster, lambda notes: _log.info("%s", *notes))
         self._settings = settings = told or settings
         model = open_model(settings.model)
@@ -110,11 +110,11 @@ class IncidentWatch:
         self._producer = Producer(client_config("producer", kafka, {"delivery.timeout.ms": 0}))
 
     def run(self) -> None:
-        kafka, topics = self._settings.kafka, self._settings.input_topics
+        topics = self._settings.input_topics
         probes = self._problem, lambda: None if self._is_ready else "reading history"
         with (
             serving(self._settings.telemetry, self.metrics.registry, *probes),
-            closing(TopicReader(kafka, self._cluster, topics, "end")) as reader,
+            closing(TopicReader(self._cluster, topics, "end")) as reader,
         ):
             self._read_history(reader)
             self._is_ready = True
@@ -149,7 +149,7 @@ class IncidentWatch:
     def _restore(self, ends: Offsets) -> list[Surge]:
         """The latest surges that were written. Those that are open are followed again."""
         latest: dict[str, tuple[Incident, _Resume]] = {}
-        for record in read_topic(self._settings.kafka, self._cluster, self._topic):
+        for record in read_topic(self._cluster, self._topic):
             try:
                 incident = msgspec.json.decode(record.value or b"", type=Incident)
                 header = dict(record.headers or ()).get("resume") or b""

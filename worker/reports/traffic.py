@@ -53,7 +53,7 @@ def _report(options: ReportOptions, settings: Settings, store: LabelStore) -> di
     cluster, notes, told = Cluster(settings.kafka), list[str](), None
     topic, start, end = settings.kafka.output_topic, options.start_from, options.until
     start_ms = max(0, start) if isinstance(start, int) else 0
-    records = read_topic(settings.kafka, cluster, topic, start_ms or "earliest")
+    records = read_topic(cluster, topic, start_ms or "earliest")
     store.read(records, start_ms, end if isinstance(end, int) else math.inf)
     if store.malformed and not store.has_seen_a_label:
         raise StopError(f"No record in {topic} is a label. Check --output-topic.")

@@ -101,7 +101,7 @@ def run_demo(
     with embedded_worker(settings, model, profiler) as (worker, check_worker):
         kafka = worker.settings.kafka
         publisher, seen = Publisher(kafka, settings.messages), DemoResult(kafka, worker.metrics)
-        reader = TopicReader(kafka, Cluster(kafka), kafka.written_topics, follow=True)
+        reader = TopicReader(Cluster(kafka), kafka.written_topics, "earliest", follow=True)
         with contextlib.closing(reader):
             started_s, size = time.monotonic(), 0
             for number, record in enumerate(records, 1):

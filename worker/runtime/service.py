@@ -16,11 +16,10 @@ from pathlib import Path
 from worker.config.settings import USUAL_CORRECTIONS_TOPIC, ModelSettings, Settings
 from worker.core.records import Classifier
 from worker.errors import RetryError, StopError, UsageError, describe_without_text
-from worker.kafka.client.cluster import Cluster
+from worker.kafka.client.cluster import CORRECTIONS, ERASABLE, Cluster, sized
 from worker.kafka.commit.at_least_once import AtLeastOnce
 from worker.kafka.commit.committer import Committer
 from worker.kafka.commit.exactly_once import ExactlyOnce
-from worker.kafka.commit.outputs import Outputs
 from worker.kafka.consumer import KafkaSource
 from worker.kafka.tools.reader import read_topic
 from worker.messages.decode import Decoder
@@ -220,21 +219,17 @@ class Worker:
     def _serve(self, cluster: Cluster, close_s: float) -> bool:
         """Whether the sources ended before a stop came."""
         settings, pipeline = self.settings, self._pipeline
-        outputs = Outputs(settings, cluster, pipeline.observer)
-        committer = (ExactlyOnce if settings.run.guarantee == "exactly-once" else AtLeastOnce)(
-            settings,
-            pipeline.coordinator,
-            outputs,
-            pipeline.mailbox,
-            pipeline.observer,
-            self.health.commit_failures,
+        kind = ExactlyOnce if settings.run.guarantee == "exactly-once" else AtLeastOnce
+        failures, hanging = self.health.commit_failures, self.health.maybe_hanging
+        committer = kind(
+            settings, cluster, pipeline.coordinator, pipeline.mailbox, pipeline.observer, failures
         )
         with contextlib.ExitStack() as stack:
             stack.callback(self._close, committer.close, close_s)
             sources = []
             # Lanes' topics first, so that they have the first claim on --max-rate.
             for topic in sorted(settings.input_topics, key=settings.kafka.input_topic.__contains__):
-                sources.append(self._source(topic, committer, cluster))
+                sources.append(KafkaSource(topic, committer, hanging, pipeline.shutdown))
                 stack.callback(sources[-1].leave)
             self._reloader.start()
             stack.callback(self._reloader.stop)
@@ -251,20 +246,6 @@ class Worker:
         self.threads_ended &= not self._reloader.loading
         _log.info("Stopped")
         return finished
-
-    def _source(self, topic: str, committer: Committer, cluster: Cluster) -> KafkaSource:
-        pipeline = self._pipeline
-        return KafkaSource(
-            topic,
-            self.settings,
-            cluster,
-            pipeline.coordinator,
-            committer,
-            mailbox=pipeline.mailbox,
-            observer=pipeline.observer,
-            hanging=self.health.maybe_hanging,
-            shutdown=pipeline.shutdown,
-        )
 
     def _announce(self) -> None:
         model, limits = self._pipeline.coordinator.model, self._pipeline.governor.limits
@@ -313,11 +294,12 @@ def _create_topics(cluster: Cluster, settings: Settings) -> None:
         compacted = bool(cluster.topic_config(kafka.output_topic)) and all(
             _keys_are_ids(cluster, settings, topic) for topic in settings.input_topics
         )
-        cluster.create_routed_topics(missing, max_value_bytes, compacted=compacted)
+        config = sized(max_value_bytes) | (ERASABLE if compacted else {})
+        cluster.create(dict.fromkeys(missing, config))
     if not (kafka.is_trial or cluster.is_embedded):
         name = settings.corrections.corrections_topic or USUAL_CORRECTIONS_TOPIC
         try:
-            cluster.create_corrections_topic(name)
+            cluster.create({name: CORRECTIONS})
         except StopError as error:  # the worker itself does not use it
             _log.warning("Going on without a corrections topic: %s", error)
 
@@ -327,7 +309,7 @@ def _keys_are_ids(cluster: Cluster, settings: Settings, topic: str) -> bool:
     if settings.messages.preset == "debezium":
         return True
     decoder = Decoder(settings.messages)
-    for record in islice(read_topic(settings.kafka, cluster, topic), _KEYS_CHECKED):
+    for record in islice(read_topic(cluster, topic), _KEYS_CHECKED):
         try:
             content = decoder.decode(record.key, record.value, None, record.headers, record.topic)
         except RetryError:

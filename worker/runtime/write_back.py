@@ -18,9 +18,8 @@ from worker.config.settings import Settings
 from worker.core.records import Record, Rejection
 from worker.errors import RefusalError, StopError, UsageError
 from worker.kafka.client.cluster import Cluster, stopping
-from worker.kafka.tools.follower import Follower, group_starts
 from worker.kafka.tools.publisher import Publisher
-from worker.kafka.tools.reader import read_topic
+from worker.kafka.tools.reader import Follower, group_starts, read_topic
 from worker.messages.dead_letters import DeadLetterWriter
 from worker.messages.desk_fields import desk_fields
 from worker.messages.labels import Answers, read_as
@@ -83,7 +82,7 @@ class WriteBack:
             probes = self._health.problem, self._health.not_ready
             stack.enter_context(serving(telemetry, self._metrics.registry, *probes))
             cluster, starts = self._cluster, partial(group_starts, options.start_from)
-            read = partial(read_topic, kafka, cluster, kafka.output_topic)
+            read = partial(read_topic, cluster, kafka.output_topic)
             self._survey(islice(read(self._survey_starts), _SURVEYED))
             if options.dry_run:
                 for record in read(starts):
@@ -91,7 +90,7 @@ class WriteBack:
                 return True
             if cluster.missing([kafka.dlq_topic]):
                 _log.warning("There is no topic %s, so a refusal will stop it.", kafka.dlq_topic)
-            follower = Follower(kafka, cluster, options.start_from, until_end=bool(options.until))
+            follower = Follower(cluster, options.start_from, until_end=bool(options.until))
             self._follower = stack.enter_context(closing(follower))
             self._health.ready = True
             _log.info("Writing back", extra={"desk": self._desk.host, "group": kafka.group})

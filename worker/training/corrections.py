@@ -287,9 +287,9 @@ def read_moves(settings: Settings, cluster: Cluster, field: str) -> list[Move]:
     cluster.require_topics([*settings.input_topics, kafka.output_topic])
     with temporary_database() as database:
         database.executescript(_TABLES)
-        events = _events(settings, field, read_topic(kafka, cluster, settings.input_topics))
+        events = _events(settings, field, read_topic(cluster, settings.input_topics))
         database.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", events)
-        labels = _labels(read_topic(kafka, cluster, kafka.output_topic))
+        labels = _labels(read_topic(cluster, kafka.output_topic))
         database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", labels)
         rows = map(_Event._make, database.execute("SELECT * FROM events ORDER BY id, rowid"))
         histories = (list(history) for _, history in groupby(rows, lambda event: event.id))
@@ -582,7 +582,7 @@ def _read_topic(settings: Settings, cluster: Cluster, topic: str, into: Correcti
             "--corrections-topic, or give files with --corrections."
         )
     decoder, latest = CorrectionDecoder(settings.messages), Latest[Correction]()
-    for record in read_topic(settings.kafka, cluster, topic):
+    for record in read_topic(cluster, topic):
         found = decoder.decode(record)
         if isinstance(found, Rejection):
             into.leave_out(found.reason, f"at {record.place}", found.detail)

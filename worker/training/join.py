@@ -60,7 +60,7 @@ def find_tickets(
     cluster.require_topics(settings.input_topics)
     with registry_must_answer():
         for topic in settings.input_topics:
-            for record, rough in roughly.each(read_topic(settings.kafka, cluster, topic, start)):
+            for record, rough in roughly.each(read_topic(cluster, topic, start)):
                 versions.pass_over(record)
                 ticket_id = getattr(rough, "id", None)
                 if ticket_id is None or not (

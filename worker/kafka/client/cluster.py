@@ -5,8 +5,8 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from itertools import chain, product
 from typing import TypeVar
@@ -41,17 +41,18 @@ MAX_MESSAGE_BYTES = 1_000_000_000  # librdkafka's own limit
 REQUEST_TIMEOUT_S = 15
 _KAFKA_DEFAULT_MESSAGE_BYTES = 1_048_588
 _DAY_MS = 24 * 3600 * 1000
-_ERASABLE = {
+ERASABLE = {
     "cleanup.policy": "compact,delete",
     "max.compaction.lag.ms": str(_DAY_MS),  # or a quiet topic might never be compacted
     "delete.retention.ms": str(7 * _DAY_MS),  # so that a late reader still sees the tombstone
 }
-_FOR_GOOD = {"cleanup.policy": "compact", "retention.ms": "-1"}
+FOR_GOOD = {"cleanup.policy": "compact", "retention.ms": "-1"}
+CORRECTIONS = ERASABLE | FOR_GOOD
 # Hosted services keep some settings to themselves, as MSK Serverless does the first. What to leave
 # out is tried in every combination, the last list's first.
 _MAY_BE_REFUSED: tuple[list[Sequence[str]], ...] = (
     [(), ["min.insync.replicas"]],
-    [(), ["max.compaction.lag.ms", "delete.retention.ms"], [*_ERASABLE]],
+    [(), ["max.compaction.lag.ms", "delete.retention.ms"], [*ERASABLE]],
 )
 _SEE_ACLS = "docs/security.md lists the least ACLs."
 _NOT_ALLOWED = {
@@ -80,6 +81,15 @@ _SETTING_REFUSED = (
     KafkaError.INVALID_REQUEST,
     KafkaError.POLICY_VIOLATION,
 )
+# A leader is moving, or a broker that has just started has yet to load its groups.
+_NOT_YET = (
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+)
+_NOT_YET_PATIENCE_S = 30
 # OAuth's own error codes. librdkafka passes on the body of a refusal, and not its HTTP status.
 _TOKEN_REFUSED = re.compile(r"invalid_(client|grant|scope|request)|unauthorized|access_denied")
 _CERTIFICATE_REFUSED = re.compile(r"alert (bad certificate|certificate \w+|unknown ca)")
@@ -133,9 +143,23 @@ def stopping(doing: str, remedy: str = "") -> Iterator[None]:
         raise failure(failed.args[0], doing, remedy) from None
 
 
+def ask(doing: str, call: Callable[[], T]) -> T:
+    """The call's result, once Kafka is ready for it, or a StopError that says what failed."""
+    deadline = time.monotonic() + _NOT_YET_PATIENCE_S
+    while True:
+        try:
+            return call()
+        except TimeoutError:
+            raise StopError(f"Cannot {doing}: Kafka gave no answer in time.") from None
+        except KafkaException as failed:
+            if failed.args[0].code() not in _NOT_YET or time.monotonic() > deadline:
+                raise failure(failed.args[0], doing) from None
+        time.sleep(0.1)
+
+
 class Cluster:
     def __init__(self, kafka: KafkaSettings) -> None:
-        self._kafka = kafka
+        self.kafka = kafka
         self._errors = errors = deque[KafkaError](maxlen=32)
         # librdkafka would log each failed try. `connect` says it once instead.
         defaults = {"error_cb": errors.append, "log_level": 2, "reconnect.backoff.max.ms": 1000}
@@ -148,12 +172,12 @@ class Cluster:
     @cached_property
     def metadata(self) -> ClusterMetadata:
         """The brokers and the cluster's ID, as of the first contact, which also signs in."""
-        deadline = time.monotonic() + self._kafka.connect_timeout_s
+        deadline = time.monotonic() + self.kafka.connect_timeout_s
         timeout_s, throttled = 0.25, False
         while (left_s := deadline - time.monotonic()) > 0:
             try:
                 # Naming a topic spares a large cluster from listing them all.
-                return self.admin.list_topics(self._kafka.output_topic, min(timeout_s, left_s))
+                return self.admin.list_topics(self.kafka.output_topic, min(timeout_s, left_s))
             except KafkaException:
                 self._raise_if_refused()
                 timeout_s = min(timeout_s * 2, 4)
@@ -183,31 +207,26 @@ class Cluster:
 
         Only labels are compacted. The others may have no key, or share one with another ticket.
         """
-        kafka = self._kafka
+        configs = dict.fromkeys(inputs, sized(max_value_bytes, INPUT_HEADROOM_BYTES))
         if USUAL_CORRECTIONS_TOPIC in inputs:  # as for `send --to`
-            self.create_corrections_topic(USUAL_CORRECTIONS_TOPIC)
-        configs = dict.fromkeys(inputs, _sized(max_value_bytes + INPUT_HEADROOM_BYTES))
-        # A label can carry fields copied from its ticket, so it gets the same room.
-        room = _sized(max_value_bytes + DEAD_LETTER_HEADROOM_BYTES)
-        configs[kafka.output_topic] = room | _ERASABLE
-        if kafka.writes_dead_letters:
-            configs[kafka.dlq_topic] = room
-        self._create_missing(configs)
+            configs[USUAL_CORRECTIONS_TOPIC] = CORRECTIONS
+        # A label can carry fields copied from its ticket, so it gets a dead letter's room.
+        configs[self.kafka.output_topic] = sized(max_value_bytes) | ERASABLE
+        if self.kafka.writes_dead_letters:
+            configs[self.kafka.dlq_topic] = sized(max_value_bytes)
+        self.create(configs)
 
-    def create_routed_topics(
-        self, names: Sequence[str], max_value_bytes: int, *, compacted: bool
-    ) -> None:
-        room = _sized(max_value_bytes + DEAD_LETTER_HEADROOM_BYTES)
-        self._create_missing(dict.fromkeys(names, room | _ERASABLE if compacted else room))
-
-    def create_corrections_topic(self, name: str) -> None:
-        self._create_missing({name: _ERASABLE | _FOR_GOOD})
-
-    def create_keyed_topic(self, name: str) -> None:
-        self._create_missing({name: _ERASABLE}, partitions=1)
-
-    def create_journal(self, name: str) -> None:
-        self._create_missing({name: _FOR_GOOD}, partitions=1)
+    def create(self, configs: Mapping[str, dict[str, str]], partitions: int = 0) -> None:
+        """Those of these topics that are missing, each with its settings."""
+        for name in (missing := self.missing(configs)):
+            self._create(name, configs[name], partitions or self.kafka.topic_partitions)
+        # Brokers learn of a new topic a moment after the controller has made it.
+        deadline = time.monotonic() + REQUEST_TIMEOUT_S
+        for name in missing:
+            while not _has_leaders(self.describe(name)):
+                if time.monotonic() > deadline:
+                    raise StopError(f"The new topic {name} has no leader yet. Check the brokers.")
+                time.sleep(0.05)
 
     def partitions(self, topic: str) -> list[int]:
         described = self.describe(topic)
@@ -253,35 +272,23 @@ class Cluster:
             )
         raise failure(found.error, f"use the topic {topic}")
 
-    def answer(self, request: Future[T], doing: str) -> T:
-        """The result of a call to `admin`, or a StopError that says what could not be done."""
-        if not wait([request], REQUEST_TIMEOUT_S).done:
-            raise StopError(f"Cannot {doing}: Kafka gave no answer in {REQUEST_TIMEOUT_S} s.")
-        with stopping(doing):
-            return request.result()
-
     def ask_offsets(
         self, group: str, places: list[TopicPartition] | None = None, timeout_s: float = 10
     ) -> Future[ConsumerGroupTopicPartitions]:
         asked = [ConsumerGroupTopicPartitions(group, places)]
         return self.admin.list_consumer_group_offsets(asked, request_timeout=timeout_s)[group]
 
+    def group_offsets(self) -> list[TopicPartition]:
+        group = self.kafka.group
+        doing = f"read the offsets of {group}"
+        answer = ask(doing, lambda: self.ask_offsets(group).result(REQUEST_TIMEOUT_S))
+        return answer.topic_partitions or []
+
     def missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(names) if self.describe(name) is None]
 
-    def _create_missing(self, configs: Mapping[str, dict[str, str]], partitions: int = 0) -> None:
-        for name in (missing := self.missing(configs)):
-            self._create(name, configs[name], partitions or self._kafka.topic_partitions)
-        # Brokers learn of a new topic a moment after the controller has made it.
-        deadline = time.monotonic() + REQUEST_TIMEOUT_S
-        for name in missing:
-            while not _has_leaders(self.describe(name)):
-                if time.monotonic() > deadline:
-                    raise StopError(f"The new topic {name} has no leader yet. Check the brokers.")
-                time.sleep(0.05)
-
     def _create(self, name: str, config: dict[str, str], partitions: int) -> None:
-        copies = self._kafka.topic_replication or min(3, len(self.metadata.brokers))
+        copies = self.kafka.topic_replication or min(3, len(self.metadata.brokers))
 
         # Kafka's default of 1 would let `acks=all` mean one broker.
         wanted = config | {"min.insync.replicas": "2"} if copies >= 3 else config
@@ -323,8 +330,9 @@ class Cluster:
         return StopError(f"Cannot reach Kafka at {self.brokers} ({cause}). {remedy}.")
 
 
-def _sized(message_bytes: int) -> dict[str, str]:
-    return {"max.message.bytes": str(max(message_bytes, _KAFKA_DEFAULT_MESSAGE_BYTES))}
+def sized(value_bytes: int, headroom_bytes: int = DEAD_LETTER_HEADROOM_BYTES) -> dict[str, str]:
+    message_bytes = max(value_bytes + headroom_bytes, _KAFKA_DEFAULT_MESSAGE_BYTES)
+    return {"max.message.bytes": str(message_bytes)}
 
 
 def _has_leaders(topic: TopicMetadata | None) -> bool:

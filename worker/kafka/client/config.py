@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
+from worker.config.load import read_text
 from worker.config.settings import KafkaSettings
 from worker.errors import StopError, UsageError
 
@@ -147,7 +148,7 @@ def user_properties(kafka: KafkaSettings) -> list[Property]:
     for item in kafka.kafka_secret:
         key, path = _split(item, "--kafka-secret")
         # The path stays out of errors, in case it is the secret itself.
-        value = _read_text(Path(path), f"the file of --kafka-secret {key}").rstrip("\r\n")
+        value = read_text(Path(path), f"the file of --kafka-secret {key}").rstrip("\r\n")
         if not value:
             raise UsageError(f"The file of --kafka-secret {key} is empty.")
         found.append(_checked(key, value, "--kafka-secret"))
@@ -155,24 +156,11 @@ def user_properties(kafka: KafkaSettings) -> list[Property]:
 
 
 def _from_file(path: Path) -> Iterator[Property]:
-    for number, line in enumerate(re.split(r"\r\n?|\n", _read_text(path, str(path))), start=1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, str(path))), start=1):
         if line.strip() and not line.lstrip().startswith(("#", "!")):
             place = f"{path}, line {number}:"
             key, value = _split(line, place)
             yield _checked(key, re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()), place)
-
-
-def _read_text(path: Path, described: str) -> str:
-    try:
-        content = path.read_bytes()
-        utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return content.decode("utf-16" if utf16 else "utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"Cannot read {described}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"Cannot read {described}: byte {error.start} is not UTF-8. Save it as UTF-8."
-        ) from None
 
 
 def _split(item: str, place: str) -> tuple[str, str]:

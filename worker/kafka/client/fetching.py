@@ -1,4 +1,4 @@
-"""Taking messages from a consumer, bounded in decompressed bytes, as plain records."""
+"""Every consumer's settings, and taking its messages, bounded in decompressed bytes, as records."""
 
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, groupby
@@ -9,6 +9,7 @@ from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Consumer, KafkaError, Messa
 
 from worker.core.records import Record, Records
 from worker.kafka.client.cluster import Cluster, explain
+from worker.kafka.client.config import client_config
 
 # librdkafka decompresses the whole of a fetch before any limit of its own applies, so only a
 # fetch's size bounds that. zstd, the densest codec, packs 1 MiB of repetitive text with its batch's
@@ -16,6 +17,19 @@ from worker.kafka.client.cluster import Cluster, explain
 _FETCH_BYTES = 96 << 10
 # Brokers are fetched from at the same time, and share it. Smaller shares would slow reading down.
 _MAX_SHARES = 3
+_DEFAULTS = {
+    "partition.assignment.strategy": "cooperative-sticky",
+    "heartbeat.interval.ms": 1000,
+    "queued.max.messages.kbytes": 8192,
+    "fetch.queue.backoff.ms": 20,
+    "fetch.wait.max.ms": 200,
+}
+_REQUIRED = {
+    # Starts are always explicit, so this only applies when an offset is out of range.
+    "auto.offset.reset": "earliest",
+    # The end of a partition comes in order with its records, and shows where gaps end.
+    "enable.partition.eof": True,
+}
 _READ_BYTES = 16 << 20
 _MAX_STEP = 256
 # librdkafka passes over a batch that it cannot read, which would look like any other gap.
@@ -23,9 +37,11 @@ UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_
 _TOPIC_GONE = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION)
 
 
-def fetch_properties(cluster: Cluster) -> dict[str, int]:
-    """A broker sends one whole batch whatever this says, so no record is too large for it."""
-    return {"fetch.max.bytes": _FETCH_BYTES // min(len(cluster.metadata.brokers), _MAX_SHARES)}
+def consumer_config(cluster: Cluster, defaults: dict[str, Any]) -> dict[str, Any]:
+    # A broker sends one whole batch whatever this says, so no record is too large for it.
+    share = {"fetch.max.bytes": _FETCH_BYTES // min(len(cluster.metadata.brokers), _MAX_SHARES)}
+    required = _REQUIRED | {"group.id": cluster.kafka.group}
+    return client_config("consumer", cluster.kafka, _DEFAULTS | share | defaults, required)
 
 
 def is_lasting(error: KafkaError) -> bool:

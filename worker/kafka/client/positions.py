@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
@@ -17,13 +17,18 @@ from worker.core.ledger import NO_EPOCH, CommitPoint, Ledger, Origin
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.reading import Reading
 
+TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
+_ASK_EVERY_S = 0.5
 _WATCH_TIMEOUT_S = 5
 _NO_ID = str(Uuid(0, 0))  # from brokers before Kafka 2.8
 
 
 class TopicWatch:
-    """A topic that is deleted and made again gets a new ID. librdkafka reads on in it at the old
-    offset, and does not say so."""
+    """A topic's ID and ends, and where the group goes on in it.
+
+    A topic that is deleted and made again gets a new ID. librdkafka reads on in it at the old
+    offset, and does not say so.
+    """
 
     def __init__(
         self,
@@ -51,8 +56,31 @@ class TopicWatch:
     def replaced(self) -> bool:
         return bool(self._earlier_ids)
 
-    def origin(self) -> Origin:
-        return Origin(self._cluster.metadata.cluster_id, self.topic_id, reads=self._reads)
+    def starts(
+        self, consumer: Consumer, numbers: Collection[int], start_from: str | int, timeout_s: float
+    ) -> tuple[dict[int, CommitPoint], dict[int, CommitPoint]]:
+        """Those that Kafka holds, and those of the other partitions: the beginning, or
+        `start_from`. Raises KafkaException."""
+        found = committed(consumer, self.topic, numbers, timeout_s)
+        if self.topic_id is None or any(self.differs_from(p.origin) for p in found.values()):
+            self.refresh(timeout_s)  # it may be our own ID that is out of date
+        origin = Origin(self._cluster.metadata.cluster_id, self.topic_id, reads=self._reads)
+        stored = {
+            number: replace(
+                point, origin=origin._replace(first_partitions=point.origin.first_partitions)
+            )
+            for number, point in found.items()
+            if not self.differs_from(point.origin)
+        }
+        new = {number for number in numbers if number not in stored}
+        original: set[int] = set()
+        if new and start_from != "earliest":
+            first_partitions = self._original_partitions(max(new), timeout_s)
+            origin = origin._replace(first_partitions=first_partitions)
+            original = {number for number in new if number < first_partitions}
+        offsets = offsets_at(consumer, self.topic, original, start_from, timeout_s)
+        offsets |= offsets_at(consumer, self.topic, new - original, "earliest", timeout_s)
+        return stored, {n: CommitPoint(offset, origin=origin) for n, offset in offsets.items()}
 
     def differs_from(self, origin: Origin) -> bool:
         """Offsets that were mirrored from another cluster name its topic, and still hold here."""
@@ -89,6 +117,21 @@ class TopicWatch:
             self._cluster.admin.list_topics(self.topic, timeout_s / 4)
             self._learn(*self._ask(timeout_s / 4))
 
+    def _original_partitions(self, highest: int, timeout_s: float) -> int:
+        """How many partitions the topic had when the group began. Later ones are newer than it."""
+        count = max(self.first_partitions, highest + 1)
+        places = [TopicPartition(self.topic, number) for number in range(count)]
+        # Unlike a consumer, the admin client does not wait for other workers' transactions.
+        answer = self._cluster.ask_offsets(self._cluster.kafka.group, places, timeout_s).result()
+        points = commit_points(answer.topic_partitions or [])
+        if self.replaced or any(self.differs_from(p.origin) for p in points.values()):
+            return 0
+        if not points:
+            return self.first_partitions
+        counts = [point.origin.first_partitions for point in points.values()]
+        # Commits with no count are from the first release or another program.
+        return min((count for count in counts if count is not None), default=max(points) + 1)
+
     def _ask(self, timeout_s: float) -> tuple[Future[TopicDescription], float]:
         asked_s, topics = time.monotonic(), TopicCollection([self.topic])
         answers = self._cluster.admin.describe_topics(topics, request_timeout=timeout_s)
@@ -110,10 +153,6 @@ class TopicWatch:
                 self._earlier_ids.add(before)
                 self.topic_id = topic_id
                 self._on_replaced()
-
-
-TIMEOUT_S = 2  # short, since the loop waits meanwhile and tries again
-_ASK_EVERY_S = 0.5
 
 
 def committed(
@@ -162,58 +201,6 @@ def _checked(places: list[TopicPartition]) -> list[TopicPartition]:
         if place.error:
             raise KafkaException(place.error)
     return places
-
-
-@dataclass
-class Starts:
-    """Where a group goes on in each partition: its commit, the beginning, or --start-from."""
-
-    cluster: Cluster
-    watch: TopicWatch
-    group: str
-    start_from: str | int
-
-    def read(
-        self, consumer: Consumer, numbers: Collection[int], timeout_s: float = TIMEOUT_S
-    ) -> tuple[dict[int, CommitPoint], dict[int, CommitPoint]]:
-        """The starts that Kafka holds, and those of the other partitions. Raises KafkaException."""
-        watch, topic = self.watch, self.watch.topic
-        found = committed(consumer, topic, numbers, timeout_s)
-        if watch.topic_id is None or any(watch.differs_from(p.origin) for p in found.values()):
-            watch.refresh(timeout_s)  # it may be our own ID that is out of date
-        origin = watch.origin()
-        stored = {
-            number: replace(
-                point, origin=origin._replace(first_partitions=point.origin.first_partitions)
-            )
-            for number, point in found.items()
-            if not watch.differs_from(point.origin)
-        }
-        new = {number for number in numbers if number not in stored}
-        original: set[int] = set()
-        if new and self.start_from != "earliest":
-            first_partitions = self._first_partitions(max(new), timeout_s)
-            origin = origin._replace(first_partitions=first_partitions)
-            original = {number for number in new if number < first_partitions}
-        offsets = offsets_at(consumer, topic, original, self.start_from, timeout_s)
-        offsets |= offsets_at(consumer, topic, new - original, "earliest", timeout_s)
-        return stored, {n: CommitPoint(offset, origin=origin) for n, offset in offsets.items()}
-
-    def _first_partitions(self, highest: int, timeout_s: float) -> int:
-        """How many partitions the topic had when the group began. Later ones are newer than it."""
-        watch = self.watch
-        count = max(watch.first_partitions, highest + 1)
-        places = [TopicPartition(watch.topic, number) for number in range(count)]
-        # Unlike a consumer, the admin client does not wait for other workers' transactions.
-        answer = self.cluster.ask_offsets(self.group, places, timeout_s).result()
-        points = commit_points(answer.topic_partitions or [])
-        if watch.replaced or any(watch.differs_from(p.origin) for p in points.values()):
-            return 0
-        if not points:
-            return watch.first_partitions
-        counts = [point.origin.first_partitions for point in points.values()]
-        # Commits with no count are from the first release or another program.
-        return min((count for count in counts if count is not None), default=max(points) + 1)
 
 
 class Backfill:

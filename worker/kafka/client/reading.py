@@ -3,21 +3,22 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import orjson
+from confluent_kafka import TopicPartition
 
 from worker.config.load import SETTINGS
 from worker.config.settings import MessageSettings, Settings
 from worker.core.ledger import READS_BYTES, CommitPoint
 from worker.errors import UsageError
-from worker.kafka.client.cluster import Cluster
+from worker.kafka.client.cluster import REQUEST_TIMEOUT_S, Cluster, ask
 
 # The settings that were given, by name. None stands for a value that is too long for a commit.
 Reading: TypeAlias = dict[str, Any]
 
 _NAMES = ("preset", "id_field", "key_id_field", "text_field", "only")
-_TIMEOUT_S = 10
 
 
 def reading_of(messages: MessageSettings) -> Reading:
@@ -37,14 +38,9 @@ def as_the_worker_reads(
     """With the worker's value for each setting that was not given. None if no worker says."""
     if cluster.is_embedded:
         return None
-    group, topics = settings.kafka.group, settings.input_topics
-    readings = dict(_readings(cluster, [group], topics, must_answer=True))
-    if not readings:
-        listed = cluster.admin.list_consumer_groups(request_timeout=_TIMEOUT_S)
-        groups = [one.group_id for one in cluster.answer(listed, "list the groups").valid]
-        readings = {
-            g: its for g, its in _readings(cluster, groups, topics, must_answer=False) if its
-        }
+    topics = settings.input_topics
+    own = _newest_reading(cluster.group_offsets(), topics)
+    readings = dict(_readings(cluster, topics)) if own is None else {settings.kafka.group: own}
     if not any(readings.values()):
         return None
     unset = [name for name in _NAMES if not getattr(settings.messages, name)]
@@ -67,19 +63,19 @@ def as_the_worker_reads(
     return replace(settings, messages=replace(settings.messages, **taken))
 
 
-def _readings(
-    cluster: Cluster, groups: Sequence[str], topics: Sequence[str], *, must_answer: bool
-) -> Iterator[tuple[str, Reading]]:
-    """The newest of each group that commits in these topics. It is empty if none says."""
-    requests = {group: cluster.ask_offsets(group) for group in groups}
+def _readings(cluster: Cluster, topics: Sequence[str]) -> Iterator[tuple[str, Reading]]:
+    """Of each group that can be asked, and says how it reads these topics."""
+    listing = partial(cluster.admin.list_consumer_groups, request_timeout=10)
+    groups = ask("list the groups", lambda: listing().result(REQUEST_TIMEOUT_S)).valid
+    requests = {group.group_id: cluster.ask_offsets(group.group_id) for group in groups}
     for group, request in requests.items():
-        if not must_answer and request.exception():
-            continue
-        places = cluster.answer(request, f"read the offsets of {group}").topic_partitions
-        said = [
-            CommitPoint.from_commit(place.offset, place.metadata).origin.reads or {}
-            for place in places or ()
-            if place.topic in topics
-        ]
-        if said:
-            yield group, max(said, key=lambda reading: reading.get("since_ms", 0))
+        places = None if request.exception() else request.result().topic_partitions
+        if reading := _newest_reading(places or [], topics):
+            yield group, reading
+
+
+def _newest_reading(places: list[TopicPartition], topics: Sequence[str]) -> Reading | None:
+    """None without a commit in these topics, and empty if none of them says."""
+    points = (CommitPoint.from_commit(p.offset, p.metadata) for p in places if p.topic in topics)
+    said = (point.origin.reads or {} for point in points)
+    return max(said, key=lambda reading: reading.get("since_ms", 0), default=None)

@@ -49,7 +49,7 @@ class AtLeastOnce(Committer):
         self._broken = False
         # By topic: the asynchronous commit and its start, or None once a later one replaced it.
         self._unanswered: dict[str, tuple[Commit, float] | None] = {}
-        for topic in self._settings.kafka.written_topics:
+        for topic in self.settings.kafka.written_topics:
             self._learn_leaders(topic)
 
     def consumer_properties(self, topic: str) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class AtLeastOnce(Committer):
         super().use_consumer(topic, consumer)
 
     def needs_poll(self, topic: str) -> bool:
-        return topic in self._unanswered and self._coordinator.awaits_commit
+        return topic in self._unanswered and self.coordinator.awaits_commit
 
     def close(self, wait_s: float) -> bool:
         self._producer.purge(blocking=False)  # what is left is not committed, and must not go late
@@ -69,7 +69,7 @@ class AtLeastOnce(Committer):
     def _learn_leaders(self, topic: str) -> None:
         """Otherwise the first record waits up to a second for the topic's metadata."""
         try:
-            self._producer.list_topics(topic, self._settings.kafka.connect_timeout_s)
+            self._producer.list_topics(topic, self.settings.kafka.connect_timeout_s)
         except KafkaException as error:
             self.on_client_error(error.args[0])
 
@@ -86,7 +86,7 @@ class AtLeastOnce(Committer):
         elif jobs := self._partitions.take_results():
             self._round_s = now
             with self._metrics.stage.labels("produce").time():
-                for output in self._outputs.of(jobs, self._coordinator.model.identity.digest):
+                for output in self._outputs.of(jobs):
                     self._unfinished.expect(output.job)
                     self._waiting.append(_Delivery(output, self._reports))
                 self._produce()
@@ -125,7 +125,7 @@ class AtLeastOnce(Committer):
             raise
         finally:
             finished = self._unfinished.take_finished()
-            self._observer.finished(finished)
+            self.observer.finished(finished)
             self._partitions.finish(finished)
 
     def _committing(self, topics: Collection[str]) -> bool:
@@ -166,7 +166,7 @@ class AtLeastOnce(Committer):
             try:
                 self._ended(*asked, error or _first_error(places))
             except StopError as stop:
-                self._mailbox.fail(stop)
+                self.mailbox.fail(stop)
 
 
 def _first_error(places: list[TopicPartition]) -> KafkaError | None:

@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -15,7 +15,7 @@ from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator
 from worker.core.ledger import Commit, Ledger
 from worker.errors import StopError
-from worker.kafka.client.cluster import explain
+from worker.kafka.client.cluster import Cluster, explain
 from worker.kafka.client.config import client_config
 from worker.kafka.client.positions import TopicWatch
 from worker.kafka.commit.outputs import Outputs, Reporter
@@ -79,29 +79,23 @@ GRACE_S = 3
 _TICK_S = 0.25
 
 
+@dataclass(eq=False)
 class Committer(ABC):
-    def __init__(
-        self,
-        settings: Settings,
-        coordinator: Coordinator,
-        outputs: Outputs,
-        mailbox: Mailbox,
-        observer: Reporter,
-        failures: CommitFailures,
-    ) -> None:
+    settings: Settings
+    cluster: Cluster
+    coordinator: Coordinator
+    mailbox: Mailbox
+    observer: Reporter
+    failures: CommitFailures
+
+    def __post_init__(self) -> None:
         self.consumers: dict[str, Consumer] = {}
         self.watches: dict[str, TopicWatch] = {}
         self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
-        self._settings = settings
-        self._coordinator = coordinator
-        self._partitions = coordinator.partitions
-        self._mailbox = mailbox
-        self._observer = observer
-        self._metrics = observer.metrics
-        self._outputs = outputs
-        self._failures = failures
+        self._partitions, self._metrics = self.coordinator.partitions, self.observer.metrics
+        self._outputs = Outputs(self.settings, self.cluster, self.observer)
         # For calls that have no timeout, or that the loop should not wait for.
-        self._thread = Threads("commit", mailbox)
+        self._thread = Threads("commit", self.mailbox)
         self._due_s = self._not_before_s = 0.0
         self._revoked_in: dict[str, bytes] = {}  # by topic, the membership at a revoke's start
         self._open()
@@ -117,7 +111,7 @@ class Committer(ABC):
         return False
 
     def tick(self, *, hurry: bool = False) -> None:
-        hurry = hurry or self._coordinator.awaits_commit or self._partitions.backed_up
+        hurry = hurry or self.coordinator.awaits_commit or self._partitions.backed_up
         if self._commit_is_due(hurry):
             self._commit()
 
@@ -154,9 +148,9 @@ class Committer(ABC):
     def on_client_error(self, error: KafkaError) -> None:
         """librdkafka retries what it can. Say why the worker waits, or stop if that is in vain."""
         if stop := explain(error) or self._fatal(error):
-            self._mailbox.fail(stop)
+            self.mailbox.fail(stop)
         else:
-            self._observer.warn(f"kafka {error.name()}", "Waiting for Kafka", error=error.str())
+            self.observer.warn(f"kafka {error.name()}", "Waiting for Kafka", error=error.str())
 
     @abstractmethod
     def _open(self) -> None:
@@ -182,7 +176,7 @@ class Committer(ABC):
         now = time.monotonic()
         if now < self._not_before_s or (now < self._due_s and not hurry):
             return False
-        self._due_s = now + self._settings.run.commit_interval_ms / 1000
+        self._due_s = now + self.settings.run.commit_interval_ms / 1000
         return True
 
     def _settle(
@@ -198,7 +192,7 @@ class Committer(ABC):
                 self._metrics.handover_failures.inc()
                 return False
             turn()
-            self._mailbox.handle(0.002)
+            self.mailbox.handle(0.002)
             ledgers = [ledger for ledger in ledgers if not self._of_deleted_topic(ledger)]
         return True
 
@@ -235,7 +229,7 @@ class Committer(ABC):
             "reconnect.backoff.max.ms": 2000,
         }
         shared |= self._outputs.producer_sizes
-        return client_config("producer", self._settings.kafka, shared | defaults, required)
+        return client_config("producer", self.settings.kafka, shared | defaults, required)
 
     def _ended(self, commit: Commit, started_s: float, refusal: KafkaError | None) -> None:
         now = time.monotonic()
@@ -244,9 +238,9 @@ class Committer(ABC):
         topics = {ledger.topic for ledger in commit.commit_points}
         if refusal is None:
             for topic in topics:
-                self._failures.committed(topic)
-            self._observer.finished(commit.jobs)
-            self._coordinator.committed(commit)
+                self.failures.committed(topic)
+            self.observer.finished(commit.jobs)
+            self.coordinator.committed(commit)
             return
         self._partitions.refused(commit)
         self._not_before_s = now + _MIN_RETRY_S
@@ -255,12 +249,12 @@ class Committer(ABC):
         if refusal.code() == KafkaError.OFFSET_METADATA_TOO_LARGE:
             raise StopError("Kafka refused a commit's size. Set offset.metadata.max.bytes to 4096.")
         cause = refusal.str()
-        self._observer.warn(
+        self.observer.warn(
             f"commit {refusal.name()}", "A commit was refused; trying again", error=cause
         )
         if self._is_outage(refusal):
             return
-        failing_s = max(self._failures.refused(topic, refusal.name(), now) for topic in topics)
+        failing_s = max(self.failures.refused(topic, refusal.name(), now) for topic in topics)
         self._not_before_s += min(failing_s / 10, _MAX_RETRY_S)
         if failing_s >= STOP_AFTER_S:
             raise StopError(

@@ -73,7 +73,7 @@ def is_member(membership: bytes) -> bool:
 class ExactlyOnce(Committer):
     def _open(self) -> None:
         # One ID a process needs no setting, since the offsets do the fencing.
-        self._identity = {"transactional.id": f"{self._settings.kafka.group}-{uuid.uuid4()}"}
+        self._identity = {"transactional.id": f"{self.settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[JobOutput, KafkaError]] = []
         self._transacting = self._closed = self._last_was_refused = False
         self._outputs_were_served = False  # when the last transaction failed
@@ -154,17 +154,14 @@ class ExactlyOnce(Committer):
         latest |= self._revoked_in  # see `_group_moved_on`
         memberships = {topic: found for topic, found in latest.items() if is_member(found)}
         commit = self._partitions.transaction(memberships, self._max_writes)
-        digest = self._coordinator.model.identity.digest
         if commit.commit_points:
             self._transacting = True
             self._thread.submit(
-                partial(self._transact, commit, memberships, digest),
+                partial(self._transact, commit, memberships),
                 partial(self._ended, commit, time.monotonic()),
             )
 
-    def _transact(
-        self, commit: Commit, memberships: dict[str, bytes], digest: str
-    ) -> KafkaError | None:
+    def _transact(self, commit: Commit, memberships: dict[str, bytes]) -> KafkaError | None:
         self._undelivered.clear()
         self._outputs_were_served = asked_to_commit = False
         if refusal := self._check_input_topics(commit):
@@ -172,7 +169,7 @@ class ExactlyOnce(Committer):
         try:
             self._producer.begin_transaction()
             with self._metrics.stage.labels("produce").time():
-                for output in (outputs := self._outputs.of(commit.jobs, digest)):
+                for output in (outputs := self._outputs.of(commit.jobs)):
                     self._produce(output)
             for topic, offsets in offsets_by_topic(commit).items():
                 send = self._producer.send_offsets_to_transaction

@@ -83,7 +83,6 @@ class Outputs:
         self._review = Review(settings.messages)
         self._labels = LabelWriter(settings.messages)
         self._dead_letters = DeadLetterWriter(settings.messages, kafka.group)
-        self._digest = ""  # of the model in use
         self._compacted = set(filter(cluster.is_compacted, kafka.routed_topics))
         assumed = settings.messages.max_value_bytes + DEAD_LETTER_HEADROOM_BYTES
         limits = {t: cluster.max_message_bytes(t) or assumed for t in kafka.written_topics}
@@ -100,9 +99,8 @@ class Outputs:
         value = str(client_config("producer", self._kafka, defaults)[name])
         return int(value) if value.isdecimal() else defaults[name]
 
-    def of(self, jobs: Sequence[Job], digest: str) -> list[JobOutput]:
-        """At least one for each job, and each topic's in order. `digest` is of the model in use."""
-        self._digest = digest
+    def of(self, jobs: Sequence[Job]) -> list[JobOutput]:
+        """At least one for each job, and each topic's in order."""
         outputs: list[JobOutput] = []
         for model, alike in groupby(jobs, _labelled_by):
             if model is None:
@@ -167,7 +165,7 @@ class Outputs:
             job.first_record,
             rejection,
             max_bytes=self._max_bytes[self._kafka.dlq_topic],
-            digest=job.model.identity.digest if job.model else self._digest,
+            digest=job.model.identity.digest if job.model else None,
             attempts=job.attempts,
         )
 

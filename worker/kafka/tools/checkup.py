@@ -1,22 +1,28 @@
-"""`doctor`'s checks of a cluster. They show no ticket, join no group and write no record."""
+"""A deployment from outside, for `doctor` and `status`. It joins no group and writes nothing."""
 
 import shlex
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import Literal
+from typing import Literal, cast
 
-from confluent_kafka import Producer, TopicCollection
-from confluent_kafka.admin import AclOperation
+from confluent_kafka import IsolationLevel, Producer, TopicCollection, TopicPartition
+from confluent_kafka.admin import AclOperation, ConsumerGroupDescription, OffsetSpec
 
 from worker.config.settings import MessageSettings, Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
 from worker.errors import RetryError, StopError
-from worker.kafka.client.cluster import DEAD_LETTER_HEADROOM_BYTES, Cluster, stopping
+from worker.kafka.client.cluster import (
+    DEAD_LETTER_HEADROOM_BYTES,
+    REQUEST_TIMEOUT_S,
+    Cluster,
+    ask,
+    stopping,
+)
 from worker.kafka.client.config import client_config
-from worker.kafka.tools.group import Group, workers
 from worker.kafka.tools.reader import sample_records
 from worker.messages import names
 from worker.messages.decode import Decoder
@@ -99,19 +105,18 @@ class _Checkup:
             return
         found = self._inputs if operation == AclOperation.READ else self._outputs
         found[name] = len(self._cluster.partitions(name))
-        request = self._cluster.admin.describe_topics(
-            TopicCollection([name]), include_authorized_operations=True
-        )[name]
-        allowed = self._cluster.answer(request, f"describe {name}").authorized_operations
-        _require(operation, allowed, f"the topic {name}")
+        describe = partial(self._cluster.admin.describe_topics, include_authorized_operations=True)
+        request = describe(TopicCollection([name]))[name]
+        described = ask(f"describe {name}", partial(request.result, REQUEST_TIMEOUT_S))
+        _require(operation, described.authorized_operations, f"the topic {name}")
         may = operation.name.lower()
         yield Finding("topics", "ok", f"{name}: may {may}; partitions: {found[name]}.")
 
     def _group(self) -> Iterator[Finding]:
         name = self._kafka.group
-        described = Group(self._cluster, name).describe()
+        described = _describe_group(self._cluster)
         _require(AclOperation.READ, described.authorized_operations, f"the group {name}")
-        running = len(workers(described))
+        running = len(_workers(described))
         self._replicas = self._replicas or running
         yield Finding("group", "ok", f"{name}: workers running: {running}.")
 
@@ -218,3 +223,116 @@ def advice_on_fields(
             f"If {unread.most_common(1)[0][0]} is the body, name both with --text-field."
         )
     return " ".join(advice)
+
+
+Place = tuple[str, int]  # topic and partition
+
+
+@dataclass(frozen=True)
+class GroupWorker:
+    """One process. It is a member of the group once for each topic that it reads."""
+
+    client_id: str
+    host: str
+    partitions: int
+
+
+@dataclass(frozen=True)
+class Backlog:
+    topic: str
+    partition: int
+    committed: int | None
+    end: int
+    lag: int
+    worker: str | None
+
+
+@dataclass(frozen=True)
+class Status:
+    """As `status --json` gives it."""
+
+    group: str
+    state: str
+    lag: int
+    arriving_per_s: float
+    finished_per_s: float
+    drain_s: float | None  # None while the lag is not falling
+    workers: list[GroupWorker]
+    partitions: list[Backlog]
+
+
+def group_status(settings: Settings, interval_s: float) -> Status:
+    """Without topics in the settings, of those that the group reads now or has committed in."""
+    cluster, topics = Cluster(settings.kafka), list(settings.input_topics)
+    group = _describe_group(cluster)
+    if not settings.stated & {"input_topic", "lane", "urgent_topic"}:
+        topics = sorted({topic for topic, _ in _owners(group) | _committed(cluster)}) or topics
+    places = [(topic, number) for topic in topics for number in cluster.partitions(topic)]
+    started_s, before = time.monotonic(), list(_backlogs(cluster, places, group))
+    time.sleep(interval_s)
+    group = _describe_group(cluster)
+    elapsed_s, after = time.monotonic() - started_s, list(_backlogs(cluster, places, group))
+    state = group.state.name.lower().replace("_", " ") if group.members else "empty"
+    lag, rates = sum(backlog.lag for backlog in after), pace(before, after, elapsed_s)
+    return Status(settings.kafka.group, state, lag, *rates, _workers(group), after)
+
+
+def pace(
+    before: list[Backlog], after: list[Backlog], elapsed_s: float
+) -> tuple[float, float, float | None]:
+    """Records a second that arrived and that were finished, and the time to drain."""
+    arrived = finished = lag = 0
+    for old, new in zip(before, after, strict=True):
+        arrived += max(0, new.end - old.end)
+        finished += max(0, (new.committed or 0) - max(old.end - old.lag, old.committed or 0))
+        lag += new.lag
+    drain_s = lag * elapsed_s / (finished - arrived) if finished > arrived else None
+    return arrived / elapsed_s, finished / elapsed_s, drain_s if lag else 0.0
+
+
+def _backlogs(
+    cluster: Cluster, places: list[Place], group: ConsumerGroupDescription
+) -> Iterator[Backlog]:
+    def offsets(which: OffsetSpec) -> dict[Place, int]:
+        asked = {TopicPartition(*place): which for place in places}
+        ends = cluster.admin.list_offsets(asked, isolation_level=IsolationLevel.READ_COMMITTED)
+        return {(p.topic, p.partition): ends[p].result(REQUEST_TIMEOUT_S).offset for p in ends}
+
+    # Commits first: they only grow, so none can then lie past the end that is read next.
+    committed, owners = _committed(cluster), _owners(group)
+    first = ask("find a topic's start", partial(offsets, OffsetSpec.earliest()))
+    end = ask("find a topic's end", partial(offsets, OffsetSpec.latest()))
+    for at in places:
+        # What retention has deleted is not waiting.
+        lag = max(0, end[at] - max(first[at], committed.get(at, 0)))
+        yield Backlog(*at, committed.get(at), end[at], lag, owners.get(at))
+
+
+def _committed(cluster: Cluster) -> dict[Place, int]:
+    return {(p.topic, p.partition): p.offset for p in cluster.group_offsets() if p.offset >= 0}
+
+
+def _describe_group(cluster: Cluster) -> ConsumerGroupDescription:
+    def describe() -> ConsumerGroupDescription:
+        asked = cluster.admin.describe_consumer_groups([name], include_authorized_operations=True)
+        return cast(ConsumerGroupDescription, asked[name].result(REQUEST_TIMEOUT_S))
+
+    cluster.connect()
+    name = cluster.kafka.group
+    return ask(f"describe the group {name}", describe)
+
+
+def _owners(group: ConsumerGroupDescription) -> dict[Place, str]:
+    return {
+        (place.topic, place.partition): member.client_id
+        for member in group.members
+        for place in (member.assignment.topic_partitions if member.assignment else ())
+    }
+
+
+def _workers(group: ConsumerGroupDescription) -> list[GroupWorker]:
+    owned: Counter[tuple[str, str]] = Counter()
+    for member in group.members:
+        count = len(member.assignment.topic_partitions) if member.assignment else 0
+        owned[member.client_id, member.host.lstrip("/")] += count
+    return [GroupWorker(*worker, count) for worker, count in sorted(owned.items())]

@@ -1,21 +1,24 @@
-"""Reading topics for a command. It joins no group and commits nothing."""
+"""Reading topics for a command: from outside any group, or as a member that commits its work."""
 
+import contextlib
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice, product
 from typing import Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from worker.config.settings import KafkaSettings, Settings
+from worker.config.settings import Settings
 from worker.core.records import Record
 from worker.errors import StopError
-from worker.kafka.client.cluster import Cluster, failure, stopping
-from worker.kafka.client.config import client_config
-from worker.kafka.client.fetching import fetch_properties, is_lasting, to_record
-from worker.kafka.client.positions import Starts, TopicWatch, offsets_at
+from worker.kafka.client.cluster import Cluster, ask, failure, stopping
+from worker.kafka.client.fetching import consumer_config, is_lasting, to_record
+from worker.kafka.client.positions import Backfill, TopicWatch, committed, offsets_at
+from worker.kafka.commit.committer import CallTimeoutError, call_within
 
 T = TypeVar("T")
 Offsets: TypeAlias = dict[tuple[str, int], int]  # by topic and partition
@@ -24,33 +27,19 @@ Start: TypeAlias = str | int | Callable[[Consumer, str, dict[int, int]], dict[in
 
 _TIMEOUT_S = 30
 _RUNS, _SHORTEST_RUN = 20, 100  # of a sample
-_DEFAULTS = {
-    "fetch.wait.max.ms": 50,
-    "fetch.queue.backoff.ms": 10,
-    "queued.max.messages.kbytes": 8192,
-}
-_REQUIRED = {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
-_LEADER_MOVING = (KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILABLE)
+_PROMPTLY = {"fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10}
 
 
 class TopicReader:
     """Reads committed records. Unless it follows, it stops at the ends that it saw at first."""
 
     def __init__(
-        self,
-        kafka: KafkaSettings,
-        cluster: Cluster,
-        topics: Iterable[str],
-        start: Start = "earliest",
-        *,
-        follow: bool = False,
+        self, cluster: Cluster, topics: Iterable[str], start: Start, *, follow: bool = False
     ) -> None:
         self.unread: Offsets = {}  # the ends that it has yet to reach
         self._cluster, self._topics = cluster, list(topics)
         self._names, self._follows = ", ".join(self._topics), follow
-        defaults = _DEFAULTS | fetch_properties(cluster)
-        required = _REQUIRED | {"group.id": kafka.group}
-        self._consumer = Consumer(client_config("consumer", kafka, defaults, required))
+        self._consumer = Consumer(consumer_config(cluster, _PROMPTLY))
         try:
             ends = self.offsets("end")
             self._assign(
@@ -91,8 +80,7 @@ class TopicReader:
 
     def offsets(self, where: Start) -> Offsets:
         """In the partitions that there are now."""
-        with stopping(f"read {self._names}"):
-            found = {topic: self._offsets_in(topic, where) for topic in self._topics}
+        found = {t: ask(f"read {t}", partial(self._offsets_in, t, where)) for t in self._topics}
         return {(topic, n): offset for topic in found for n, offset in found[topic].items()}
 
     def sample(
@@ -129,26 +117,14 @@ class TopicReader:
     def _offsets_in(self, topic: str, where: Start) -> dict[int, int]:
         if callable(where):
             return where(self._consumer, topic, self._offsets_in(topic, "end"))
-        numbers, deadline = self._cluster.partitions(topic), time.monotonic() + _TIMEOUT_S
-        while True:
-            try:
-                return offsets_at(self._consumer, topic, numbers, where, _TIMEOUT_S)
-            except KafkaException as failed:
-                if failed.args[0].code() not in _LEADER_MOVING or time.monotonic() > deadline:
-                    raise
-            time.sleep(0.1)
+        return offsets_at(self._consumer, topic, self._cluster.partitions(topic), where, _TIMEOUT_S)
 
 
 def read_topic(
-    kafka: KafkaSettings,
-    cluster: Cluster,
-    topics: str | Iterable[str],
-    start: Start = "earliest",
-    *,
-    follow: bool = False,
+    cluster: Cluster, topics: str | Iterable[str], start: Start = "earliest", follow: bool = False
 ) -> Iterator[Record]:
     names = [topics] if isinstance(topics, str) else topics
-    with closing(TopicReader(kafka, cluster, names, start, follow=follow)) as reader:
+    with closing(TopicReader(cluster, names, start, follow=follow)) as reader:
         yield from reader
 
 
@@ -159,19 +135,19 @@ class Sample(NamedTuple):
 
 def sample_records(settings: Settings, count: int) -> Sample:
     """Those that the worker's group would read next."""
-    kafka, cluster = settings.kafka, Cluster(settings.kafka)
+    cluster = Cluster(settings.kafka)
     cluster.require_topics(settings.input_topics)
 
     def next_for_group(consumer: Consumer, topic: str, ends: dict[int, int]) -> dict[int, int]:
-        starts = Starts(cluster, TopicWatch(cluster, topic), kafka.group, settings.run.start_from)
-        stored, new = starts.read(consumer, ends, _TIMEOUT_S)
+        watch = TopicWatch(cluster, topic)
+        stored, new = watch.starts(consumer, ends, settings.run.start_from, _TIMEOUT_S)
         return {number: start.offset for number, start in (stored | new).items()}
 
     def newest(_: Consumer, __: str, ends: dict[int, int]) -> dict[int, int]:
         return {number: max(0, end - count) for number, end in ends.items()}
 
     def read(start: Start) -> list[Record]:
-        return list(islice(read_topic(kafka, cluster, settings.input_topics, start), count))
+        return list(islice(read_topic(cluster, settings.input_topics, start), count))
 
     pending = read(next_for_group)
     return Sample(pending or read(newest), bool(pending))
@@ -203,3 +179,111 @@ class Latest(Generic[T]):
             for ticket_id, places in self._by_id.items()
         }
         return {key: last[key][3] for key in sorted(last, key=lambda key: (last[key][0], key))}
+
+
+_EVERY_S, _MEMBER_TIMEOUT_S = 0.2, 10
+
+
+def group_starts(
+    start_from: str | int, consumer: Consumer, topic: str, partitions: Collection[int]
+) -> dict[int, int]:
+    points = committed(consumer, topic, partitions, _MEMBER_TIMEOUT_S) if partitions else {}
+    new = offsets_at(
+        consumer, topic, set(partitions) - points.keys(), start_from, _MEMBER_TIMEOUT_S
+    )
+    return new | {number: point.offset for number, point in points.items()}
+
+
+class Follower:
+    """Commits only as far as `settle` says. Its methods raise KafkaException."""
+
+    def __init__(self, cluster: Cluster, start_from: str | int, *, until_end: bool) -> None:
+        self._topic, self._start_from = cluster.kafka.output_topic, start_from
+        self._read: dict[int, int] = {}  # the next offset of each partition that it owns
+        self._settled: dict[int, int] = {}
+        self._committed: dict[int, int] = {}
+        self._behind: set[int] | None = None  # partitions not read to their end, once it has joined
+        self._commit_at_s = 0.0
+        self._errors: deque[KafkaError] = deque(maxlen=32)
+        partitions = cluster.partitions(self._topic)
+        self._backfill = Backfill(self._topic, partitions, "end") if until_end else None
+        callbacks = {"error_cb": self._errors.append, "on_commit": self._on_commit}
+        defaults = {"session.timeout.ms": 10_000} | callbacks
+        self._consumer = Consumer(consumer_config(cluster, defaults))
+        self._consumer.subscribe(
+            [self._topic], on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._drop
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        return self._behind == set()
+
+    def has_ended(self) -> bool:
+        """Whether the whole group has settled everything up to `until_end`."""
+        return bool(self._backfill and self._backfill.finished(self._consumer))
+
+    def poll(self, wait_s: float = _EVERY_S) -> Record | None:
+        if time.monotonic() >= self._commit_at_s and self._settled != self._committed:
+            self._commit(wait=False)
+        may_read = not self._backfill or self._backfill.may_read(self._consumer)
+        message = self._consumer.poll(wait_s) if may_read else None
+        error = message.error() if message is not None else None
+        if error and error.code() != KafkaError._PARTITION_EOF:
+            self._errors.append(error)
+            message = None
+        while self._errors:
+            if is_lasting(lasting := self._errors.popleft()):
+                raise KafkaException(lasting)
+        if message is None or self._behind is None:
+            return None
+        partition, offset = message.partition() or 0, message.offset() or 0
+        end = self._backfill.end_of(partition) if self._backfill else offset + 1
+        if error or offset >= end:
+            self._read[partition] = int(min(offset, end))
+            self._behind.discard(partition)
+            return None
+        self._read[partition] = offset + 1
+        self._behind.add(partition)
+        return to_record(message)
+
+    def stay(self) -> None:
+        """Keeps its place in the group during a long wait. A pause would outlive a rebalance."""
+        if record := self.poll(0):
+            self._read[record.partition] = record.offset
+            self._consumer.seek(TopicPartition(self._topic, record.partition, record.offset))
+
+    def settle(self) -> None:
+        """Every record that `poll` has given is done with."""
+        self._settled = self._read.copy()
+
+    def close(self) -> None:
+        """Leaving the group revokes its partitions, which commits them."""
+        with contextlib.suppress(CallTimeoutError, KafkaException):
+            call_within(lambda _: self._consumer.close(), _MEMBER_TIMEOUT_S)
+
+    def _commit(self, *, wait: bool) -> None:
+        self._committed, self._commit_at_s = self._settled.copy(), time.monotonic() + _EVERY_S
+        if places := [TopicPartition(self._topic, *place) for place in self._settled.items()]:
+            with contextlib.suppress(KafkaException):  # the next owner redoes the work
+                self._consumer.commit(offsets=places, asynchronous=not wait)  # type: ignore[call-overload]
+
+    def _on_commit(self, error: KafkaError | None, places: list[TopicPartition]) -> None:
+        if failures := list(filter(None, [error, *(place.error for place in places)])):
+            self._errors.extend(failures)
+            self._committed = {}
+
+    def _on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        numbers = {place.partition for place in places}
+        starts = group_starts(self._start_from, consumer, self._topic, numbers)
+        self._behind = (self._behind or set()) | numbers
+        consumer.incremental_assign([TopicPartition(self._topic, *at) for at in starts.items()])
+
+    def _on_revoke(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        self._commit(wait=True)
+        self._drop(consumer, places)
+
+    def _drop(self, _: Consumer, places: list[TopicPartition]) -> None:
+        for place in places:
+            self._read.pop(place.partition, None)
+            self._settled.pop(place.partition, None)
+            (self._behind or set()).discard(place.partition)

@@ -18,7 +18,7 @@ from worker.config.commands import ReplayOptions
 from worker.config.settings import Settings
 from worker.core.records import Cleaning, Headers, Record, Ticket, Tombstone
 from worker.errors import StopError, UsageError
-from worker.kafka.client.cluster import MAX_MESSAGE_BYTES, Cluster, failure
+from worker.kafka.client.cluster import FOR_GOOD, MAX_MESSAGE_BYTES, Cluster, failure
 from worker.kafka.client.config import client_config
 from worker.kafka.tools.reader import read_topic
 from worker.messages.dead_letters import DeadLetter, Origin, first_origin, record_bytes
@@ -56,7 +56,7 @@ class LaterVersions:
     def __init__(
         self, settings: Settings, cluster: Cluster, target: str, tickets: Iterable[Returning]
     ) -> None:
-        self._kafka, self._cluster = settings.kafka, cluster
+        self._cluster = cluster
         self._decoder = Decoder(replace(settings.messages, tombstones="pass"), Cleaning(html=False))
         self._versions: dict[str, set[Origin]] = defaultdict(set)
         self._deleted: set[str] = set()
@@ -70,7 +70,7 @@ class LaterVersions:
         topics = {target, *(origin.topic for origin in origins)}
         for record in self._read(topics):
             self._note_ticket(record)
-        for record in self._read({self._kafka.output_topic}):
+        for record in self._read({settings.kafka.output_topic}):
             self._note_label(record)
 
     def supersede(self, ticket: Returning) -> bool:
@@ -110,7 +110,7 @@ class LaterVersions:
 
     def _read(self, topics: set[str]) -> Iterator[Record]:
         present = topics.difference(self._cluster.missing(topics))
-        return read_topic(self._kafka, self._cluster, present, self._start_ms)
+        return read_topic(self._cluster, present, self._start_ms)
 
 
 def _origin_of(record: Record) -> Origin:
@@ -139,7 +139,7 @@ class Replay:
 
     def run(self) -> None:
         try:
-            self._cluster.create_journal(self._journal)
+            self._cluster.create({self._journal: FOR_GOOD}, partitions=1)
         except StopError as stop:
             raise StopError(
                 f"Cannot create {self._journal}, which records what was replayed. Have it "
@@ -214,7 +214,7 @@ class Replay:
         if self._cluster.describe(self._journal) is None:
             return set()
         sent = set()
-        for entry in read_topic(self._kafka, self._cluster, self._journal):
+        for entry in read_topic(self._cluster, self._journal):
             if not (entry.value or b"").startswith(b'{"schema":%d,' % JOURNAL_SCHEMA):
                 raise StopError(
                     f"{self._journal} has an entry that this release did not write, at offset "
