@@ -107,14 +107,14 @@ INLINE Span keys_within(int reach, int query, int count, int tokens) {
 }
 
 /* As many rows of `out` as there are queries. A tile of them reads only the keys in its reach. */
-static void attend_head(Rows queries, Rows keys, Rows values, int width, int reach, Rows out,
-                        const Scratch *scratch) {
+static void attend_head(const Pass *pass, Rows queries, Rows keys, Rows values, int width,
+                        Rows out) {
     enum { COLUMNS = TILE_PANELS * LANES };
     _Alignas(LINE_BYTES) int32_t sums[TILE_ROWS * COLUMNS];
-    int tokens = keys.count, padded = round_up(tokens, HEAD_STEP);
-    float key_scale = pack_keys(keys, width, scratch->queries, scratch->keys);
-    float value_scale = pack_values(values, width, scratch->values);
-    float query_scale = pack_rows(queries, width, scratch->queries);
+    int tokens = keys.count, padded = round_up(tokens, HEAD_STEP), reach = pass->layer->reach;
+    float key_scale = pack_keys(keys, width, pass->queries, pass->keys);
+    float value_scale = pack_values(values, width, pass->values);
+    float query_scale = pack_rows(queries, width, pass->queries);
     float to_exponent = query_scale * key_scale * LOG2_E / __builtin_sqrtf(width);
 
     Tile scoring = {.ahead = (uint8_t *)sums,
@@ -140,29 +140,29 @@ static void attend_head(Rows queries, Rows keys, Rows values, int width, int rea
         }
         Span near = keys_within(reach, first, height, tokens);
         near = (Span){near.first / HEAD_STEP * HEAD_STEP, round_up(near.end, 2)};
-        scoring.inputs = (uint8_t *)(scratch->queries + first * width);
+        scoring.inputs = (uint8_t *)(pass->queries + first * width);
         for (int token = near.first; token < near.end; token += COLUMNS) {
-            scoring.panels = (uint8_t *)(scratch->keys + token * width);
-            scoring.sums = scratch->scores + token;
+            scoring.panels = (uint8_t *)(pass->keys + token * width);
+            scoring.sums = pass->scores + token;
             attention_tile(&scoring);
         }
         float worths[TILE_ROWS];
         bool is_whole = reach >= tokens && height > 1; /* spare rows do no harm */
         if (is_whole) {
-            share_out(TILE_ROWS, padded, scratch->scores, tokens, to_exponent,
-                      scratch->exponentials, scratch->shares, worths);
+            share_out(TILE_ROWS, padded, pass->scores, tokens, to_exponent, pass->exponentials,
+                      pass->shares, worths);
         }
         for (int row = 0; row < height && !is_whole; row++) {
             Span own = keys_within(reach, first + row, 1, tokens);
-            int16_t *shares = scratch->shares + row * padded;
+            int16_t *shares = pass->shares + row * padded;
             __builtin_memset(shares + near.first, 0, (near.end - near.first) * sizeof *shares);
-            share_out(1, 0, scratch->scores + row * padded + own.first, own.end - own.first,
-                      to_exponent, scratch->exponentials, shares + own.first, worths + row);
+            share_out(1, 0, pass->scores + row * padded + own.first, own.end - own.first,
+                      to_exponent, pass->exponentials, shares + own.first, worths + row);
         }
-        blending.inputs = (uint8_t *)(scratch->shares + near.first);
+        blending.inputs = (uint8_t *)(pass->shares + near.first);
         blending.steps = (near.end - near.first) / 2;
         for (int column = 0; column < width; column += COLUMNS) {
-            blending.panels = (uint8_t *)(scratch->values + near.first * LANES) +
+            blending.panels = (uint8_t *)(pass->values + near.first * LANES) +
                               column / LANES * blending.panel_stride;
             attention_tile(&blending);
             for (int row = 0; row < height; row++) {
@@ -183,7 +183,7 @@ static void rotate(Rows rows, int hidden, int head, const float *rotation) {
             for (int at = i; at < hidden; at += head) {
                 float *x = row_of(rows, row) + at;
                 Lanes a = load(x), b = load(x + half);
-                store(x, multiply_subtract(b, sines, multiply(a, cosines)));
+                store(x, multiply_add(negative(b), sines, multiply(a, cosines)));
                 store(x + half, multiply_add(a, sines, multiply(b, cosines)));
             }
         }
@@ -191,18 +191,15 @@ static void rotate(Rows rows, int hidden, int head, const float *rotation) {
 }
 
 /* `qkv` is a ticket's rows, of which only the first `out.count` queries are read. */
-static void attend(const Encoder *encoder, const Layer *layer, Rows qkv, Rows out,
-                   const Scratch *scratch) {
-    int hidden = encoder->hidden, width = hidden / encoder->heads;
-    if (layer->rotation) {
-        rotate(rows_from(qkv, 0, out.count), hidden, width, layer->rotation);
-        rotate((Rows){qkv.values + hidden, qkv.stride, qkv.count}, hidden, width, layer->rotation);
+static void attend(const Pass *pass, Rows qkv, Rows out) {
+    int hidden = pass->encoder->hidden, width = hidden / pass->encoder->heads;
+    Rows queries = rows_from(qkv, 0, out.count), keys = columns_from(qkv, hidden);
+    if (pass->layer->rotation) {
+        rotate(queries, hidden, width, pass->layer->rotation);
+        rotate(keys, hidden, width, pass->layer->rotation);
     }
     for (int i = 0; i < hidden; i += width) {
-        Rows queries = {qkv.values + i, qkv.stride, out.count};
-        Rows keys = {qkv.values + hidden + i, qkv.stride, qkv.count};
-        Rows values = {qkv.values + 2 * hidden + i, qkv.stride, qkv.count};
-        attend_head(queries, keys, values, width, layer->reach,
-                    (Rows){out.values + i, out.stride, out.count}, scratch);
+        attend_head(pass, columns_from(queries, i), columns_from(keys, i),
+                    columns_from(keys, hidden + i), width, columns_from(out, i));
     }
 }

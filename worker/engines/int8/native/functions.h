@@ -1,8 +1,6 @@
 /* GELU, powers of two and layer norm, on `Lanes`. */
 #pragma once
 
-INLINE float larger_float(float a, float b) { return a > b ? a : b; }
-
 /* The coefficients run from the highest power down. */
 INLINE Lanes polynomial(Lanes x, const float *coefficients, int count) {
     Lanes y = splat(coefficients[0]);
@@ -18,7 +16,7 @@ INLINE Lanes gelu(Lanes x) {
     Lanes t = minimum(splat(5), magnitude(x));
     Lanes tail = polynomial(t, fit, 6);
     UNROLL for (int i = 0; i < 3; i++) tail = multiply(tail, tail);
-    return multiply_subtract(t, tail, maximum(splat(0), x));
+    return multiply_add(negative(t), tail, maximum(splat(0), x));
 }
 
 /* 2 to the power of x <= 0, within 3e-6 of the result, and never under 2^-60. */
@@ -30,10 +28,10 @@ INLINE Lanes power_of_two(Lanes x) {
     x = maximum(x, splat(-60));
     Lanes whole = add(x, rounder);
     Lanes fraction = subtract(x, subtract(whole, rounder));
-    return multiply(polynomial(fraction, fit, 5), bits_to_exponent(whole));
+    return multiply(polynomial(fraction, fit, 5), low_bits_to_exponent(whole));
 }
 
-static inline void normalize(float *row, int width, const Norm *norm) {
+static inline void normalize(const float *row, float *to, int width, const Norm *norm) {
     Lanes even = splat(0), odd = splat(0); /* two chains, so that neither waits on itself */
     for (int i = 0; i < width; i += 2 * LANES) {
         even = add(even, load(row + i));
@@ -49,6 +47,6 @@ static inline void normalize(float *row, int width, const Norm *norm) {
     Lanes scale = splat(1 / __builtin_sqrtf(sum_of(add(even, odd)) / width + norm->epsilon));
     for (int i = 0; i < width; i += LANES) {
         Lanes unit = multiply(subtract(load(row + i), mean), scale);
-        store(row + i, multiply_add(unit, load(norm->weight + i), load(norm->bias + i)));
+        store(to + i, multiply_add(unit, load(norm->weight + i), load(norm->bias + i)));
     }
 }

@@ -2,11 +2,10 @@
 #include "model.h"
 
 #ifdef HAS_RECENT_KERNELS
-#include <immintrin.h>
-
 BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8")
-#include "ints_512.h"
-#include "lanes_512.h"
+#define REGISTER_BYTES 64
+#define HAS_OWN_NARROW_TILE
+#include "vnni.h"
 #include "tile.h"
 
 enum { AMX_ROWS = 16, NARROW_ROWS = 2 * AMX_ROWS, NARROW_PANELS = 2 };
@@ -57,10 +56,12 @@ INLINE void narrow_tile(Tile *tile, const Linear *linear, int column) {
 
 #include "encoder.h"
 
-void encode_amx(const Encoder *encoder, const Job *job, const Scratch *scratch) {
+static void encode_in_tiles(Pass *pass) {
     _tile_loadconfig(&REGISTERS);
-    encode(encoder, job, scratch);
+    encode(pass);
     _tile_release();
 }
+
+const Kernel amx_kernel = {"amx", encode_in_tiles};
 END_TARGET
 #endif

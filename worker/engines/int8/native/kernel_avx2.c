@@ -3,11 +3,10 @@
 #include "model.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
 BEGIN_TARGET("avx2,fma")
-#include "ints_256.h"
-#include "lanes_256.h"
+#define REGISTER_BYTES 32
+#define HAS_OWN_NARROW_TILE
+#include "lanes.h"
 
 /* In assembly, because a tile takes all 16 registers, and a compiler that regroups its sums
  * spills them. */
@@ -36,13 +35,12 @@ INLINE void add_byte_products(Ints sums[2], Ints inputs, const Ints weights[2]) 
 
 enum { NARROW_ROWS = TILE_ROWS, NARROW_PANELS = TILE_PANELS };
 
-static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linear *linear,
-                                                  int column) {
+static NOINLINE void narrow_tile(const Tile *whole, const Linear *linear, int column) {
     Tile tile = *whole;
     int groups = tile.steps / GROUP_STEPS;
     const uint16_t *starts = linear->group_starts + (ptrdiff_t)column * groups * 2;
     volatile Ints *totals = (Ints *)tile.sums; /* in memory: there is no register left */
-    EACH_SUM (row, v, TILE_VECTORS) totals[row * TILE_VECTORS + v] = splat_ints(0);
+    EACH_SUM (row, v, TILE_VECTORS) totals[row * TILE_VECTORS + v] = (Ints){0};
     for (int group = 0; group < groups; group++) {
         prefetch_ahead(&tile, GROUP_STEPS);
         Ints sums[TILE_ROWS][TILE_VECTORS];
@@ -51,9 +49,8 @@ static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linea
             add_step(&tile, step, add_byte_products, TILE_VECTORS, sums);
         }
         EACH_SUM (row, v, TILE_VECTORS) {
-            volatile Ints *total = totals + row * TILE_VECTORS + v;
-            *total =
-                _mm256_add_epi32(*total, _mm256_madd_epi16(sums[row][v], _mm256_set1_epi16(1)));
+            __m256i widened = _mm256_madd_epi16((__m256i)sums[row][v], _mm256_set1_epi16(1));
+            totals[row * TILE_VECTORS + v] += (Ints)widened;
         }
         starts += 2 * LANES;
         tile.inputs += GROUP_WIDTH;
@@ -63,8 +60,6 @@ static __attribute__((noinline)) void narrow_tile(const Tile *whole, const Linea
 
 #include "encoder.h"
 
-void encode_avx2(const Encoder *encoder, const Job *job, const Scratch *scratch) {
-    encode(encoder, job, scratch);
-}
+const Kernel avx2_kernel = {"avx2", encode};
 END_TARGET
 #endif

@@ -1,17 +1,12 @@
-/* AVX-512 VNNI: 512-bit registers, and instructions that sum products straight into 32 bits. */
+/* AVX-512 VNNI. */
 #include "model.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
 BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-#include "ints_512.h"
-#include "lanes_512.h"
-#include "dot_tile.h"
+#define REGISTER_BYTES 64
+#include "vnni.h"
 #include "encoder.h"
 
-void encode_avx512_vnni(const Encoder *encoder, const Job *job, const Scratch *scratch) {
-    encode(encoder, job, scratch);
-}
+const Kernel avx512_vnni_kernel = {"avx512_vnni", encode};
 END_TARGET
 #endif

@@ -1,20 +1,12 @@
 /* What ../encoder.py calls, through ctypes. It checks every size and index, and this trusts them. */
-#include <string.h>
 #include <sys/mman.h>
 
 #include "model.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-static Kernel kernels[MAX_KERNELS];
-static int kernel_count;
-
-__attribute__((constructor)) static void start(void) { kernel_count = find_kernels(kernels); }
-
-/* Of those that this CPU runs, slowest first. NULL past the last. */
-EXPORT const char *kernel_name(int index) {
-    return index < kernel_count ? kernels[index].name : NULL;
-}
+/* Of those that this CPU runs, slowest first. NULL after the last. */
+EXPORT const char *kernel_name(int index) { return kernels[index] ? kernels[index]->name : NULL; }
 
 /* Takes the next whole cache lines from a block of memory. */
 static void *take(uintptr_t *next, size_t count, size_t item_bytes) {
@@ -61,52 +53,63 @@ EXPORT void set_attention(Encoder *encoder, int layer, const float *rotation, in
 EXPORT int set_linear(Encoder *encoder, int layer, int which, int outputs, int inputs,
                       const float *weight, const float *bias, const float *gains,
                       const float *means) {
-    float row[inputs];
     uintptr_t *next = &encoder->free;
     Linear *linear = &encoder->layers[layer].linears[which];
     *linear = (Linear){.inputs = inputs, .outputs = outputs, .narrow = gains != NULL};
     linear->panels = take(next, outputs, row_bytes(linear));
     linear->scales = take(next, outputs, sizeof(float));
     linear->bias = memcpy(take(next, outputs, sizeof(float)), bias, outputs * sizeof(float));
-    if (!gains) return pack_wide(linear, weight, row);
+    if (!gains) return pack(linear, weight, NULL);
     linear->gains = memcpy(take(next, inputs, sizeof(float)), gains, inputs * sizeof(float));
     linear->shifts = take(next, inputs, sizeof(float));
     linear->starts = take(next, outputs, sizeof(int32_t));
     linear->group_starts = take(next, outputs * (inputs / GROUP_WIDTH) * 2, sizeof(uint16_t));
-    return pack_narrow(linear, weight, means, row);
+    return pack(linear, weight, means);
 }
 
-/* Returns where it ends. */
-static uintptr_t lay_out_scratch(const Encoder *encoder, uintptr_t next, Scratch *scratch) {
+/* A line longer than they need be, which keeps a tile's rows from landing in the same cache set. */
+static Rows take_rows(uintptr_t *next, size_t most, int width, int count) {
+    return (Rows){take(next, most * (width + LANES), sizeof(float)), width + LANES, count};
+}
+
+/* Gives a pass of this many tokens its memory, and returns where that ends. */
+static uintptr_t lay_out(Pass *pass, int tokens, uintptr_t next) {
+    const Encoder *encoder = pass->encoder;
     size_t chunk = larger(CHUNK_TOKENS, encoder->window);
-    size_t hidden = encoder->hidden, inner = encoder->inner;
+    size_t hidden = encoder->hidden, inner = encoder->inner, head = hidden / encoder->heads;
     size_t window = round_up(encoder->window, HEAD_STEP) + SPARE_ROWS;
-    size_t head = hidden / encoder->heads;
-    scratch->x = take(&next, chunk * (hidden + LANES), sizeof(float));
-    scratch->context = take(&next, chunk * (hidden + LANES), sizeof(float));
-    scratch->qkv = take(&next, chunk * (3 * hidden + LANES), sizeof(float));
-    scratch->inner = take(&next, BLOCK_ROWS * (inner + LANES), sizeof(float));
-    scratch->inputs = take(&next, BLOCK_ROWS + SPARE_ROWS, inner * sizeof(int16_t) + LINE_BYTES);
-    scratch->input_scales = take(&next, BLOCK_ROWS, sizeof(float));
-    scratch->mixed = take(&next, inner, sizeof(float));
-    scratch->queries = take(&next, window * head, sizeof(int16_t));
-    scratch->keys = take(&next, window * head, sizeof(int16_t));
-    scratch->values = take(&next, window * head, sizeof(int16_t));
-    scratch->shares = take(&next, SPARE_ROWS * window, sizeof(int16_t));
-    scratch->scores = take(&next, SPARE_ROWS * window, sizeof(int32_t));
-    scratch->exponentials = take(&next, SPARE_ROWS * window, sizeof(float));
+    pass->x = pass->normed = take_rows(&next, chunk, hidden, tokens);
+    pass->context = take_rows(&next, chunk, hidden, tokens);
+    pass->qkv = take_rows(&next, chunk, 3 * hidden, tokens);
+    pass->inner = take_rows(&next, BLOCK_ROWS, inner, BLOCK_ROWS);
+    pass->inputs = take(&next, BLOCK_ROWS + SPARE_ROWS, inner * sizeof(int16_t) + LINE_BYTES);
+    pass->input_scales = take(&next, BLOCK_ROWS, sizeof(float));
+    pass->mixed = take(&next, inner, sizeof(float));
+    pass->queries = take(&next, window * head, sizeof(int16_t));
+    pass->keys = take(&next, window * head, sizeof(int16_t));
+    pass->values = take(&next, window * head, sizeof(int16_t));
+    pass->shares = take(&next, SPARE_ROWS * window, sizeof(int16_t));
+    pass->scores = take(&next, SPARE_ROWS * window, sizeof(int32_t));
+    pass->exponentials = take(&next, SPARE_ROWS * window, sizeof(float));
     return next;
 }
 
 EXPORT size_t scratch_bytes(const Encoder *encoder) {
-    return lay_out_scratch(encoder, 0, &(Scratch){0}) + LINE_BYTES;
+    return lay_out(&(Pass){encoder}, 0, 0) + LINE_BYTES;
 }
 
-/* Calls may overlap if each has its own `memory`, of `scratch_bytes`. */
+/* Calls may overlap if each has its own `scratch`. It runs a chunk of tickets at a time, so that
+ * `scratch_bytes` serve any batch. */
 EXPORT void run_encoder(const Encoder *encoder, int kernel, const int32_t *token_ids,
-                        const int32_t *lengths, int tickets, float *pooled, void *memory,
+                        const int32_t *lengths, int tickets, float *pooled, void *scratch,
                         float *moments) {
-    Scratch scratch;
-    lay_out_scratch(encoder, (uintptr_t)memory, &scratch);
-    kernels[kernel].encode(encoder, &(Job){token_ids, lengths, tickets, pooled, moments}, &scratch);
+    for (int first = 0, end = 0; first < tickets; first = end) {
+        int tokens = lengths[end++];
+        while (end < tickets && tokens + lengths[end] <= CHUNK_TOKENS) tokens += lengths[end++];
+        float *rows = pooled + (ptrdiff_t)first * encoder->hidden;
+        Pass pass = {encoder, token_ids, lengths + first, end - first, rows, moments};
+        lay_out(&pass, tokens, (uintptr_t)scratch);
+        kernels[kernel]->encode(&pass);
+        token_ids += tokens;
+    }
 }

@@ -3,23 +3,21 @@
 
 typedef enum { PLAIN, WITH_GELU, ADD_TO_OUTPUT, MULTIPLY_OUTPUT } Finish;
 
-typedef struct {
-    float *values;
-    ptrdiff_t stride;
-    int count;
-} Rows;
-
 INLINE float *row_of(Rows rows, int index) { return rows.values + index * rows.stride; }
 
 INLINE Rows rows_from(Rows rows, int first, int count) {
     return (Rows){row_of(rows, first), rows.stride, count};
 }
 
-static void quantize_rows(const Linear *linear, Rows rows, const Scratch *scratch) {
+INLINE Rows columns_from(Rows rows, int first) {
+    return (Rows){rows.values + first, rows.stride, rows.count};
+}
+
+static void quantize_rows(const Pass *pass, const Linear *linear, Rows rows) {
     for (int i = 0; i < rows.count; i++) {
-        uint8_t *to = scratch->inputs + (ptrdiff_t)i * (row_bytes(linear) + LINE_BYTES);
-        scratch->input_scales[i] =
-            linear->narrow ? quantize_narrow(row_of(rows, i), linear, scratch->mixed, to)
+        uint8_t *to = pass->inputs + (ptrdiff_t)i * (row_bytes(linear) + LINE_BYTES);
+        pass->input_scales[i] =
+            linear->narrow ? quantize_narrow(row_of(rows, i), linear, pass->mixed, to)
                            : quantize_wide(row_of(rows, i), linear->inputs, (int16_t *)to);
     }
 }
@@ -48,8 +46,8 @@ INLINE void prefetch_outputs(Rows out, int column, int width) {
 }
 
 /* Columns `first` to `last` of the product of the rows that were quantised last. */
-static void multiply_rows(const Linear *linear, int first, int last, Rows out, Finish finish,
-                          const Scratch *scratch) {
+static void multiply_rows(const Pass *pass, const Linear *linear, int first, int last, Rows out,
+                          Finish finish) {
     _Alignas(LINE_BYTES) int32_t sums[SPARE_ROWS * 2 * LANES];
     int height = linear->narrow ? NARROW_ROWS : TILE_ROWS;
     int width = (linear->narrow ? NARROW_PANELS : LINEAR_PANELS) * LANES;
@@ -63,13 +61,13 @@ static void multiply_rows(const Linear *linear, int first, int last, Rows out, F
     for (int column = first; column < last; column += width) {
         tile.panels = linear->panels + (ptrdiff_t)column * bytes;
         for (int i = 0, row = 0; i < tiles; i++, row += height) {
-            tile.inputs = scratch->inputs + row * tile.input_stride;
+            tile.inputs = pass->inputs + row * tile.input_stride;
             tile.ahead = tile.panels + width * bytes + i * tile.steps * tile.ahead_stride;
             Rows rows = rows_from(out, row, smaller(height, out.count - row));
             prefetch_outputs(rows, column, width);
             if (linear->narrow) narrow_tile(&tile, linear, column);
             else wide_tile(&tile);
-            finish_tile(&tile, scratch->input_scales + row, linear, column, rows, finish);
+            finish_tile(&tile, pass->input_scales + row, linear, column, rows, finish);
         }
     }
 }

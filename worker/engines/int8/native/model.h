@@ -8,10 +8,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define PRAGMA(text) _Pragma(#text)
-#define UNROLL PRAGMA(GCC unroll 16)
 
 enum {
     LANES = 16,        /* floats in a `Lanes`, and output columns in a panel of weights */
@@ -33,8 +34,10 @@ enum {
 #define GROUP_WIDTH (GROUP_STEPS * STEP_BYTES)
 /* x86 multiplies unsigned 8-bit inputs, and Arm signed ones. */
 #ifdef __x86_64__
+#include <immintrin.h>
 #define INPUT_ZERO 128
 #else
+#include <arm_neon.h>
 #define INPUT_ZERO 0
 #endif
 
@@ -75,49 +78,49 @@ typedef struct {
     Layer layers[];
 } Encoder;
 
-/* One call's working memory. Rows are a line longer than they need be, which keeps a tile's
- * rows from landing in the same cache set. */
 typedef struct {
-    float *x, *context; /* [chunk][hidden + LANES] */
-    float *qkv;         /* [chunk][3 * hidden + LANES] */
-    float *inner;       /* [BLOCK_ROWS][inner + LANES] */
-    uint8_t *inputs;    /* a block's quantised rows */
+    float *values;
+    ptrdiff_t stride;
+    int count;
+} Rows;
+
+/* The work on a chunk of whole tickets, and its memory. */
+typedef struct {
+    const Encoder *encoder;
+    const int32_t *token_ids, *lengths;
+    int tickets;
+    float *pooled;  /* [tickets][hidden] */
+    float *moments; /* NULL, or [layers left][LINEARS][3][inner]: sums of 1, x and x * x */
+    const Layer *layer;
+    Rows x, qkv, context; /* a row a token */
+    Rows normed;          /* what the next product reads: `x`, or after a pre-norm `context` */
+    Rows inner;           /* a block's activations */
+    uint8_t *inputs;      /* a block's quantised rows */
     float *input_scales, *mixed;
     int16_t *queries, *keys, *values, *shares; /* one head of one ticket */
     int32_t *scores;
     float *exponentials;
-} Scratch;
-
-typedef struct {
-    const int32_t *token_ids, *lengths;
-    int tickets;
-    float *pooled;  /* [tickets][hidden] */
-    float *moments; /* NULL, or [depth][LINEARS][3][inner]: adds each input's 1, x and x * x */
-} Job;
-
-typedef void Encode(const Encoder *encoder, const Job *job, const Scratch *scratch);
+} Pass;
 
 typedef struct {
     const char *name;
-    Encode *encode;
+    void (*encode)(Pass *pass);
 } Kernel;
 
+/* cpu.c: those that this CPU and system can run, slowest first, and then NULL. */
 enum { MAX_KERNELS = 4 };
+extern const Kernel *kernels[MAX_KERNELS + 1];
 
 /* Older compilers lack the intrinsics of AVX-VNNI and AMX. */
 #if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define HAS_RECENT_KERNELS 1
 #endif
-Encode encode_avx2, encode_avx512_vnni, encode_avx_vnni, encode_amx, encode_neon;
 
-/* cpu_*.c: the kernels that this CPU and system can run, slowest first. Returns how many. */
-int find_kernels(Kernel kernels[MAX_KERNELS]);
-
-/* pack.c, which needs a kernel. `row` is room for one row. False if a weight is not finite. */
-bool pack_wide(Linear *linear, const float *weight, float *row);
-bool pack_narrow(Linear *linear, const float *weight, const float *means, float *row);
+/* pack.c, which needs a kernel. False if a weight is not finite. */
+bool pack(Linear *linear, const float *weight, const float *means);
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE float larger_float(float a, float b) { return a > b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
 INLINE int round_up(int count, int step) { return (count + step - 1) / step * step; }
 INLINE int row_bytes(const Linear *linear) { return linear->inputs * (linear->narrow ? 1 : 2); }
@@ -126,12 +129,17 @@ INLINE int row_bytes(const Linear *linear) { return linear->inputs * (linear->na
 INLINE void prefetch_to_l1(const void *memory) { __builtin_prefetch(memory, 0, 3); }
 INLINE void prefetch_to_l2(const void *memory) { __builtin_prefetch(memory, 0, 2); }
 
-/* Code between these may use the named instructions. All other code runs on any x86-64. */
+/* Code between BEGIN_TARGET and END_TARGET may use the named instructions. All other code runs on
+ * any x86-64. Given a count, Clang unrolls before it inlines, and leaves sums in memory. */
 #ifdef __clang__
+#define UNROLL PRAGMA(clang loop unroll(full))
+#define SHUFFLE __builtin_shufflevector
 #define BEGIN_TARGET(names) \
     PRAGMA(clang attribute push(__attribute__((target(names))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
+#define UNROLL PRAGMA(GCC unroll 16)
+#define SHUFFLE __builtin_shuffle
 #define BEGIN_TARGET(names)  \
     PRAGMA(GCC push_options) \
     PRAGMA(GCC target(names))

@@ -1,16 +1,13 @@
 /* Weights to panels, once, at start. Each output has its own scale. */
-#include <string.h>
-
 #include "model.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
 BEGIN_TARGET("avx2,fma")
-#include "lanes_256.h"
+#define REGISTER_BYTES 32
 #else
-#include "lanes_neon.h"
+#define REGISTER_BYTES 16
 #endif
-#include "functions.h"
+#include "lanes.h"
 #include "quantize.h"
 
 static float dot(const float *a, const float *b, int width) {
@@ -25,22 +22,12 @@ static void store_column(Linear *linear, int output, const uint8_t *integers) {
     for (int i = 0; i < bytes; i += STEP_BYTES) memcpy(to + i * LANES, integers + i, STEP_BYTES);
 }
 
-bool pack_wide(Linear *linear, const float *weight, float *row) {
-    for (int output = 0; output < linear->outputs; output++, weight += linear->inputs) {
-        if (!__builtin_isfinite(dot(weight, weight, linear->inputs))) return false;
-        linear->scales[output] = quantize_wide(weight, linear->inputs, (int16_t *)row);
-        store_column(linear, output, (uint8_t *)row);
-    }
-    return true;
-}
-
 static void smooth_and_mix(const Linear *linear, const float *weight, float *row) {
     for (int i = 0; i < linear->inputs; i++) row[i] = weight[i] / linear->gains[i];
     for (int i = 0; i < linear->inputs; i += MIX_WIDTH) {
         Lanes span[MIX_WIDTH / LANES];
         UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) span[j] = load(row + i + j * LANES);
-        mix(span);
-        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) store(row + i + j * LANES, span[j]);
+        mix(span, row + i);
     }
 }
 
@@ -50,7 +37,7 @@ static float pair_scale(const float *row, int width) {
     Lanes peak = splat(0);
     for (int i = 0; i < width; i += LANES) {
         Lanes x = load(row + i);
-        peak = maximum(peak, magnitude(add(x, swap_neighbours(x))));
+        peak = maximum(peak, magnitude(add(x, swapped(x, 1))));
     }
     return largest_of(peak) / 127.9f;
 }
@@ -71,26 +58,27 @@ static void store_starts(Linear *linear, int output, const int8_t *integers) {
     linear->starts[output] = -INPUT_ZERO * total;
 }
 
-bool pack_narrow(Linear *linear, const float *weight, const float *means, float *row) {
+bool pack(Linear *linear, const float *weight, const float *means) {
     int width = linear->inputs;
-    for (int i = 0; i < width; i++) linear->shifts[i] = -means[i] * linear->gains[i];
+    float row[width];
+    uint8_t *integers = (uint8_t *)row; /* in place: they are written behind the floats read */
+    for (int i = 0; means && i < width; i++) linear->shifts[i] = -means[i] * linear->gains[i];
     for (int output = 0; output < linear->outputs; output++, weight += width) {
-        linear->bias[output] += dot(weight, means, width); /* what centring takes away */
-        smooth_and_mix(linear, weight, row);
-        if (!__builtin_isfinite(dot(row, row, width))) return false;
-        float scale =
-            larger_float(narrow_scale(row, width, WEIGHT_GROUP_LIMIT), pair_scale(row, width));
-        linear->scales[output] = scale / MIX_GAIN;
-
-        uint8_t *bytes = (uint8_t *)row; /* in place: bytes are written behind the floats read */
-        Lanes inverse = splat(1 / scale);
-        for (int i = 0; i < width; i += 2 * LANES) {
-            store_bytes(bytes + i, multiply(load(row + i), inverse),
-                        multiply(load(row + i + LANES), inverse));
+        if (linear->narrow) {
+            linear->bias[output] += dot(weight, means, width); /* what centring takes away */
+            smooth_and_mix(linear, weight, row);
+            if (!__builtin_isfinite(dot(row, row, width))) return false;
+            float scale =
+                larger_float(narrow_scale(row, width, WEIGHT_GROUP_LIMIT), pair_scale(row, width));
+            linear->scales[output] = scale / MIX_GAIN;
+            round_to_bytes(row, width, scale, integers);
+            for (int i = 0; i < width; i++) integers[i] -= INPUT_ZERO;
+            store_starts(linear, output, (int8_t *)integers);
+        } else {
+            if (!__builtin_isfinite(dot(weight, weight, width))) return false;
+            linear->scales[output] = quantize_wide(weight, width, (int16_t *)integers);
         }
-        for (int i = 0; i < width; i++) bytes[i] -= INPUT_ZERO;
-        store_column(linear, output, bytes);
-        store_starts(linear, output, (int8_t *)bytes);
+        store_column(linear, output, integers);
     }
     return true;
 }

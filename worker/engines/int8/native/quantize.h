@@ -4,14 +4,14 @@
 #define SMALLEST_SCALE 1e-20f /* for a row of zeros */
 #define MIX_GAIN 32           /* mixing both sides multiplies their product by this */
 
-/* A Hadamard transform of 32 points, in place. It spreads an outlier over 32 values, so that it
+/* A Hadamard transform of 32 points. It spreads an outlier over 32 values, so that it
  * no longer sets the row's scale. Weights get the same transform, which undoes it. */
-INLINE void mix(Lanes span[MIX_WIDTH / LANES]) {
+INLINE void mix(Lanes span[MIX_WIDTH / LANES], float *to) {
     static const float by_one[] = {1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1};
     static const float by_two[] = {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1};
     UNROLL for (int i = 0; i < MIX_WIDTH / LANES; i++) {
-        span[i] = multiply_add(span[i], load(by_one), swap_neighbours(span[i]));
-        span[i] = multiply_add(span[i], load(by_two), swap_pairs(span[i]));
+        span[i] = multiply_add(span[i], load(by_one), swapped(span[i], 1));
+        span[i] = multiply_add(span[i], load(by_two), swapped(span[i], 2));
     }
     UNROLL for (int gap = 1; gap < MIX_WIDTH / LANES; gap *= 2) {
         UNROLL for (int i = 0; i < MIX_WIDTH / LANES; i++) {
@@ -21,22 +21,24 @@ INLINE void mix(Lanes span[MIX_WIDTH / LANES]) {
             span[i + gap] = subtract(a, b);
         }
     }
+    UNROLL for (int i = 0; i < MIX_WIDTH / LANES; i++) store(to + i * LANES, span[i]);
 }
 
-/* The squared lengths of the two halves of a group: values 0 and 1 of every step meet in one
- * 16-bit lane, and values 2 and 3 in the next. */
-INLINE Halves group_squares(const Lanes *group) {
+/* In lanes 0 and 2, the squared lengths of the two halves of a group: values 0 and 1 of every step
+ * meet in one 16-bit lane, and values 2 and 3 in the next. */
+INLINE Lanes group_squares(const Lanes *group) {
     Lanes squares = multiply(group[0], group[0]);
     UNROLL for (int i = 1; i < GROUP_WIDTH / LANES; i++) {
         squares = multiply_add(group[i], group[i], squares);
     }
-    return sum_halves(squares);
+    squares = add(squares, swapped(squares, 8));
+    squares = add(squares, swapped(squares, 1));
+    return add(squares, swapped(squares, 4));
 }
 
 /* The smallest scale that keeps every value in a byte and every group within `limit`. */
 INLINE float narrow_scale(const float *row, int width, float limit) {
-    Lanes peak = splat(0);
-    Halves longest = {0};
+    Lanes peak = splat(0), longest = splat(0);
     for (int i = 0; i < width; i += GROUP_WIDTH) {
         Lanes group[GROUP_WIDTH / LANES], group_peak = splat(0);
         UNROLL for (int j = 0; j < GROUP_WIDTH / LANES; j++) {
@@ -44,12 +46,20 @@ INLINE float narrow_scale(const float *row, int width, float limit) {
             group_peak = j ? maximum(group_peak, magnitude(group[j])) : magnitude(group[j]);
         }
         peak = maximum(peak, group_peak);
-        longest = larger_halves(longest, group_squares(group));
+        longest = maximum(longest, group_squares(group));
     }
     /* Rounding moves each value by a half at most. The last term covers float error. */
     float room = limit - __builtin_sqrtf(GROUP_WIDTH / 2) / 2 - 0.01f;
-    float scale = __builtin_sqrtf(larger_half(longest)) / room;
+    float scale = __builtin_sqrtf(larger_float(longest.part[0][0], longest.part[0][2])) / room;
     return larger_float(SMALLEST_SCALE, larger_float(largest_of(peak) / 127, scale));
+}
+
+INLINE void round_to_bytes(const float *row, int width, float scale, uint8_t *to) {
+    Lanes inverse = splat(1 / scale);
+    for (int i = 0; i < width; i += 2 * LANES) {
+        store_bytes(to + i, multiply(load(row + i), inverse),
+                    multiply(load(row + i + LANES), inverse));
+    }
 }
 
 /* Centres, smooths, mixes and rounds a row to 8 bits. Returns its scale. */
@@ -63,15 +73,10 @@ INLINE float quantize_narrow(const float *row, const Linear *linear, float *mixe
             prefetch_to_l1(row + width + LANES + at); /* the next row */
             span[j] = multiply_add(load(row + at), load(gains + at), load(shifts + at));
         }
-        mix(span);
-        UNROLL for (int j = 0; j < MIX_WIDTH / LANES; j++) store(mixed + i + j * LANES, span[j]);
+        mix(span, mixed + i);
     }
     float scale = narrow_scale(mixed, width, INPUT_GROUP_LIMIT);
-    Lanes inverse = splat(1 / scale);
-    for (int i = 0; i < width; i += 2 * LANES) {
-        store_bytes(to + i, multiply(load(mixed + i), inverse),
-                    multiply(load(mixed + i + LANES), inverse));
-    }
+    round_to_bytes(mixed, width, scale, to);
     return scale;
 }
 
