@@ -1,6 +1,6 @@
-"""What a report is made of, and how a terminal and a page show it. Users' text stays text.
+"""What commands show: a report's blocks, on a terminal or as a page, and the progress of long work.
 
-A page is one file, with inline SVG charts, no script and no request.
+Users' text stays text. A page is one file, with inline SVG charts, no script and no request.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -37,19 +36,11 @@ class Part(NamedTuple):
     title: str
 
 
-class Figures(NamedTuple):
-    by_name: Mapping[str, str]
-
-
-class Marked(str):
-    """A table's cell, of which a page marks every second line and shows all on one."""
-
-
 class Table(NamedTuple):
     title: str
     note: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str]]  # a page takes a cell of `Markup` as it is
     page_only: bool = False
 
     def holds_numbers(self, column: int) -> bool:
@@ -66,7 +57,8 @@ class Chart(NamedTuple):
     note: str = ""
 
 
-Block: TypeAlias = str | Part | Figures | Table | Chart  # a string is a paragraph
+# A string is a paragraph, and a dict holds headline figures by name.
+Block: TypeAlias = str | dict[str, str] | Part | Table | Chart
 
 
 def tabulate(
@@ -74,13 +66,15 @@ def tabulate(
 ) -> Table:
     """A row for each item. `columns` gives each header's key and format, as in `share:.1%`."""
     fields = [field.partition(":")[::2] for field in columns.values()]
-    rows = [[cell(item[key], spec) for key, spec in fields] for item in items]
+    rows = [[_cell(item[key], spec) for key, spec in fields] for item in items]
     return Table(title, note, list(columns), rows)
 
 
-def cell(value: object, spec: str = "") -> str:
+def _cell(value: object, spec: str) -> str:
     if isinstance(value, list):
         return ", ".join(value) or "(none)"
+    if isinstance(value, str):
+        return value
     return "-" if value is None else format(value, spec)
 
 
@@ -110,8 +104,8 @@ def print_blocks(blocks: Iterable[Block]) -> None:
             case Part(title):
                 output.print(f"\n{one_line(title)}", style="bold underline")
                 follows_a_table = False
-            case Figures(by_name):
-                for name, figure in by_name.items():
+            case dict():
+                for name, figure in block.items():
                     output.print(f"  {name:<22} {figure:>9}", style="bold")
             case Table(page_only=False):
                 _print_table(output, block)
@@ -246,10 +240,11 @@ def _html(block: Block) -> Iterator[Markup]:
             yield Markup("<p>{}</p>").format(one_line(block, 1000))
         case Part(title):
             yield Markup("<hr>\n<h1>{}</h1>").format(title)
-        case Figures(by_name):
+        case dict():
             card = Markup("<div><dt>{}</dt><dd>{}</dd></div>")
-            cards = Markup().join(card.format(*pair) for pair in by_name.items())
-            yield Markup("<dl>{}</dl>").format(cards)
+            yield Markup("<dl>{}</dl>").format(
+                Markup().join(card.format(*p) for p in block.items())
+            )
         case Table() | Chart():
             if block.title:
                 yield Markup("<h2>{}</h2>").format(one_line(block.title))
@@ -267,19 +262,12 @@ def _grid(table: Table) -> Markup:
 
     def line(tag: str, cells: Sequence[str]) -> Markup:
         cell = Markup('<{0} class="{1}">{2}</{0}>')
-        texts = (
-            _marked(text) if isinstance(text, Marked) else one_line(text, 400) for text in cells
-        )
+        texts = (text if isinstance(text, Markup) else one_line(text, 400) for text in cells)
         filled = (cell.format(tag, *pair) for pair in zip(kinds, texts, strict=True))
         return Markup("<tr>{}</tr>\n").format(Markup().join(filled))
 
     lines = Markup().join([line("th", table.header), *(line("td", row) for row in table.rows)])
     return Markup('<div class="table"><table>{}</table></div>').format(lines)
-
-
-def _marked(text: Marked) -> Markup:
-    forms = cycle([Markup("{}"), Markup("<mark>{}</mark>")])
-    return Markup(" ").join(map(Markup.format, forms, text.split("\n")))
 
 
 def _figure(chart: Chart) -> Markup:

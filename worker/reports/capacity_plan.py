@@ -11,7 +11,7 @@ from worker.capacity.planner import Hour, Offer, Option, Plan
 from worker.capacity.simulate import ReplicaCapacity
 from worker.config.settings import CLEANING_SETTINGS, ENGINES, Settings
 from worker.core.scheduler import Limits
-from worker.reports.blocks import Axes, Block, Chart, Figures, Report, Table, tabulate
+from worker.reports.blocks import Axes, Block, Chart, Report, Table, tabulate
 
 _BUDGETS_SHOWN = 2
 
@@ -71,16 +71,14 @@ def plan_blocks(plan: Plan) -> Iterator[Block]:
         f"{limits.max_batch_tokens} tokens and a wait of {limits.max_wait_ms:g} ms."
     )
     fewest = min(hour.replicas for hour in fleet.hours)
-    yield Figures(
-        {
-            "Cost per 1,000 tickets": _price(1000 * chosen.cost / plan.tickets),
-            "p99": f"{fleet.p99_ms:,.0f} ms",
-            "Replicas": " to ".join(map(str, dict.fromkeys([fewest, fleet.peak_replicas]))),
-            "Processes a replica": str(fleet.processes),
-            "Partitions": str(fleet.partitions),
-            "Lag threshold": f"{plan.lag_threshold:,}",
-        }
-    )
+    yield {
+        "Cost per 1,000 tickets": _price(1000 * chosen.cost / plan.tickets),
+        "p99": f"{fleet.p99_ms:,.0f} ms",
+        "Replicas": " to ".join(map(str, dict.fromkeys([fewest, fleet.peak_replicas]))),
+        "Processes a replica": str(fleet.processes),
+        "Partitions": str(fleet.partitions),
+        "Lag threshold": f"{plan.lag_threshold:,}",
+    }
     yield from (text for _, text in plan.notes())
     yield _comparison(plan)
     title = "The day's load and its replicas"

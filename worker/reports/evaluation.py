@@ -1,12 +1,11 @@
 """An evaluation in words, tables and charts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from worker.config.commands import EvalOptions
 from worker.config.settings import Settings
@@ -17,22 +16,17 @@ from worker.reports.blocks import (
     Axes,
     Block,
     Chart,
-    Figures,
-    Marked,
     Part,
     Report,
     Table,
-    cell,
     one_line,
     tabulate,
     write_page,
 )
 from worker.text.sensitive import masked
 from worker.training import metrics
+from worker.training.evaluate import Scored, assess
 from worker.training.examples import LabelledFile
-
-if TYPE_CHECKING:
-    from worker.training.evaluate import Scored
 
 _MOVES_SHOWN = 15
 _MAX_MATRIX_CLASSES = 30
@@ -42,16 +36,10 @@ _TEXT_CHARS = 300
 
 def evaluate(options: EvalOptions, settings: Settings) -> Report:
     """What `eval --json` prints. It also writes the page."""
-    own, old = trained_fields(settings.model), options.against
+    own = trained_fields(settings.model)
     file = LabelledFile(options.file, settings.messages, options.named_label_fields, own)
     check_output(options.page, [file.name, *settings.files], overwrite=options.overwrite, mark=MARK)
-    has_truth = old is None or file.has_labels()
-    # A wrong field says so before a model loads.
-    file.examples(settings.model.cleaning(), need_labels=has_truth)
-
-    from worker.training.evaluate import assess
-
-    report, heads = assess(file, settings, has_truth=has_truth, against=old)
+    report, heads = assess(file, settings, options.against)
     if options.page:
         title = f"Evaluation of {report['model']['name']}"
         blocks = evaluation_blocks(report, heads, options.show_text)
@@ -74,24 +62,13 @@ def evaluation_blocks(
 def _of_head(report: Report, scored: Scored | None, show_text: bool) -> Iterator[Block]:
     yield _introduction(report)
     if "accuracy" in report:
-        figures = {"Accuracy": f"{report['accuracy']:.1%}", "Macro F1": f"{report['macro_f1']:.3f}"}
-        yield Figures(figures | {"Calibration error": f"{report['ece']:.3f}"})
-        if report["stages"]:
-            columns = {"Stage": "stage", "Tickets": "tickets:,", "Accuracy": "accuracy:.1%"}
-            columns |= {"With --no-cascade": "encoder_accuracy:.1%", "Calibration error": "ece:.3f"}
-            yield tabulate(
-                "Stages", "Each on the tickets that it answers.", report["stages"], columns
-            )
-        if scored:
-            yield from _confidence(report, scored)
-            yield from _confusion_matrix(scored)
-        yield from _tables(report)
+        yield from _accuracy(report, scored)
     if "against" in report:
         yield _moves(report)
         if scored:
-            yield _quoting(_changed_tickets(report["against"]["changes"], scored), show_text)
+            yield _changed_tickets(scored, show_text)
     if scored and "accuracy" in report:
-        yield _quoting(_confident_mistakes(scored, show_text), show_text)
+        yield _confident_mistakes(scored, show_text)
 
 
 def _summary(report: Report) -> str:
@@ -120,7 +97,25 @@ def _introduction(report: Report) -> str:
     return text
 
 
-def _tables(report: Report) -> Iterator[Table]:
+def _accuracy(report: Report, scored: Scored | None) -> Iterator[Block]:
+    figures = {"Accuracy": f"{report['accuracy']:.1%}", "Macro F1": f"{report['macro_f1']:.3f}"}
+    yield figures | {"Calibration error": f"{report['ece']:.3f}"}
+    if report["stages"]:
+        columns = {"Stage": "stage", "Tickets": "tickets:,", "Accuracy": "accuracy:.1%"}
+        columns |= {"With --no-cascade": "encoder_accuracy:.1%", "Calibration error": "ece:.3f"}
+        yield tabulate("Stages", "Each on the tickets that it answers.", report["stages"], columns)
+    # Only the first head's confidence sends a ticket to review.
+    threshold = "Confidence" if report["head"] else "--min-confidence"
+    if scored:
+        yield Chart(
+            "Reliability plot",
+            partial(_draw_reliability, report),
+            title="Can you trust its confidence?",
+            note="Dots below the diagonal are overconfident, and a larger dot holds more tickets. "
+            "The curve shows what each threshold trades.",
+        )
+        yield Chart("Coverage against accuracy", partial(_draw_coverage, scored.outcome, threshold))
+        yield from _confusion_matrix(scored)
     scores = {"Precision": "precision:.3f", "Recall": "recall:.3f", "F1": "f1:.3f"}
     classes = sorted(report["classes"], key=lambda figures: figures["f1"])
     columns = {"Class": "label", "Tickets": "tickets:,", **scores}
@@ -130,8 +125,11 @@ def _tables(report: Report) -> Iterator[Table]:
     yield tabulate("Worst confusions", "" if worst else "None.", worst, columns)
     passing = "at or above each confidence" if report["head"] else "that would need no review"
     note = f"The share of tickets {passing}, and the accuracy among those."
-    shares = {"Coverage": "coverage:.1%", "Accuracy": "accuracy:.1%"}
-    columns = {_threshold_name(report): "min_confidence:g", **shares}
+    columns = {
+        threshold: "min_confidence:g",
+        "Coverage": "coverage:.1%",
+        "Accuracy": "accuracy:.1%",
+    }
     yield tabulate("Coverage against accuracy", note, report["coverage"], columns)
 
 
@@ -145,18 +143,6 @@ def _moves(report: Report) -> Table:
         )
     title, moves = f"Against {_model(against['model'])}", against["moves"][:_MOVES_SHOWN]
     return tabulate(title, f"{note}.", moves, {"Old": "old", "New": "new", "Tickets": "tickets:,"})
-
-
-def _confidence(report: Report, scored: Scored) -> Iterator[Chart]:
-    yield Chart(
-        "Reliability plot",
-        partial(_draw_reliability, report),
-        title="Can you trust its confidence?",
-        note="Dots below the diagonal are overconfident, and a larger dot holds more tickets. The "
-        "curve shows what each threshold trades.",
-    )
-    draw = partial(_draw_coverage, scored.outcome, _threshold_name(report))
-    yield Chart("Coverage against accuracy", draw)
 
 
 def _draw_reliability(report: Report, axes: Axes) -> None:
@@ -210,58 +196,56 @@ def _draw_matrix(counts: Any, names: list[str], axes: Axes) -> None:
 def _confident_mistakes(scored: Scored, show_text: bool) -> Table:
     outcome = scored.outcome
     wrong = sorted(np.flatnonzero(~outcome.right).tolist(), key=lambda i: -outcome.confidence[i])
-    rows = [
-        [
-            str(scored.rows[index].line),
-            cell(list(scored.names(outcome.truth[index]))),
-            cell(list(scored.given(index))),
-            f"{outcome.confidence[index]:.2f}",
-            _with_reasons(scored, index) if show_text else "",
-        ]
+    shown = [
+        {
+            "line": scored.rows[index].line,
+            "true": scored.names(outcome.truth[index]),
+            "given": scored.given(index),
+            "confidence": outcome.confidence[index],
+            "text": show_text and _with_reasons(scored, index),
+        }
         for index in wrong[:_TICKETS_SHOWN]
     ]
-    note = f"{len(rows)} of {len(wrong):,}. Check these for wrong labels in the file."
+    note = f"{len(shown)} of {len(wrong):,}. Check these for wrong labels in the file."
     note += " The marked passages did most for the given label." * show_text
-    header = ["Line", "True", "Given", "Confidence", "Text"]
-    return Table("Most confident mistakes", note if rows else "None.", header, rows)
+    columns = {"Line": "line", "True": "true", "Given": "given", "Confidence": "confidence:.2f"}
+    return _quoting("Most confident mistakes", note, shown, columns, show_text)
 
 
-def _with_reasons(scored: Scored, index: int) -> Marked:
+def _with_reasons(scored: Scored, index: int) -> Markup:
     text = scored.rows[index].text
     wrongly_given = scored.outcome.given[index] & ~scored.outcome.truth[index]
     passages = next(scored.explain((text, name) for name in scored.names(wrongly_given)[:1]), [])
     pieces: list[str] = []
-    shown, done = masked(text), 0
+    shown, done, width = masked(text), 0, _TEXT_CHARS // 2 if passages else _TEXT_CHARS
     for passage in sorted(passages, key=lambda passage: passage.start):
         start = shown.index(passage.text, passage.start)
-        pieces += shown[done:start], passage.text
+        marked = Markup("<mark>{}</mark>").format(one_line(passage.text, width))
+        pieces += one_line(shown[done:start], width), marked
         done = start + len(passage.text)
-    width = _TEXT_CHARS // 2 if passages else _TEXT_CHARS
-    return Marked("\n".join(one_line(piece, width) for piece in [*pieces, shown[done:]]))
+    return Markup(" ").join([*pieces, one_line(shown[done:], width)])
 
 
-def _changed_tickets(changes: list[dict[str, Any]], scored: Scored) -> Table:
-    texts = {row.record: row.text for row in scored.rows}
+def _changed_tickets(scored: Scored, show_text: bool) -> Table:
+    changes, texts = scored.report["against"]["changes"], {r.record: r.text for r in scored.rows}
     shown = [
-        c | {"text": one_line(masked(texts[c["record"]]), _TEXT_CHARS)}
-        for c in changes[:_TICKETS_SHOWN]
+        change | {"text": one_line(masked(texts[change["record"]]), _TEXT_CHARS)}
+        for change in changes[:_TICKETS_SHOWN]
     ]
-    note = f"{len(shown)} of {len(changes):,}. --json lists them all." if shown else "None."
-    columns = {"Line": "line", "Old": "old", "New": "new", "Text": "text"}
-    return tabulate("Tickets that would change", note, shown, columns)
+    note = f"{len(shown)} of {len(changes):,}. --json lists them all."
+    columns = {"Line": "line", "Old": "old", "New": "new"}
+    return _quoting("Tickets that would change", note, shown, columns, show_text)
 
 
-def _quoting(table: Table, show_text: bool) -> Table:
-    """The table's last column quotes tickets."""
-    if show_text or not table.rows:
-        return table
-    note, rows = f"{table.note} --show-text quotes them.", [row[:-1] for row in table.rows]
-    return Table(table.title, note, table.header[:-1], rows)
-
-
-def _threshold_name(report: Report) -> str:
-    """Only the first head's confidence sends a ticket to review."""
-    return "Confidence" if report["head"] else "--min-confidence"
+def _quoting(
+    title: str, note: str, tickets: list[Report], columns: dict[str, str], show_text: bool
+) -> Table:
+    """Only on request is each ticket's `text` shown."""
+    if not tickets:
+        return Table(title, "None.", (), ())
+    if show_text:
+        return tabulate(title, note, tickets, columns | {"Text": "text"})
+    return tabulate(title, f"{note} --show-text quotes them.", tickets, columns)
 
 
 def _model(model: dict[str, str]) -> str:

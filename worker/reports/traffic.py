@@ -24,7 +24,6 @@ from worker.reports.blocks import (
     Axes,
     Block,
     Chart,
-    Figures,
     Report,
     Table,
     one_line,
@@ -148,14 +147,12 @@ def traffic_blocks(report: Report) -> Iterator[Block]:
     if not (tickets := report["tickets"]):
         return
     review, surges = report["review"], sum(bool(t["started"]) for t in report["emerging_topics"])
-    yield Figures(
-        {
-            "Tickets": f"{tickets:,}",
-            "For review": f"{review['share']:.1%}",
-            "With a correction": f"{report['corrections']['matched']:,}",
-            "Surges": str(surges) if report["emerging_basis"] else "-",
-        }
-    )
+    yield {
+        "Tickets": f"{tickets:,}",
+        "For review": f"{review['share']:.1%}",
+        "With a correction": f"{report['corrections']['matched']:,}",
+        "Surges": str(surges) if report["emerging_basis"] else "-",
+    }
     yield from _emerging(report)
     yield _label_mix(report)
     yield Chart("Labels over time", partial(_draw_mix, report), _WIDE)

@@ -1,16 +1,15 @@
 """`eval`: score a file with a model, through the engine that the worker would use."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
 
 from worker.config.settings import Settings
-from worker.core.records import ModelIdentity
 from worker.engines.explain import Passage, explain
 from worker.engines.load import EngineClassifier, load_classifier
 from worker.engines.protocol import run_all
@@ -32,18 +31,11 @@ _WORST_CONFUSIONS = 10
 class Scored:
     """One head, on the tickets that have an answer for it."""
 
-    model: ModelIdentity
-    head: str | None  # None for the first
-    field: str | None  # that holds the answers, if the file has any
-    multi_label: bool
+    report: dict[str, Any]  # its part of what `eval --json` prints
     labels: list[str]  # the model's, then those that only the file has
-    unknown_labels: list[str]
     rows: Sequence[Example]
     outcome: metrics.Graded
-    truncated: int
     explain: Callable[[Iterable[tuple[str, str]]], Iterator[list[Passage]]]
-    is_early: metrics.Marks | None  # which tickets the first stage answered, if there is one
-    by_encoder: metrics.Graded  # had it answered none
 
     def names(self, marks: metrics.Marks) -> list[str]:
         return [self.labels[index] for index in np.flatnonzero(marks)]
@@ -52,170 +44,52 @@ class Scored:
         return self.names(self.outcome.given[row])
 
 
-def figures(scored: Scored, min_confidence: float | None) -> dict[str, Any]:
-    """`min_confidence` is the threshold in force, which only the first head has."""
-    outcome, labels = scored.outcome, scored.labels
-    headline = metrics.headline(outcome)
-    interval = metrics.wilson_interval(headline["accuracy"], len(scored.rows))
-    thresholds = sorted({*THRESHOLDS, min_confidence or 0.0})
-    in_force = next(metrics.coverage(outcome, [min_confidence])) if min_confidence else None
-    return {
-        **headline,
-        "accuracy_interval": list(map(float, interval)),
-        "threshold": in_force,
-        "stages": _stages(scored),
-        "unknown_labels": scored.unknown_labels,
-        "classes": [{"label": labels[n]} | row for n, row in metrics.per_class(outcome).items()],
-        "confusions": _worst_confusions(scored),
-        "coverage": list(metrics.coverage(outcome, thresholds)),
-        "reliability": list(metrics.reliability(outcome)),
-    }
-
-
-def _stages(scored: Scored) -> list[dict[str, Any]]:
-    """`encoder_accuracy` is what --no-cascade gets on the same tickets."""
-    if scored.is_early is None:
-        return []
-    return [
-        {
-            "stage": stage,
-            "tickets": int(own.sum()),
-            **metrics.headline(scored.outcome.take(own)),
-            "encoder_accuracy": float(scored.by_encoder.right[own].mean()),
-        }
-        for stage, own in (("linear", scored.is_early), ("encoder", ~scored.is_early))
-        if own.any()
-    ]
-
-
-def all_right(heads: Sequence[Scored]) -> dict[str, Any]:
-    """The share with every head right, of the tickets that have an answer for each."""
-    rights = [
-        dict(zip((row.record for row in scored.rows), scored.outcome.right.tolist(), strict=True))
-        for scored in heads
-    ]
-    records = set(rights[0]).intersection(*rights)
-    hits = sum(all(right[record] for right in rights) for record in records)
-    return {"tickets": len(records), "accuracy": hits / len(records) if records else None}
-
-
-def comparison(new: Scored, old: Scored, *, has_truth: bool) -> dict[str, Any]:
-    """The labels that differ, on the tickets that both models could read."""
-    old_rows = {row.record: index for index, row in enumerate(old.rows)}
-    pairs = [(i, old_rows[row.record]) for i, row in enumerate(new.rows) if row.record in old_rows]
-    changed = [(i, j) for i, j in pairs if set(new.given(i)) != set(old.given(j))]
-    moves = Counter((tuple(old.given(j)), tuple(new.given(i))) for i, j in changed)
-    result = {
-        "model": old.model.described(),
-        "compared": len(pairs),
-        "changed": len(changed),
-        "moves": [{"old": [*a], "new": [*b], "tickets": n} for (a, b), n in moves.most_common()],
-        "changes": [
-            {
-                "record": new.rows[i].record,
-                "line": new.rows[i].line,
-                "old": old.given(j),
-                "new": new.given(i),
-            }
-            for i, j in changed
-        ],
-    }
-    if has_truth:
-        is_right, was_right = new.outcome.right, old.outcome.right
-        result |= metrics.headline(old.outcome)
-        result["fixed"] = sum(bool(is_right[i] and not was_right[j]) for i, j in changed)
-        result["broken"] = sum(bool(was_right[j] and not is_right[i]) for i, j in changed)
-    return result
-
-
-def _truth(
-    answers: Sequence[tuple[int, tuple[str, ...]]], head: NamedHead
-) -> tuple[list[str], metrics.Marks]:
-    """`answers` holds each ticket's line and labels."""
-    known = head.labels
-    labels = list(known)
-    exact = {label: index for index, label in enumerate(known)}
-    alike = {loose(label): index for index, label in enumerate(known)}
-    marked = []
-    for place, (line, cells) in enumerate(answers):
-        if len(cells) > 1 and not head.multi_label:
-            raise UsageError(
-                f"Line {line} has several labels, and the model gives one. Pick one, such as the "
-                "first with --label-field tags.0."
-            )
-        for label in split_cells(cells, alike) if head.multi_label else cells:
-            if label not in exact and loose(label) not in alike:
-                alike[loose(label)] = len(labels)
-                labels.append(label)
-            marked.append((place, exact.get(label, alike[loose(label)])))
-    if len(labels) - len(known) > MAX_CLASSES:
-        raise UsageError(
-            f"The file has over {MAX_CLASSES:,} labels that the model lacks. Check that "
-            "--label-field names a category."
-        )
-    truth = np.zeros((len(answers), len(labels)), dtype=bool)
-    for position in marked:
-        truth[position] = True
-    return labels, truth
-
-
-def _worst_confusions(scored: Scored) -> list[dict[str, Any]]:
-    matrix = metrics.confusion_matrix(scored.outcome)
-    np.fill_diagonal(matrix, 0)
-    pairs = sorted(np.argwhere(matrix).tolist(), key=lambda pair: -matrix[pair[0], pair[1]])
-    return [
-        {"label": scored.labels[a], "given": scored.labels[b], "tickets": int(matrix[a, b])}
-        for a, b in pairs[:_WORST_CONFUSIONS]
-    ]
-
-
 def assess(
-    file: LabelledFile,
-    settings: Settings,
-    *,
-    has_truth: bool,
-    against: str | None = None,
+    file: LabelledFile, settings: Settings, against: str | None
 ) -> tuple[dict[str, Any], list[Scored]]:
     """What `eval --json` prints, which quotes no ticket, and each head's tickets for a page."""
-    new_settings = dataclasses.replace(settings.model, marks_unfamiliar=False)
-    heads, examples = _score(file, load_classifier(new_settings), has_truth, is_old=False)
+    has_truth = against is None or file.has_labels()
+    # A wrong field says so before a model loads.
+    file.examples(settings.model.cleaning(), need_labels=has_truth)
+    unmarked = replace(settings.model, marks_unfamiliar=False)
+    new = load_classifier(unmarked)
+    threshold = settings.messages.review_threshold(new.identity.min_confidence)
+    heads, examples = _score(file, new, has_truth, threshold, is_old=False)
+    parts = [scored.report for scored in heads]
     warn(examples.warnings())
-    warn(_warnings(heads, has_truth, file))
-    old_heads: list[Scored] = []
+    if not has_truth:
+        fields = " or ".join(file.label_fields)
+        warn([f"No ticket has a label in {fields}, so the models are only compared."])
+    for part in parts:
+        if names := ", ".join(map(repr, part.get("unknown_labels", ()))):
+            owner = f"the head {part['head']}" if part["head"] else "the model"
+            warn([f"Tickets with a label that {owner} lacks count as mistakes: {names}."])
     if against is not None:
-        old_settings = dataclasses.replace(new_settings, model=against, expect_digest=None)
-        old_heads, _ = _score(file, load_classifier(old_settings), has_truth, is_old=True)
-    threshold = settings.messages.review_threshold(heads[0].model.min_confidence)
-    parts = []
-    for scored in heads:
-        part: dict[str, Any] = {
-            "head": scored.head,
-            "label_field": scored.field,
-            "multi_label": scored.multi_label,
-            "tickets": len(scored.rows),
-            "truncated": scored.truncated,
-        }
-        if has_truth:
-            part |= figures(scored, None if scored.head else threshold)
-        for old in old_heads:
-            if old.field == scored.field and (has_truth or old.head == scored.head):
-                part["against"] = comparison(scored, old, has_truth=has_truth)
-        parts.append(part)
-    report = {"schema": SCHEMA, "model": heads[0].model.described(), **parts[0]}
+        old = load_classifier(replace(unmarked, model=against, expect_digest=None))
+        old_heads, _ = _score(file, old, has_truth, None, is_old=True)
+        key = "label_field" if has_truth else "head"
+        for now, before in product(heads, old_heads):
+            if now.report[key] == before.report[key]:
+                now.report["against"] = {"model": old.identity.described(), **_changes(now, before)}
+    report = {"schema": SCHEMA, "model": new.identity.described(), **parts[0]}
     report["left_out"] = {reason: len(lines) for reason, lines in examples.left_out.items()}
     if parts[1:]:
         report["heads"] = {part["head"]: part for part in parts[1:]}
-        report |= {"all_heads": all_right(heads)} if has_truth else {}
+        report |= {"all_heads": _all_right(heads)} if has_truth else {}
     return report, heads
 
 
 def _score(
-    file: LabelledFile, classifier: EngineClassifier, has_truth: bool, *, is_old: bool
+    file: LabelledFile,
+    classifier: EngineClassifier,
+    has_truth: bool,
+    threshold: float | None,
+    *,
+    is_old: bool,
 ) -> tuple[list[Scored], Examples]:
     """Each head that the file has answers for, or every head if it has none."""
-    scoring = classifier.scoring
-    heads = [dataclasses.replace(scoring.heads[0], name=""), *scoring.heads[1:]]
-    given = file.label_fields
+    scoring, given = classifier.scoring, file.label_fields
+    heads = [replace(scoring.heads[0], name=""), *scoring.heads[1:]]
     # Where no field was named, an additional head's answers are found under its own name.
     is_named = file.are_labels_named and given != (DEFAULT_LABEL_FIELD,)
     additional = [] if is_named else [own_field(head) for head in heads[1:]]
@@ -241,26 +115,127 @@ def _score(
     scores[early] = scoring(early_logits)
     for number, field in sorted(matched.items()):
         head, (columns, _) = heads[number], scoring.spans[number]
-        given_answers = [() if field is None else row.answers[field] for row in rows]
-        places = [place for place, answer in enumerate(given_answers) if answer is not None]
-        labels, truth = _truth([(rows[n].line, given_answers[n] or ()) for n in places], head)
-        results.append(
-            Scored(
-                classifier.identity,
-                head.name or None,
-                None if field is None else fields[field],
-                head.multi_label,
-                labels,
-                unknown_labels=labels[len(head.labels) :],
-                rows=[rows[place] for place in places],
-                outcome=metrics.graded(scores[places, columns], truth, head.multi_label),
-                truncated=sum(encoded[place].truncated for place in places),
-                explain=partial(explain, classifier, head=number),
-                is_early=np.isin(places, early) if classifier.has_first_stage else None,
-                by_encoder=metrics.graded(by_encoder[places, columns], truth, head.multi_label),
-            )
-        )
+        answers = [() if field is None else row.answers[field] for row in rows]
+        places = [place for place, answer in enumerate(answers) if answer is not None]
+        labels, truth = _truth([(rows[n].line, answers[n] or ()) for n in places], head)
+        outcome = metrics.graded(scores[places, columns], truth, head.multi_label)
+        report: dict[str, Any] = {
+            "head": head.name or None,
+            "label_field": None if field is None else fields[field],
+            "multi_label": head.multi_label,
+            "tickets": len(places),
+            "truncated": sum(encoded[place].truncated for place in places),
+        }
+        if has_truth:
+            # Only the first head's confidence sends a ticket to review.
+            report |= _figures(outcome, head, labels, None if number else threshold)
+            if classifier.has_first_stage:
+                alone = metrics.graded(by_encoder[places, columns], truth, head.multi_label)
+                report["stages"] = _stages(outcome, alone, np.isin(places, early))
+        reasons = partial(explain, classifier, head=number)
+        results.append(Scored(report, labels, [rows[n] for n in places], outcome, reasons))
     return results, examples
+
+
+def _figures(
+    outcome: metrics.Graded, head: NamedHead, labels: list[str], threshold: float | None
+) -> dict[str, Any]:
+    headline, matrix = metrics.headline(outcome), metrics.confusion_matrix(outcome)
+    interval = metrics.wilson_interval(headline["accuracy"], len(outcome.best))
+    np.fill_diagonal(matrix, 0)
+    confused = sorted(np.argwhere(matrix).tolist(), key=lambda pair: -matrix[pair[0], pair[1]])
+    return {
+        **headline,
+        "accuracy_interval": list(map(float, interval)),
+        "threshold": next(metrics.coverage(outcome, [threshold])) if threshold else None,
+        "stages": [],
+        "unknown_labels": labels[len(head.labels) :],
+        "classes": [{"label": labels[n]} | row for n, row in metrics.per_class(outcome).items()],
+        "confusions": [
+            {"label": labels[true], "given": labels[given], "tickets": int(matrix[true, given])}
+            for true, given in confused[:_WORST_CONFUSIONS]
+        ],
+        "coverage": list(metrics.coverage(outcome, sorted({*THRESHOLDS, threshold or 0.0}))),
+        "reliability": list(metrics.reliability(outcome)),
+    }
+
+
+def _stages(
+    outcome: metrics.Graded, by_encoder: metrics.Graded, is_early: metrics.Marks
+) -> list[dict[str, Any]]:
+    """`encoder_accuracy` is what --no-cascade gets on the same tickets."""
+    return [
+        {
+            "stage": stage,
+            "tickets": int(own.sum()),
+            **metrics.headline(outcome.take(own)),
+            "encoder_accuracy": float(by_encoder.right[own].mean()),
+        }
+        for stage, own in (("linear", is_early), ("encoder", ~is_early))
+        if own.any()
+    ]
+
+
+def _all_right(heads: Sequence[Scored]) -> dict[str, Any]:
+    """The share with every head right, of the tickets that have an answer for each."""
+    answered = set.intersection(*({row.record for row in head.rows} for head in heads))
+    wrong = {row.record for head in heads for row in compress(head.rows, ~head.outcome.right)}
+    accuracy = len(answered - wrong) / len(answered) if answered else None
+    return {"tickets": len(answered), "accuracy": accuracy}
+
+
+def _changes(new: Scored, old: Scored) -> dict[str, Any]:
+    """The labels that differ, on the tickets that both models could read."""
+    old_rows = {row.record: index for index, row in enumerate(old.rows)}
+    pairs = [(i, old_rows[row.record]) for i, row in enumerate(new.rows) if row.record in old_rows]
+    changed = [(i, j, new.rows[i]) for i, j in pairs if set(new.given(i)) != set(old.given(j))]
+    changes: list[dict[str, Any]] = [
+        {"record": row.record, "line": row.line, "old": old.given(j), "new": new.given(i)}
+        for i, j, row in changed
+    ]
+    moves = Counter((tuple(change["old"]), tuple(change["new"])) for change in changes)
+    result: dict[str, Any] = {
+        "compared": len(pairs),
+        "changed": len(changes),
+        "moves": [{"old": [*a], "new": [*b], "tickets": n} for (a, b), n in moves.most_common()],
+        "changes": changes,
+    }
+    if "accuracy" in new.report:
+        is_right, was_right = new.outcome.right, old.outcome.right
+        result |= metrics.headline(old.outcome)
+        result["fixed"] = sum(bool(is_right[i] and not was_right[j]) for i, j, _ in changed)
+        result["broken"] = sum(bool(was_right[j] and not is_right[i]) for i, j, _ in changed)
+    return result
+
+
+def _truth(
+    answers: Sequence[tuple[int, tuple[str, ...]]], head: NamedHead
+) -> tuple[list[str], metrics.Marks]:
+    """`answers` holds each ticket's line and labels."""
+    labels = list(head.labels)
+    exact = {label: index for index, label in enumerate(labels)}
+    alike = {loose(label): index for index, label in enumerate(labels)}
+    marked = []
+    for place, (line, cells) in enumerate(answers):
+        if len(cells) > 1 and not head.multi_label:
+            raise UsageError(
+                f"Line {line} has several labels, and the model gives one. Pick one, such as the "
+                "first with --label-field tags.0."
+            )
+        for label in split_cells(cells, alike) if head.multi_label else cells:
+            if label not in exact and loose(label) not in alike:
+                alike[loose(label)] = len(labels)
+                labels.append(label)
+            marked.append((place, exact.get(label, alike[loose(label)])))
+    if len(labels) - len(head.labels) > MAX_CLASSES:
+        raise UsageError(
+            f"The file has over {MAX_CLASSES:,} labels that the model lacks. Check that "
+            "--label-field names a category."
+        )
+    truth = np.zeros((len(answers), len(labels)), dtype=bool)
+    for position in marked:
+        truth[position] = True
+    return labels, truth
 
 
 def _matched(
@@ -285,17 +260,6 @@ def _matched(
         if match_fields([heads[number]], [field], answers):
             matched.setdefault(number, number)
     return matched
-
-
-def _warnings(heads: list[Scored], has_truth: bool, file: LabelledFile) -> Iterator[str]:
-    if not has_truth:
-        fields = " or ".join(file.label_fields)
-        yield f"No ticket has a label in {fields}, so the models are only compared."
-    for scored in heads:
-        if scored.unknown_labels:
-            names = ", ".join(map(repr, scored.unknown_labels))
-            owner = f"the head {scored.head}" if scored.head else "the model"
-            yield f"Tickets with a label that {owner} lacks count as mistakes: {names}."
 
 
 def match_fields(
