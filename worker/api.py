@@ -102,9 +102,13 @@ class TextClassifier:
         records = [Record("", 0, n, None, b"text", self._value(t)) for n, t in enumerate(texts)]
         done = self._labeller.label(records)
         if explain:
-            labelled = [(c.text, label.label) for c, label in done if isinstance(c, Ticket)]
+            labelled = [(c.text, label.label) for _, c, label in done if isinstance(c, Ticket)]
             reasons = explaining.explain(cast(Any, self._model), labelled)
-            done = [Result(c, label and replace(label, because=next(reasons))) for c, label in done]
+            for place, result in enumerate(done):
+                if result.answer:
+                    done[place] = result._replace(
+                        answer=replace(result.answer, because=next(reasons))
+                    )
         return list(map(_result, done))
 
     def _is_ticket(self, mapping: Mapping[Any, Any]) -> bool:

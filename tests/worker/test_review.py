@@ -72,7 +72,7 @@ def test_every_way_in_gives_the_same_reasons(
 def test_the_metrics_count_a_label_once_and_each_of_its_reasons():
     records = [Record("", 0, 0, None, b"k", json.dumps({"text": text}).encode()) for text in TEXTS]
     settings, metrics = load_settings({"review_on": ["language", "truncated"]}), Metrics()
-    label_records(records, settings, ShortModel(languages=("en",)), print, metrics=metrics)
+    list(label_records(records, settings, ShortModel(languages=("en",)), metrics=metrics))
     assert metrics.total("needs_review_total") == 4
     counts = {"language": 4, "truncated": 1, "low_confidence": 0}
     assert {name: metrics.total("review_reasons_total", reason=name) for name in counts} == counts
@@ -97,9 +97,9 @@ def test_a_wrong_list_of_reasons_is_refused(reasons):
     ],
 )
 def test_the_threshold_is_the_settings_or_the_models_or_a_half(score, stored, given, is_flagged):
-    model, results = FakeModel(), []
+    model = FakeModel()
     model.identity = replace(model.identity, min_confidence=stored)
     model.predict = lambda batch: columns_of([Row([("billing", score)])] * len(batch))
     record = Record("", 0, 0, None, b"k", b'{"text": "Hello"}')
-    label_records([record], load_settings(given), model, lambda _, result: results.append(result))
-    assert results[0].answer.review_reasons == ("low_confidence",) * is_flagged
+    [result] = label_records([record], load_settings(given), model)
+    assert result.answer.review_reasons == ("low_confidence",) * is_flagged

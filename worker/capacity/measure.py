@@ -9,7 +9,7 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +20,15 @@ import orjson
 
 from worker.capacity.texts import sample_texts
 from worker.config.settings import BatchingSettings, Settings
-from worker.core.records import Classifier, Encoded, Job, Predictions, Record, Records
+from worker.core.records import Classifier, Encoded, Predictions, Record
 from worker.engines.hardware import usable_cores
 from worker.errors import SlowDownError, StopError, describe_without_text
 from worker.kafka.tools.publisher import Publisher
 from worker.messages.labels import LabelWriter
+from worker.metrics import Metrics
 from worker.progress import advance
 from worker.runtime.demo import embedded_worker
-from worker.runtime.local import LocalRun
+from worker.runtime.local import label_records
 from worker.runtime.profile import Host, Point, Profile, Subject, length_class
 
 _log = logging.getLogger("worker")
@@ -262,69 +263,48 @@ def measure_host(model: Classifier, texts: Sequence[str]) -> Host:
     return Host(batch_s, ticket_s, cpu_s / tokens, wall_s / tokens, polling_cores)
 
 
-def _pipeline_cpu_s(
-    model: Classifier, texts: Sequence[str], batch_size: int, pause_s: float = 0
-) -> float:
-    """For each ticket."""
-    settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
-    run = LocalRun(settings, _FreeModel(model, texts[0], pause_s))
-    backlog = _Backlog(run, texts, LabelWriter(settings.messages))
-    started_s = time.process_time()
-    run.until_exhausted(backlog, backlog)
-    return (time.process_time() - started_s) / len(texts)
+class _Altered:
+    """A model with some of its members replaced."""
 
-
-class _Backlog:
-    """Source and sink. It reads and writes chunks as the Kafka side does, less the client."""
-
-    def __init__(self, run: LocalRun, texts: Sequence[str], writer: LabelWriter) -> None:
-        self.topic = run.ledger.topic
-        self._run, self._writer = run, writer
-        values = [orjson.dumps({"id": str(n), "text": text}) for n, text in enumerate(texts)]
-        nothing = [None] * len(values)
-        self._records = Records(
-            self.topic, 0, range(len(values)), nothing, nothing, values, nothing
-        )
-
-    def read(self, limit: int, wait_s: float) -> list[Job]:
-        rows = range(self._run.ledger.next_offset, len(self._records))[:limit]
-        job = self._run.ledger.enter(self._records.take(rows), time.monotonic()) if rows else None
-        return [job] if job else []
-
-    def exhausted(self) -> bool:
-        return self._run.ledger.next_offset == len(self._records)
-
-    def tick(self) -> None:
-        jobs = self._run.partitions.take_results()
-        if labelled := [job for job in jobs if job.predictions]:
-            self._writer.labels(labelled)
-        self._run.finish(jobs)
-
-
-class _FreeModel:
-    """Gives every ticket the tokens and the result of one, using no CPU."""
-
-    def __init__(self, model: Classifier, text: str, pause_s: float) -> None:
-        self._model, self._pause_s = model, pause_s
-        self.has_first_stage = False
-        streams = 1 if pause_s else model.traits.concurrency  # so that one batch fills the device
-        self.traits = dataclasses.replace(model.traits, batches_itself=False, concurrency=streams)
-        self._encoded = model.encode([text])
-        self._predicted = model.predict(self._encoded)
+    def __init__(self, model: Classifier, **members: object) -> None:
+        vars(self).update(members, _model=model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        return self._encoded * len(texts)
 
-    def answer_early(self, batch: Sequence[Encoded]) -> tuple[list[int], Predictions]:
-        return [], Predictions([[]], [[]])
+def _pipeline_cpu_s(
+    model: Classifier, texts: Sequence[str], batch_size: int, pause_s: float = 0
+) -> float:
+    """For each ticket. All get the tokens and the result of the first, which takes no CPU."""
+    encoded = model.encode(texts[:1])
+    predicted = model.predict(encoded)
 
-    def predict(self, batch: Sequence[Encoded]) -> Predictions:
-        if self._pause_s:
-            time.sleep(self._pause_s)
-        return self._predicted.take([0] * len(batch))
+    def predict(batch: Sequence[Encoded]) -> Predictions:
+        if pause_s:
+            time.sleep(pause_s)
+        return predicted.take([0] * len(batch))
+
+    streams = 1 if pause_s else model.traits.concurrency  # so that one batch fills the device
+    free = _Altered(
+        model,
+        traits=dataclasses.replace(model.traits, batches_itself=False, concurrency=streams),
+        has_first_stage=False,
+        encode=lambda texts: encoded * len(texts),
+        predict=predict,
+    )
+    settings = Settings(batching=BatchingSettings(batch_size, 1 << 20, 0))
+    writer, metrics = LabelWriter(settings.messages), Metrics()
+    records = list(_records(texts))
+    started_s = time.process_time()
+    for _ in label_records(records, settings, free, lambda jobs, _: writer.labels(jobs), metrics):
+        pass
+    return (time.process_time() - started_s) / len(texts)
+
+
+def _records(texts: Sequence[str]) -> Iterator[Record]:
+    for number, text in enumerate(texts):
+        yield Record.numbered(number, orjson.dumps({"id": str(number), "text": text}), b"1")
 
 
 def with_read_cost(profile: Profile, model: Classifier, texts: Sequence[str]) -> Profile:
@@ -342,8 +322,17 @@ def with_read_cost(profile: Profile, model: Classifier, texts: Sequence[str]) ->
     engine_s = sum(profile.costs.uniform_s(1, length) for length in lengths) / len(lengths)
     gap_s = max(_LEAST_GAP_S, engine_s / _LOAD)
     sent = list(itertools.islice(itertools.cycle(texts), max(1, round(LONE_TICKETS_S / gap_s))))
-    metered = _Metered(model, host)
-    cpu_s = _cpu_s_of_lone_tickets(metered, sent, gap_s) - sum(metered.explained_s)
+    explained_s: list[float] = []  # by the engine and the host's known costs
+
+    def predict(batch: Sequence[Encoded]) -> Predictions:
+        started_s = time.thread_time()
+        predictions = model.predict(batch)
+        engine_s = (time.thread_time() - started_s) * (1 + host.polling_cores)
+        tickets_s = sum(host.ticket_cpu_s + len(t.token_ids) * host.token_cpu_s for t in batch)
+        explained_s.append(engine_s + host.batch_cpu_s + tickets_s)
+        return predictions
+
+    cpu_s = _cpu_s_of_lone_tickets(_Altered(model, predict=predict), sent, gap_s) - sum(explained_s)
     read_cpu_s = min(0.1, max(0.0, cpu_s) / len(sent))
     return dataclasses.replace(profile, host=dataclasses.replace(host, read_cpu_s=read_cpu_s))
 
@@ -358,8 +347,8 @@ def _cpu_s_of_lone_tickets(model: Classifier, texts: Sequence[str], gap_s: float
         worker, check = stack.enter_context(running)
         publisher = Publisher(worker.settings.kafka, settings.messages)
         before_s = time.process_time() - time.thread_time()
-        for text in texts:
-            publisher.publish(Record.numbered(1, orjson.dumps({"text": text}), b"1"))
+        for record in _records(texts):
+            publisher.publish(record)
             time.sleep(gap_s)
         publisher.flush()
         total = worker.metrics.total
@@ -367,22 +356,3 @@ def _cpu_s_of_lone_tickets(model: Classifier, texts: Sequence[str], gap_s: float
             check()
             time.sleep(gap_s)
         return time.process_time() - time.thread_time() - before_s
-
-
-class _Metered:
-    """A model that notes the CPU time which its engine and the host's known costs explain."""
-
-    def __init__(self, model: Classifier, host: Host) -> None:
-        self.explained_s: list[float] = []
-        self._model, self._host = model, host
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def predict(self, batch: Sequence[Encoded]) -> Predictions:
-        host, started_s = self._host, time.thread_time()
-        predictions = self._model.predict(batch)
-        engine_s = (time.thread_time() - started_s) * (1 + host.polling_cores)
-        tickets_s = sum(host.ticket_cpu_s + len(t.token_ids) * host.token_cpu_s for t in batch)
-        self.explained_s.append(engine_s + host.batch_cpu_s + tickets_s)
-        return predictions

@@ -39,7 +39,6 @@ from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red"}
-Preview = tuple[Record, Result]
 
 
 def doctor(options: DoctorOptions, settings: Settings) -> int:
@@ -105,8 +104,8 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
     counts: Counter[str] = Counter()
     decoder = Decoder(settings.messages, trained_on=trained_fields(settings.model).texts)
     decoded = [content for _, content in decoder.each(sample.records)]
-    for record, result in _previews(sample.records, decoded, settings, routes):
-        content = result.content
+    for result in _previews(sample.records, decoded, settings, routes):
+        record, content, _ = result
         kind, detail = _describe(result, routes)
         counts[kind] += 1
         print(one_line(f"{record.place} {kind}: {detail}", 600))
@@ -123,27 +122,24 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
 
 def _previews(
     records: list[Record], decoded: list[Decoded], settings: Settings, routes: Routes
-) -> list[Preview]:
+) -> list[Result]:
     if not any(isinstance(content, Ticket) for content in decoded):
         # With a wrong --text-field, the answer need not wait for a model.
-        return list(zip(records, map(Result, decoded), strict=True))
-    previews: list[Preview] = []
+        return list(map(Result, records, decoded))
+    previews: list[Result] = []
     model = load_model(settings.model)
     routes.check(model.labels)
     if gaps := routes.gaps(model.labels):
         print(one_line(gaps, 1000))
-
-    def keep(record: Record, result: Result) -> None:
-        previews.append((record, result))
-        advance()
-
     with showing_progress("Labelling", len(records)):
-        label_records(records, settings, model, keep)
+        for result in label_records(records, settings, model):
+            previews.append(result)
+            advance()
     return previews
 
 
 def _describe(result: Result, routes: Routes) -> tuple[str, str]:
-    content, label = result
+    _, content, label = result
     if isinstance(content, Rejection):
         return f"dead letter {content.reason}", content.detail
     if isinstance(content, Skipped):

@@ -83,8 +83,25 @@ def _label(
             if record:
                 yield record
 
-    def emit(record: Record, result: Result) -> None:
-        line = result.answer or _line(record.offset, result)
+    def convert(jobs: list[Job], records: list[Record]) -> list[bytes]:
+        return writer.values(jobs, [{"line": record.offset} for record in records])
+
+    def explained(source: Iterator[Record]) -> Iterator[Result]:
+        """In rounds, since an engine takes only so many batches at once."""
+        size = 1 if tickets.is_slow else _EXPLAINED_AT_ONCE
+        for first in source:
+            done: list[Result] = []
+            some = itertools.chain([first], itertools.islice(source, size - 1))
+            try:
+                done.extend(label_records(some, settings, model, convert))
+            except StopError:
+                yield from _with_reasons(model, done)  # those before a fault in the file
+                raise
+            yield from _with_reasons(model, done)
+
+    plain = partial(label_records, settings=settings, model=model, convert=convert)
+    for result in explained(records()) if options.explain else plain(records()):
+        line = result.answer or _line(result.record.offset, result)
         if options.show_text and isinstance(result.content, Ticket):
             line = _with_key(line, "text", masked(result.content.text))
         while (entry := waiting.popleft())[1] is None:
@@ -92,41 +109,19 @@ def _label(
         output(entry, line)
         if isinstance(result.content, Rejection):
             refused[result.content.reason] += 1
-
-    def convert(jobs: list[Job], records: list[Record]) -> list[bytes]:
-        return writer.values(jobs, [{"line": record.offset} for record in records])
-
-    label = partial(label_records, convert=convert)
-    if not options.explain:
-        label(records(), settings, model, emit)
-    else:
-        # In rounds, since an engine takes only so many batches at once.
-        source, size = records(), 1 if tickets.is_slow else _EXPLAINED_AT_ONCE
-        done: list[tuple[Record, Result]] = []
-        for first in source:
-            try:
-                some = itertools.chain([first], itertools.islice(source, size - 1))
-                label(some, settings, model, lambda *pair: done.append(pair))
-            except StopError:
-                _emit_explained(model, done, emit)  # those before a fault in the file
-                raise
-            _emit_explained(model, done, emit)
-            done.clear()
     for entry in waiting:
         output(entry, None)
     return refused
 
 
-def _emit_explained(
-    model: Any, done: list[tuple[Record, Result]], emit: Callable[[Record, Result], None]
-) -> None:
-    labelled = [(got.content, got.answer) for _, got in done if isinstance(got.content, Ticket)]
+def _with_reasons(model: Any, done: list[Result]) -> Iterator[Result]:
+    labelled = [(content, line) for _, content, line in done if isinstance(content, Ticket)]
     reasons = explain(model, [(one.text, orjson.loads(line)["label"]) for one, line in labelled])
-    for record, result in done:
+    for result in done:
         if result.answer:
             because = [{"text": text, "weight": weight} for text, weight, _ in next(reasons)]
             result = result._replace(answer=_with_key(result.answer, "because", because))
-        emit(record, result)
+        yield result
 
 
 def _with_key(line: bytes, key: str, value: object) -> bytes:

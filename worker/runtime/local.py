@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from worker.config.settings import Settings
-from worker.core.ledger import CommitPoint, Ledger
+from worker.core.ledger import CommitPoint, Ledger, PartitionLedgers
 from worker.core.records import (
     STAGES,
     Classifier,
@@ -19,6 +19,7 @@ from worker.core.records import (
     Record,
     Records,
     Ticket,
+    joined,
     language_code,
     sort_records,
 )
@@ -26,8 +27,7 @@ from worker.engines.explain import Passage
 from worker.engines.hardware import restoring_torch_threads
 from worker.messages.labels import Review
 from worker.metrics import Metrics
-from worker.runtime.health import Health
-from worker.runtime.loop import Pipeline, Preparer, Sink, Source
+from worker.runtime.loop import Pipeline
 
 _TOPIC = ""
 _HELD_MULTIPLE = 3  # of the in-flight limit: records that are read, and wait for an earlier one
@@ -59,6 +59,7 @@ class Label:
 
 
 class Result(NamedTuple):
+    record: Record
     content: Decoded
     answer: Any = None  # of a ticket: a Label, or what the caller's `convert` made
 
@@ -67,52 +68,42 @@ class Result(NamedTuple):
 Convert = Callable[[list[Job], list[Record]], Iterable[Any]]
 
 
-class LocalRun:
-    """A pipeline with one partition, whose commits go nowhere."""
-
-    def __init__(
-        self, settings: Settings, model: Classifier, metrics: Metrics | None = None
-    ) -> None:
-        self._pipeline = Pipeline(settings, metrics or Metrics())
-        self._pipeline.start(model, settings.run.max_dead_letter_share, samples=False)
-        self.partitions = self._pipeline.coordinator.partitions
-        self.preparer = self._pipeline.preparer
-        self.ledger = self.partitions.open(Ledger(_TOPIC, 0, CommitPoint(0), stored=True))
-
-    def until_exhausted(self, source: Source, sink: Sink) -> None:
-        try:
-            self._pipeline.run([source], sink)
-        finally:
-            self._pipeline.close(wait_s=10)
-
-    def finish(self, jobs: list[Job]) -> None:
-        """A sink calls this on every tick, with the jobs whose results it has taken."""
-        if jobs or self._pipeline.coordinator.awaits_commit:
-            self._pipeline.observer.finished(jobs)
-            self.partitions.finish(jobs)
-            self._pipeline.coordinator.committed(self.partitions.offsets_commit([_TOPIC]))
-
-
 def label_records(
     records: Iterable[Record],
     settings: Settings,
     model: Classifier,
-    emit: Callable[[Record, Result], None],
     convert: Convert | None = None,
-    *,
     metrics: Metrics | None = None,
-) -> None:
-    """Call `emit` with each record and its result. An error from `records` is raised once
-    the records before it are done."""
-    run = LocalRun(settings, model, metrics)
-    ends = _Ends(records, run, convert or partial(_labels, Review(settings.messages)), emit)
-    run.preparer.originals = ends.originals
+) -> Iterator[Result]:
+    """Through one partition, whose commits go nowhere.
+
+    An error from `records` is raised once the records before it are done.
+    """
+    convert = convert or partial(_labels, Review(settings.messages))
+    pipeline = Pipeline(settings, metrics or Metrics())
+    pipeline.start(model, settings.run.max_dead_letter_share, samples=False)
+    coordinator, partitions = pipeline.coordinator, pipeline.coordinator.partitions
+    source = _Reader(records, partitions)
+    pipeline.preparer.originals = source.originals
+    results: dict[int, Result] = {}  # that wait for those of earlier records
+    next_offset = 0
     try:
-        run.until_exhausted(ends, ends)
+        for _ in pipeline.turns([source]):
+            jobs = partitions.take_results()
+            results |= _results(jobs, convert, source.originals)
+            while next_offset in results:
+                del source.originals[next_offset]
+                yield results.pop(next_offset)
+                next_offset += 1
+            if jobs or coordinator.awaits_commit:
+                pipeline.observer.finished(jobs)
+                partitions.finish(jobs)
+                coordinator.committed(partitions.offsets_commit([_TOPIC]))
     finally:
-        ends.close()
-    if ends.failure:
-        raise ends.failure
+        pipeline.close(wait_s=10)
+        source.close()
+    if source.failure:
+        raise source.failure
 
 
 class Labeller:
@@ -120,101 +111,57 @@ class Labeller:
 
     def __init__(self, settings: Settings, model: Classifier) -> None:
         self._settings, self._model, self._review = settings, model, Review(settings.messages)
-        self._preparer = Preparer(settings, Metrics(), Health(settings.run.inference_timeout_s))
+        self._preparer = Pipeline(settings, Metrics()).preparer
         self._preparer.use_model(model)
         self._most_records = settings.batching.max_batch_size or model.traits.max_batch_size
         # A token takes a byte at least.
         self._most_bytes = settings.batching.max_batch_tokens or model.traits.max_batch_tokens
 
     def label(self, records: list[Record]) -> list[Result]:
-        """Their offsets count from 0."""
         size = sum(len(record.value or b"") for record in records) if len(records) > 1 else 0
         if 0 < len(records) <= self._most_records and size <= self._most_bytes:
             with contextlib.suppress(Exception):  # the pipeline retries, and finds the cause
                 return self._on_this_thread(records)
-        results: list[Result] = []
-        label_records(records, self._settings, self._model, lambda _, got: results.append(got))
-        return results
+        return list(label_records(records, self._settings, self._model))
 
     def _on_this_thread(self, records: list[Record]) -> list[Result]:
-        job = Ledger(_TOPIC, 0, CommitPoint(0), stored=True).enter(Records.of(records), 0)
-        prepared = self._preparer.prepare([job]) if job else None
+        prepared = self._preparer.prepare(_entered(_new_ledger(), records))
         assert prepared is not None
         ((_, parts),) = sort_records(prepared)
         with restoring_torch_threads():
             for part in parts:
                 if not (part.unlabelled or part.predictions):
                     part.predictions = self._model.predict(part.encoded)
-        results = _results(parts, partial(_labels, self._review), records)
+        results = _results(parts, partial(_labels, self._review), dict(enumerate(records)))
         return [results[offset] for offset in range(len(records))]
 
 
-def _results(
-    jobs: list[Job], convert: Convert, originals: Mapping[int, Record] | Sequence[Record]
-) -> dict[int, Result]:
-    """By offset."""
-    results = {job.first_offset: Result(job.unlabelled) for job in jobs if job.unlabelled}
-    if labelled := [job for job in jobs if not job.unlabelled]:
-        offsets = [offset for job in labelled for offset in job.offsets]
-        tickets = [ticket for job in labelled for ticket in map(Ticket, job.ids, job.texts)]
-        answers = convert(labelled, [originals[offset] for offset in offsets])
-        results.update(zip(offsets, map(Result, tickets, answers), strict=True))
-    return results
-
-
-class _Ends:
-    """Source and sink in one. A thread reads, so that a slow pipe does not hold up results."""
+class _Reader:
+    """A source. A thread reads, so that a slow pipe does not hold up results."""
 
     topic = _TOPIC
 
-    def __init__(
-        self,
-        records: Iterable[Record],
-        run: LocalRun,
-        convert: Convert,
-        emit: Callable[[Record, Result], None],
-    ) -> None:
+    def __init__(self, records: Iterable[Record], partitions: PartitionLedgers) -> None:
         self.failure: Exception | None = None
-        self.originals: dict[int, Record] = {}  # by offset, until they are emitted
-        self._run = run
-        self._convert = convert
-        self._emit = emit
-        self._incoming: queue.Queue[Record | None] = queue.Queue(run.partitions.in_flight_limit)
-        self._results: dict[int, Result] = {}  # that wait for those of earlier records
-        self._emitted = 0
+        self.originals: dict[int, Record] = {}  # by offset, until their results are out
+        self._ledger = partitions.open(_new_ledger())
+        self._incoming: queue.Queue[Record | None] = queue.Queue(partitions.in_flight_limit)
         self._ended = self._closed = False
         threading.Thread(target=self._pull, args=(records,), name="read", daemon=True).start()
 
     def read(self, limit: int, wait_s: float) -> list[Job]:
         limit = min(limit, _HELD_MULTIPLE * self._incoming.maxsize - len(self.originals))
-        ledger = self._run.ledger
         records: list[Record] = []
-        while len(records) < limit and not self._ended:
-            try:
-                record = self._incoming.get(timeout=0 if records else wait_s)
-            except queue.Empty:
-                break
-            if record is None:
-                self._ended = True
-            else:
-                offset = ledger.next_offset + len(records)
-                self.originals[offset] = record
-                records.append(
-                    Record(_TOPIC, 0, offset, None, record.key, record.value, record.headers)
-                )
-        job = ledger.enter(Records.of(records), time.monotonic()) if records else None
-        return [job] if job else []
+        with contextlib.suppress(queue.Empty):
+            while len(records) < limit and not self._ended:
+                if record := self._incoming.get(timeout=0 if records else wait_s):
+                    records.append(record)
+                self._ended = record is None
+        self.originals.update(enumerate(records, self._ledger.next_offset))
+        return _entered(self._ledger, records) if records else []
 
     def exhausted(self) -> bool:
         return self._ended
-
-    def tick(self) -> None:
-        jobs = self._run.partitions.take_results()
-        self._results |= _results(jobs, self._convert, self.originals)
-        while result := self._results.pop(self._emitted, None):
-            self._emit(self.originals.pop(self._emitted), result)
-            self._emitted += 1
-        self._run.finish(jobs)
 
     def close(self) -> None:
         self._closed = True
@@ -232,6 +179,38 @@ class _Ends:
         self._incoming.put(None)
 
 
+def _new_ledger() -> Ledger:
+    return Ledger(_TOPIC, 0, CommitPoint(0), stored=True)
+
+
+def _entered(ledger: Ledger, records: list[Record]) -> list[Job]:
+    """As the ledger's next offsets, whichever topic and time they are from."""
+    given, offsets = (
+        Records.of(records),
+        range(ledger.next_offset, ledger.next_offset + len(records)),
+    )
+    own = Records(
+        _TOPIC, 0, offsets, [None] * len(records), given.keys, given.values, given.headers
+    )
+    job = ledger.enter(own, time.monotonic())
+    return [job] if job else []
+
+
+def _results(jobs: list[Job], convert: Convert, records: Mapping[int, Record]) -> dict[int, Result]:
+    """By offset, as `records` are."""
+    results = {
+        job.first_offset: Result(records[job.first_offset], job.unlabelled)
+        for job in jobs
+        if job.unlabelled
+    }
+    if labelled := [job for job in jobs if not job.unlabelled]:
+        offsets = joined(job.offsets for job in labelled)
+        tickets = joined(map(Ticket, job.ids, job.texts) for job in labelled)
+        own = [records[offset] for offset in offsets]
+        results.update(zip(offsets, map(Result, own, tickets, convert(labelled, own)), strict=True))
+    return results
+
+
 def _labels(review: Review, jobs: list[Job], _: Sequence[Record]) -> Iterator[Label]:
     """Columns become an object for each ticket only here."""
     for job in jobs:
@@ -244,21 +223,17 @@ def _labels(review: Review, jobs: list[Job], _: Sequence[Record]) -> Iterator[La
                 name: HeadLabel(head.names[0][n], head.scores[0][n], _at(head.labels, n))
                 for name, head in found.heads.items()
             }
-            truncated, language = job.encoded[n].truncated, language_code(job.languages[n])
-            chosen = _at(found.labels, n)
-            stage = STAGES[bool(found.linear and found.linear[n])]
-            kinds = job.sensitive[n] if job.sensitive else ()
             yield Label(
                 *top[0],
                 top,
-                bool(reasons),
-                truncated,
-                chosen,
-                language,
-                reasons,
-                heads,
-                kinds,
-                stage=stage,
+                needs_review=bool(reasons),
+                truncated=job.encoded[n].truncated,
+                labels=_at(found.labels, n),
+                language=language_code(job.languages[n]),
+                review_reasons=reasons,
+                heads=heads,
+                sensitive=job.sensitive[n] if job.sensitive else (),
+                stage=STAGES[bool(found.linear and found.linear[n])],
             )
 
 

@@ -74,18 +74,13 @@ class Source(Protocol):
         """Whether nothing more will come."""
 
 
-class Sink(Protocol):
-    def tick(self) -> None:
-        """Send what the ledgers have released, finish its records, and commit if it is time."""
-
-
 class _Failure(NamedTuple):
     cause: str  # holds no ticket text
     out_of_memory: bool
 
 
 class Pipeline:
-    """Make it, `start` it with a model, and `run` it between sources and a sink."""
+    """Make it, `start` it with a model, and go through its `turns`."""
 
     coordinator: Coordinator
 
@@ -124,8 +119,11 @@ class Pipeline:
         self.coordinator.switch(model)
         self.observer.model_in_use(model)
 
-    def run(self, sources: Sequence[Source], sink: Sink) -> None:
-        """Until the sources end, or a stop has drained what was read or run out of time."""
+    def turns(self, sources: Sequence[Source]) -> Iterator[None]:
+        """Until the sources end, or a stop has drained what was read or run out of time.
+
+        At each, the caller sends what the ledgers have released, finishes it, and may commit.
+        """
         self._intakes = {source.topic: _Intake(self) for source in sources}
         self._read_s = time.monotonic()
         while not self.shutdown.overdue:
@@ -139,7 +137,7 @@ class Pipeline:
             self.mailbox.handle(self._patience_s(rest_s))
             self._dispatch()
             if not rest_s:
-                sink.tick()
+                yield
                 self._exchanged_s = time.monotonic()
             self._watch()
 

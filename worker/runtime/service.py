@@ -235,7 +235,8 @@ class Worker:
             stack.callback(self._reloader.stop)
             self._announce()
             try:
-                pipeline.run(sources, committer)
+                for _ in pipeline.turns(sources):
+                    committer.tick()
             except Exception:
                 # What was acknowledged can still be committed, which saves repeating it.
                 with contextlib.suppress(Exception):
