@@ -19,7 +19,7 @@ import numpy as np
 import orjson
 
 from benchmarks.common import read_labelled
-from worker.capacity.counts import read_counts
+from worker.capacity.day import read_counts
 from worker.config.settings import ModelSettings
 from worker.models.model import open_model
 from worker.reports.emerging import plain_encoder

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
-from worker.capacity.measure import profile_for
 from worker.config.commands import (
     EvalOptions,
     LearnOptions,
@@ -189,7 +188,7 @@ def report(**options: Any) -> dict[str, Any]:
 
 def create_worker(*, config: str | None = None, **settings: Any) -> Worker:
     """A worker to `run()`. It reads no environment variables and sets no signal handlers."""
-    return Worker(load_settings(settings, config_path=config), profile_for)
+    return Worker(load_settings(settings, config_path=config))
 
 
 def _call(command: type[_O], purpose: str, /, **given: Any) -> tuple[_O, Settings]:

@@ -5,9 +5,9 @@ from tokenizers import Tokenizer
 
 from benchmarks.common import read_corpus
 from tests.support.models import MINILM
-from worker.capacity.texts import sample_texts
 from worker.config.settings import MessageSettings, ModelSettings
 from worker.files.samples import CORPUS
+from worker.runtime.profile import sample_texts
 
 
 def test_its_texts_are_distinct_and_as_long_as_real_tickets():

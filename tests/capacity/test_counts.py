@@ -4,7 +4,7 @@ import json
 import openpyxl
 import pytest
 
-from worker.capacity.counts import read_counts
+from worker.capacity.day import read_counts
 from worker.errors import UsageError
 
 

@@ -6,29 +6,28 @@ import pytest
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, profile_of, saved
 from tests.support.rig import tickets, wait_until
-from worker.capacity import measure
 from worker.config.load import load_settings
 from worker.core.scheduler import MicroBatch
 from worker.errors import UsageError
 from worker.metrics import Metrics
+from worker.runtime import profile as profiling
 from worker.runtime.limits import Governor
 
 
 @pytest.fixture(autouse=True)
 def quick_and_logged(caplog, monkeypatch):
     caplog.set_level(logging.INFO, "worker")
-    monkeypatch.setattr(measure, "SHORT", measure.Effort(4, 1, 1, 0, 0.01))
+    monkeypatch.setattr(profiling, "SHORT", profiling.Effort(4, 1, 1, 0, 0.01))
 
 
 def profile_for(model):
-    return profile_of(subject=measure.subject_of(model, None))
+    return profile_of(subject=profiling.subject_of(model, None))
 
 
-def governing(model, profile, metrics=None, **settings):
-    governor = Governor(load_settings(settings), metrics or Metrics())
-    governor.study(model, profile, measure.profile_for)
-    governor.use(model)
-    return governor
+def governing(model, saved, metrics=None, **given):
+    settings = load_settings(given)
+    profile = profiling.profile_for(model, settings, saved, None)
+    return Governor(model, profile, settings, metrics or Metrics())
 
 
 def run_batches(governor, model, slowdown):

@@ -10,14 +10,13 @@ import pytest
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import GPU, profile_of, saved
 from tests.support.rig import ticket
-from worker.capacity import planner, simulate
+from worker.capacity import planner
 from worker.capacity.day import Day, Span, Trace, load_trace
 from worker.capacity.planner import Offer, make_plan
-from worker.capacity.simulate import Goal
 from worker.cli import main, sizing
+from worker.config.commands import PlanOptions
 from worker.config.load import load_settings
 from worker.errors import StopError, UsageError
-from worker.runtime.limits import Delivery
 from worker.runtime.profile import Host
 
 CPU_OFFER = Offer("cpu.json", profile_of(), 0.1)
@@ -26,8 +25,8 @@ GPU_OFFER = Offer("gpu.json", profile_of(GPU, device="cuda", host=Host(token_wal
 
 @pytest.fixture(autouse=True)
 def small_and_fake(monkeypatch):
-    monkeypatch.setattr(simulate, "TRIAL_TICKETS", 800)
-    monkeypatch.setattr(simulate, "TICKETS_PER_PLACE", 10)
+    monkeypatch.setattr(planner, "TRIAL_TICKETS", 800)
+    monkeypatch.setattr(planner, "TICKETS_PER_PLACE", 10)
     monkeypatch.setattr(planner, "PEAK_TICKETS", 800)
     fake = FakeModel()
     model = SimpleNamespace(
@@ -41,21 +40,26 @@ def day_of(*per_s):
     return Day(0, np.repeat(np.array(per_s, float), 3600), np.array([90]))
 
 
-def planned(day, offers=(CPU_OFFER,), budget_ms=300, **goal):
-    return make_plan(day, offers, Goal(budget_ms, Delivery(10, 100, False), 0.85, **goal), 5000)
+def planned(day, offers=(CPU_OFFER,), budget_ms=300, processes=None, **given):
+    given |= {"max_utilisation": 0.85, "replay_tickets": 5000}
+    options = PlanOptions(file="", profile=(), price_per_hour=(), **given)
+    stated = {"processes": processes} if processes else {}
+    return make_plan(
+        day, offers, options, load_settings({"latency_budget_ms": budget_ms, **stated})
+    )
 
 
 def replicas(option):
-    return [hour.replicas for hour in option.fleet.hours]
+    return [hour.replicas for hour in option.hours]
 
 
 def test_replicas_follow_the_load_and_pay_for_starting():
     plan = planned(day_of(0, 50, 500, 160), startup_s=360)
     assert replicas(plan.chosen) == [1, 1, 6, 2]
-    assert plan.chosen.fleet.partitions == 6
+    assert plan.chosen.partitions == 6
     assert plan.chosen.cost == pytest.approx((10 + 5 * 0.1) * 0.1)
-    assert plan.chosen.fleet.device_hours_at_peak == 24
-    assert plan.chosen.fleet.p99_ms <= 300
+    assert plan.chosen.device_hours_at_peak == 24
+    assert plan.chosen.p99_ms <= 300
     assert plan.lag_threshold == pytest.approx(0.4 * plan.chosen.capacity.safe_per_s, abs=1)
     unbatched = plan.baselines[0]
     assert unbatched.capacity.max_per_s == pytest.approx(100)
@@ -99,10 +103,10 @@ def test_a_gpu_gets_the_processes_that_feed_it_and_they_get_partitions():
     offer = GPU_OFFER._replace(profile=replace(GPU_OFFER.profile, subject=subject))
     one, fed = (planned(day_of(8000), [offer], processes=n).chosen for n in (1, 0))
     # The device takes 11,400 of these tickets a second, and a process feeds 3,700.
-    assert (replicas(one), replicas(fed), fed.fleet.processes) == ([3], [1], 5)
-    assert fed.fleet.partitions % 5 == 0
+    assert (replicas(one), replicas(fed), fed.processes) == ([3], [1], 5)
+    assert fed.partitions % 5 == 0
     assert fed.capacity.max_per_s == pytest.approx(11_400, rel=0.1)
-    assert planned(day_of(800), [offer], partitions=3).chosen.fleet.processes == 3
+    assert planned(day_of(800), [offer], partitions=3).chosen.processes == 3
     with pytest.raises(UsageError, match="--partitions"):
         planned(day_of(800), [offer], partitions=3, processes=4)
 
@@ -116,8 +120,8 @@ def test_a_recorded_burst_needs_more_than_its_mean_rate():
     gaps_ms = np.array([0] * 200 + [50] * 1000)
     trace = Trace("0" * 12, 0, gaps_ms.tolist(), [90] * len(gaps_ms))
     plan = planned(trace.day(scale=1))
-    assert plan.chosen.fleet.peak_replicas >= 5
-    assert plan.chosen.fleet.partitions >= plan.chosen.fleet.peak_replicas
+    assert plan.chosen.peak_replicas >= 5
+    assert plan.chosen.partitions >= plan.chosen.peak_replicas
 
 
 @pytest.mark.parametrize("scale", [0.5, 1, 3.5])

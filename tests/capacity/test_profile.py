@@ -5,16 +5,17 @@ import pytest
 
 from tests.support.fake_model import FakeModel
 from tests.support.profiles import CPU, GPU, profile_of, saved
-from worker.capacity import measure
+from worker.capacity import host
 from worker.cli import main, sizing
 from worker.config.load import load_settings
 from worker.config.settings import BatchingSettings
 from worker.errors import StopError, UsageError
+from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import Costs, Point, fit_costs, load_profile
 
-AT_LEAST_ONCE = Delivery(10, 100, exactly_once=False)
-QUICK = measure.Effort(step=4, reach=2, passes=2, point_s=0, sample_s=0.01)
+AT_LEAST_ONCE = Delivery(10)
+QUICK = profiling.Effort(step=4, reach=2, passes=2, point_s=0, sample_s=0.01)
 UNSET = BatchingSettings()
 
 
@@ -85,7 +86,7 @@ def test_a_wrong_profile_is_refused(tmp_path, change, words):
 
 
 def measured(model):
-    return measure.measure_engine(model, measure.subject_of(model, 2), ["a few words"], QUICK)
+    return profiling.measure_engine(model, profiling.subject_of(model, 2), ["a few words"], QUICK)
 
 
 def test_every_stream_is_busy_while_batches_are_timed():
@@ -124,8 +125,8 @@ def test_an_engine_that_batches_by_itself_gets_single_tickets_and_no_wait():
 
 def test_tune_saves_a_profile_with_no_text(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sizing, "load_model", lambda _: FakeModel())
-    monkeypatch.setattr(measure, "FULL", QUICK)
-    monkeypatch.setattr(measure, "LONE_TICKETS_S", 0.3)
+    monkeypatch.setattr(profiling, "FULL", QUICK)
+    monkeypatch.setattr(host, "LONE_TICKETS_S", 0.3)
     sample, out = tmp_path / "sample.csv", tmp_path / "profile.json"
     sample.write_text("text\nmy confidential parcel\n")
     assert main(["tune", "--sample", str(sample), "--out", str(sample)]) == 2

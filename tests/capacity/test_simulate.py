@@ -8,7 +8,7 @@ from worker.core.scheduler import Limits
 from worker.runtime.limits import Delivery
 from worker.runtime.profile import Host
 
-INSTANT = Delivery(0, 100, exactly_once=False)
+INSTANT = Delivery(0)
 
 
 def run(times_s, tokens=90, size=1, wait_ms=0, profile=None, delivery=INSTANT):
@@ -44,7 +44,7 @@ def test_padding_is_paid_for():
 
 
 def test_exactly_once_holds_a_label_until_the_next_commit():
-    assert_ms(run([0.03, 0.095], delivery=Delivery(20, 100, exactly_once=True)), [90, 125])
+    assert_ms(run([0.03, 0.095], delivery=Delivery(20, transaction_ms=100)), [90, 125])
 
 
 def test_the_tokenizer_takes_a_cpu_s_cores_and_caps_a_gpu():

@@ -19,7 +19,6 @@ from confluent_kafka import Consumer
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import group_lag, make_topics, produce, read_topic
 from tests.support.schemas import check_dead_letter
-from worker.capacity.measure import profile_for
 from worker.config.load import load_settings
 from worker.kafka.client import positions
 from worker.runtime.service import Worker
@@ -64,7 +63,7 @@ def tickets(count, start=0):
 class Running(threading.Thread):
     def __init__(self, settings, load):
         super().__init__(daemon=True)
-        self.worker = Worker(settings, profile_for, load)
+        self.worker = Worker(settings, load)
         self.total = self.worker.metrics.total
         self.error = None
         self.start()

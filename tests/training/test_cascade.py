@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from worker import api
-from worker.capacity import measure
 from worker.capacity.day import Arrivals
 from worker.capacity.simulate import simulate
 from worker.config.settings import ModelSettings, Settings
 from worker.core.scheduler import Limits
 from worker.engines.load import load_classifier
+from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery
 
 TOPICS = {
@@ -168,8 +168,8 @@ def test_learn_teaches_both_stages_a_class_with_new_words(trained, write_rows, t
 def test_a_plan_sends_early_answers_past_the_engine(trained):
     model = load_classifier(ModelSettings(model=str(trained[0]), threads=1))
     texts = [row["text"] for row in tickets(200, 1)]
-    effort = measure.Effort(step=8, reach=1, passes=1, point_s=0.001, sample_s=0.01)
-    profile = measure.measure_engine(model, measure.subject_of(model, 1), texts, effort)
+    effort = profiling.Effort(step=8, reach=1, passes=1, point_s=0.001, sample_s=0.01)
+    profile = profiling.measure_engine(model, profiling.subject_of(model, 1), texts, effort)
     encoded = model.encode(texts)
     lengths = np.array([len(ticket.token_ids) for ticket in encoded] * 10)
     arrivals = Arrivals(np.zeros(len(lengths)), lengths)

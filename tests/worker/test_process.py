@@ -10,7 +10,6 @@ from confluent_kafka.admin import AdminClient
 
 from tests.support.fake_model import FakeModel, label_of
 from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
-from worker.capacity.measure import profile_for
 from worker.cli import main
 from worker.config.load import load_settings
 from worker.errors import StopError
@@ -156,8 +155,7 @@ def test_a_backfill_says_when_it_is_cut_short(rig):
     process.terminate()
     assert process.wait(60) == 1 and "before --until" in process.log()
     stopped, whole = (
-        Worker(load_settings(rig.given(until="end")), profile_for, lambda _: FakeModel())
-        for _ in range(2)
+        Worker(load_settings(rig.given(until="end")), lambda _: FakeModel()) for _ in range(2)
     )
     stopped.stop()
     assert (stopped.run(), whole.run()) == (False, True)

@@ -1,26 +1,120 @@
-"""`demo`: a run on an embedded broker, shown in tables."""
+"""`demo`: a file goes through the embedded cluster and the real worker, and is shown in tables."""
 
 import contextlib
 import itertools
-import logging
-from collections.abc import Collection, Iterator
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from worker.capacity.measure import profile_for
+import orjson
+
 from worker.config.commands import DemoOptions
 from worker.config.settings import KafkaSettings, Settings
-from worker.core.records import Ticket
+from worker.core.records import Classifier, Record, Ticket
 from worker.core.scheduler import BUCKET_NAMES
 from worker.errors import StopError
 from worker.files import read_records
 from worker.files.samples import SAMPLE_TICKETS
+from worker.kafka.client.cluster import Cluster
+from worker.kafka.tools.publisher import Publisher
+from worker.kafka.tools.reader import TopicReader
 from worker.messages.decode import Decoder
+from worker.messages.routing import Routes
+from worker.metrics import Metrics
 from worker.models.model import trained_fields
 from worker.reports.blocks import Block, Table, console, one_line, print_blocks, progress
-from worker.runtime.demo import DemoResult, run_demo
-from worker.runtime.service import load_model
+from worker.runtime.service import embedded_worker, load_model
 from worker.text.sensitive import masked
+
+_KEPT = 200  # labels and dead letters kept for showing
+# Well inside what the embedded cluster keeps of a partition.
+_ROUND_RECORDS, _ROUND_BYTES = 1000, 1 << 20
+_SILENCE_S = 120
+
+
+class DemoResult:
+    def __init__(self, kafka: KafkaSettings, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self.sent = self.tombstones = 0
+        self.too_large: list[int] = []  # lines that were not sent
+        self.seconds = 0.0
+        self.labels: list[dict[str, Any]] = []
+        self.dead_letters: list[dict[str, str]] = []  # their headers
+        self.classes, self.reasons = Counter[str](), Counter[str]()
+        self.copies, self.due_copies = Counter[str](), Counter[str]()  # by routed topic
+        self.sources: set[tuple[int, int]] = set()  # partition and offset, in this round
+        self._routes, self._dlq_topic = Routes(kafka), kafka.dlq_topic
+
+    @property
+    def skipped(self) -> int:
+        return int(self.metrics.total("skipped_total"))
+
+    @property
+    def accounted_for(self) -> int:
+        return self.classes.total() + self.reasons.total() + self.tombstones + self.skipped
+
+    def count(self, record: Record) -> None:
+        if record.topic == self._dlq_topic:
+            headers = {k: v.decode() for k, v in record.headers or () if v and k.startswith("dlq.")}
+            self._first_time(int(headers["dlq.partition"]), int(headers["dlq.offset"]))
+            self.reasons[headers["dlq.reason"]] += 1
+            self.dead_letters += [headers] * (len(self.dead_letters) < _KEPT)
+        elif record.topic in self._routes.topics:
+            self.copies[record.topic] += record.value is not None
+        elif record.value is None:
+            self.tombstones += 1
+        else:
+            label = orjson.loads(record.value)
+            self._first_time(label["source"]["partition"], label["source"]["offset"])
+            self.classes[label["label"]] += 1
+            self.labels += [label] * (len(self.labels) < _KEPT)
+            reasons = tuple(label.get("review_reasons", ()))
+            if topic := self._routes.topic_for(label["label"], reasons):
+                self.due_copies[topic] += 1
+
+    def _first_time(self, partition: int, offset: int) -> None:
+        if (partition, offset) in self.sources:
+            raise StopError(f"The record at {partition}:{offset} came out twice.")
+        self.sources.add((partition, offset))
+
+
+def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> DemoResult:
+    """Raises StopError unless every record that was sent came out once, with its copy."""
+
+    def catch_up() -> None:
+        publisher.flush()
+        seen.sent, seen.too_large = publisher.delivered, publisher.too_large
+        seen.sources, heard_s = set(), time.monotonic()
+        while (done := seen.accounted_for) < seen.sent or seen.copies != seen.due_copies:
+            check_worker()
+            bar.update(task, completed=done)
+            while record := reader.poll(0.02):
+                seen.count(record)
+                heard_s = time.monotonic()
+            if seen.accounted_for == done and time.monotonic() - heard_s > _SILENCE_S:
+                raise StopError(
+                    f"{done} of {seen.sent} records came out, and "
+                    f"{seen.copies.total()} of {seen.due_copies.total()} copies."
+                )
+
+    with progress() as bar, embedded_worker(settings, model) as (worker, check_worker):
+        task, kafka = bar.add_task("Labelling", total=None), worker.settings.kafka
+        publisher, seen = Publisher(kafka, settings.messages), DemoResult(kafka, worker.metrics)
+        reader = TopicReader(Cluster(kafka), kafka.written_topics, "earliest", follow=True)
+        with contextlib.closing(reader):
+            started_s, size = time.monotonic(), 0
+            for number, record in enumerate(records, 1):
+                publisher.publish(record)
+                size += len(record.value or b"")
+                if number % _ROUND_RECORDS == 0 or size >= _ROUND_BYTES:
+                    catch_up()
+                    size = 0
+            catch_up()
+            seen.seconds = time.monotonic() - started_s
+    return seen
+
 
 _SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
 _EXAMPLE_ROUTES = ("billing", "technical", "escalation")
@@ -38,12 +132,7 @@ def demo(options: DemoOptions, settings: Settings) -> int:
     model = load_model(settings.model)
     out.print(f"{model.identity.name} on {model.traits.device}, engine {model.identity.engine}.")
     settings = replace(settings, kafka=_with_routes(settings.kafka, model.labels))
-    with _without_warnings(), progress() as bar:
-        task = bar.add_task("Labelling", total=None)
-        records = itertools.chain(first, rows)
-        outcome = run_demo(
-            records, settings, model, profile_for, lambda n: bar.update(task, completed=n)
-        )
+    outcome = _run(itertools.chain(first, rows), settings, model)
     decoder = Decoder(settings.messages, trained_on=trained_on)
     decoded = (content for _, content in decoder.each(first))
     texts = {ticket.id: ticket.text for ticket in decoded if isinstance(ticket, Ticket)}
@@ -55,18 +144,6 @@ def demo(options: DemoOptions, settings: Settings) -> int:
         lines = ", ".join(map(str, outcome.too_large[:10]))
         raise StopError(f"Not sent, as over --max-value-bytes: line {lines}.")
     return 0
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The tables say it better."""
-    log = logging.getLogger("worker")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def _with_routes(kafka: KafkaSettings, labels: Collection[str]) -> KafkaSettings:

@@ -20,14 +20,13 @@ def run(options: RunOptions, settings: Settings) -> int:
         # Held back through the slow imports, until `serve` can answer them.
         pthread_sigmask(SIG_BLOCK, (SIGTERM, SIGINT, SIGHUP))
 
-        from worker.capacity.measure import profile_for
         from worker.runtime.process import serve
         from worker.runtime.service import Worker, load_model
 
         if settings.run.until is not None and settings.run.must_finish is None:
             # A job runner takes status 0 for a backfill that is complete.
             settings = replace(settings, run=replace(settings.run, must_finish=True))
-        make_worker = partial(Worker, profiler=profile_for, load=load_model)
+        make_worker = partial(Worker, load=load_model)
         if settings.run.processes == 1:
             return serve(make_worker(settings))
 

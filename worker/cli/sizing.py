@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from worker.capacity import counts, measure, texts
-from worker.capacity.day import Day, load_trace, trace_records
-from worker.capacity.measure import measure_host, with_read_cost
+from worker.capacity.day import Counts, Day, load_trace, read_counts, token_counts, trace_records
+from worker.capacity.host import with_host
 from worker.capacity.planner import Offer, make_plan
-from worker.capacity.simulate import Goal
 from worker.config.commands import COUNT_FIELD, TIME_FIELD, PlanOptions, RecordOptions, TuneOptions
 from worker.config.settings import Settings
 from worker.core.records import Record
@@ -24,6 +22,7 @@ from worker.models.model import open_model
 from worker.reports import blocks
 from worker.reports import capacity_plan as report
 from worker.reports.blocks import Table, one_line, print_blocks, progress, showing_progress
+from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import (
     KNEE_WITHIN,
@@ -31,7 +30,10 @@ from worker.runtime.profile import (
     encode_stored,
     load_profile,
     mark_of,
+    measure_engine,
+    sample_texts,
     save_stored,
+    subject_of,
 )
 from worker.runtime.service import load_model
 
@@ -39,13 +41,12 @@ from worker.runtime.service import load_model
 def tune(options: TuneOptions, settings: Settings) -> int:
     inputs = [options.sample, *settings.files]
     check_output(options.out, inputs, overwrite=options.overwrite, mark=mark_of("profile"))
-    sample = texts.sample_texts(options.sample, settings.messages, settings.model.cleaning())
+    sample = sample_texts(options.sample, settings.messages, settings.model.cleaning())
     model = load_model(settings.model)
-    subject = measure.subject_of(model, settings.model.threads)
+    subject = subject_of(model, settings.model.threads)
     with showing_progress("Timing batches"):
-        profile = measure.measure_engine(model, subject, sample, measure.FULL)
-    profile = replace(profile, host=measure_host(model, sample))
-    profile = with_read_cost(profile, model, sample)
+        profile = measure_engine(model, subject, sample, profiling.FULL)
+    profile = with_host(profile, model, sample)
     save_stored(options.out, profile.encode())
     _show_profile(profile, settings)
     if model.has_first_stage:
@@ -119,7 +120,8 @@ def _records(
 
 
 def plan(options: PlanOptions, settings: Settings) -> int:
-    goal = _goal(options, settings)
+    if settings.batching.latency_budget_ms is None:
+        raise UsageError("Give the p99 to plan for, with --latency-budget-ms.")
     inputs = [options.file, options.sample, *settings.files, *options.profile]
     check_output(options.out, inputs, overwrite=options.overwrite)
     check_output(
@@ -137,9 +139,9 @@ def plan(options: PlanOptions, settings: Settings) -> int:
                 "--model, --max-ticket-tokens and cleaning flags."
             )
     with showing_progress("Replaying"):
-        best = make_plan(day, offers, goal, options.replay_tickets)
+        best = make_plan(day, offers, options, settings)
     if options.out:
-        save_stored(options.out, report.as_config(best, settings).encode())
+        save_stored(options.out, report.as_config(best).encode())
     if options.page:
         title = f"Capacity plan for {best.chosen.offer.profile.model}"
         blocks.write_page(options.page, title, report.plan_blocks(best))
@@ -148,14 +150,6 @@ def plan(options: PlanOptions, settings: Settings) -> int:
     else:
         print_blocks(report.plan_blocks(best))
     return 0
-
-
-def _goal(options: PlanOptions, settings: Settings) -> Goal:
-    if (budget_ms := settings.batching.latency_budget_ms) is None:
-        raise UsageError("Give the p99 to plan for, with --latency-budget-ms.")
-    fleet = options.max_utilisation, options.min_replicas, options.partitions, options.startup_s
-    processes = settings.run.processes if "processes" in settings.stated else 0
-    return Goal(budget_ms, Delivery.of(settings), *fleet, processes)
 
 
 def _recorded(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
@@ -167,16 +161,14 @@ def _recorded(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
     return trace.day(options.scale), trace.digest
 
 
-def _read_counts(options: PlanOptions, settings: Settings) -> counts.Counts:
+def _read_counts(options: PlanOptions, settings: Settings) -> Counts:
     fields = options.time_field or TIME_FIELD, options.count_field or COUNT_FIELD
-    return counts.read_counts(options.file, *fields, options.decimal_mark, settings.messages)
+    return read_counts(options.file, *fields, options.decimal_mark, settings.messages)
 
 
 def _counted(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
     starts_at_s, per_second = _read_counts(options, settings)
     model = open_model(settings.model)
     messages = replace(settings.messages, sheet=None)  # that one is the counts'
-    sample = texts.sample_texts(options.sample, messages, model.cleaning, model.text_fields)
-    return Day(
-        starts_at_s, per_second * options.scale, texts.token_counts(model, sample)
-    ), model.digest
+    sample = sample_texts(options.sample, messages, model.cleaning, model.text_fields)
+    return Day(starts_at_s, per_second * options.scale, token_counts(model, sample)), model.digest

@@ -7,9 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from worker.capacity.planner import Hour, Offer, Option, Plan
-from worker.capacity.simulate import ReplicaCapacity
-from worker.config.settings import CLEANING_SETTINGS, ENGINES, Settings
+from worker.capacity.planner import Hour, Offer, Option, Plan, ReplicaCapacity
+from worker.config.settings import CLEANING_SETTINGS, ENGINES
 from worker.core.scheduler import Limits
 from worker.reports.blocks import Axes, Block, Chart, Report, Table, tabulate
 
@@ -18,7 +17,7 @@ _BUDGETS_SHOWN = 2
 
 def as_json(plan: Plan) -> Report:
     return {
-        "latency_budget_ms": plan.goal.budget_ms,
+        "latency_budget_ms": plan.budget_ms,
         "tickets": round(plan.tickets),
         "mean_tokens": float(plan.day.lengths.mean()),
         "lag_threshold": plan.lag_threshold,
@@ -30,9 +29,9 @@ def as_json(plan: Plan) -> Report:
     }
 
 
-def as_config(plan: Plan, settings: Settings) -> str:
+def as_config(plan: Plan) -> str:
     """All that the plan rests on, for `run --config`."""
-    subject, delivery = plan.chosen.offer.profile.subject, plan.goal.delivery
+    subject, settings = plan.chosen.offer.profile.subject, plan.settings
     values = {
         "model": settings.model.model,
         "max_ticket_tokens": settings.model.max_ticket_tokens,
@@ -43,13 +42,13 @@ def as_config(plan: Plan, settings: Settings) -> str:
         "engine": subject.engine if subject.engine in ENGINES else None,
         "device": subject.device,
         "threads": subject.threads,
-        "processes": plan.chosen.fleet.processes,
+        "processes": plan.chosen.processes,
         "guarantee": settings.run.guarantee,
-        "commit_interval_ms": delivery.commit_interval_ms,
+        "commit_interval_ms": settings.run.commit_interval_ms,
         "delivery_ms": settings.batching.delivery_ms,
-        "latency_budget_ms": plan.goal.budget_ms,
+        "latency_budget_ms": plan.budget_ms,
         **({} if subject.batches_itself else _limits(plan.chosen.capacity.limits)),
-        "topic_partitions": min(10_000, plan.chosen.fleet.partitions),
+        "topic_partitions": min(10_000, plan.chosen.partitions),
     }
     lines = [
         f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items() if v is not None
@@ -61,22 +60,22 @@ def as_config(plan: Plan, settings: Settings) -> str:
 
 
 def plan_blocks(plan: Plan) -> Iterator[Block]:
-    day, chosen, fleet = plan.day, plan.chosen, plan.chosen.fleet
+    day, chosen = plan.day, plan.chosen
     limits, peak_per_s = chosen.capacity.limits, max(map(day.peak_per_s, day.hours))
     yield (
         f"{plan.tickets:,.0f} tickets of {day.lengths.mean():.0f} tokens on average, over "
         f"{len(day.per_second) / 3600:.3g} h, with a peak of {peak_per_s:,.1f} a second. The "
-        f"cheapest way to a p99 of {plan.goal.budget_ms:g} ms is {chosen.offer.profile.name} "
+        f"cheapest way to a p99 of {plan.budget_ms:g} ms is {chosen.offer.profile.name} "
         f"({chosen.offer.source}), with batches of up to {limits.max_batch_size} tickets or "
         f"{limits.max_batch_tokens} tokens and a wait of {limits.max_wait_ms:g} ms."
     )
-    fewest = min(hour.replicas for hour in fleet.hours)
+    fewest = min(hour.replicas for hour in chosen.hours)
     yield {
         "Cost per 1,000 tickets": _price(1000 * chosen.cost / plan.tickets),
-        "p99": f"{fleet.p99_ms:,.0f} ms",
-        "Replicas": " to ".join(map(str, dict.fromkeys([fewest, fleet.peak_replicas]))),
-        "Processes a replica": str(fleet.processes),
-        "Partitions": str(fleet.partitions),
+        "p99": f"{chosen.p99_ms:,.0f} ms",
+        "Replicas": " to ".join(map(str, dict.fromkeys([fewest, chosen.peak_replicas]))),
+        "Processes a replica": str(chosen.processes),
+        "Partitions": str(chosen.partitions),
         "Lag threshold": f"{plan.lag_threshold:,}",
     }
     yield from (text for _, text in plan.notes())
@@ -105,7 +104,7 @@ def plan_blocks(plan: Plan) -> Iterator[Block]:
         "p99 ms": "p99_ms:,.0f",
         "Mean batch": "mean_batch_size:.1f",
     }
-    yield tabulate("Replicas by hour", "", (_hour(plan, hour) for hour in fleet.hours), columns)
+    yield tabulate("Replicas by hour", "", (_hour(plan, hour) for hour in chosen.hours), columns)
 
 
 def _comparison(plan: Plan) -> Table:
@@ -139,7 +138,6 @@ def _settings_tried(plan: Plan) -> Table:
 
 
 def _option(plan: Plan, option: Option) -> Report:
-    fleet = option.fleet
     return {
         "name": option.name,
         "profile": option.offer.source,
@@ -147,16 +145,16 @@ def _option(plan: Plan, option: Option) -> Report:
         "price_per_hour": option.offer.price_per_hour,
         **_capacity(option.capacity),
         "meets_budget": option.meets_budget,
-        "p99_ms": fleet.p99_ms,
-        "partitions": fleet.partitions,
-        "processes": fleet.processes,
-        "peak_replicas": fleet.peak_replicas,
-        "device_hours": fleet.device_hours,
-        "device_hours_at_peak": fleet.device_hours_at_peak,
+        "p99_ms": option.p99_ms,
+        "partitions": option.partitions,
+        "processes": option.processes,
+        "peak_replicas": option.peak_replicas,
+        "device_hours": option.device_hours,
+        "device_hours_at_peak": option.device_hours_at_peak,
         "cost": option.cost,
         "cost_per_1000": 1000 * option.cost / plan.tickets,
         "p99_by_utilisation": [{"utilisation": u, "p99_ms": ms} for u, ms in option.curve],
-        "hours": [_hour(plan, hour) for hour in fleet.hours],
+        "hours": [_hour(plan, hour) for hour in option.hours],
     }
 
 
@@ -193,7 +191,7 @@ def _price(amount: float) -> str:
 
 
 def _day(plan: Plan, axes: Axes) -> None:
-    day, hours = plan.day, plan.chosen.fleet.hours
+    day, hours = plan.day, plan.chosen.hours
     per_minute = day.per_second.reshape(-1, 60).mean(axis=1)
     edges = [0, *(hour.span.end_s / 3600 for hour in hours)]
     minutes = np.arange(len(per_minute) + 1) / 60
@@ -204,7 +202,7 @@ def _day(plan: Plan, axes: Axes) -> None:
     right = axes.twinx()
     lines = [
         right.stairs(
-            [hour.replicas for hour in option.fleet.hours],
+            [hour.replicas for hour in option.hours],
             edges,
             baseline=None,
             color=f"C{number}",
@@ -227,8 +225,8 @@ def _latency(plan: Plan, axes: Axes, place: Callable[[Option, float], float]) ->
         axes.plot(places, [ms for _, ms in option.curve], color=f"C{number}", label=option.name)
         if safe := option.capacity.safe_per_s / option.capacity.max_per_s:
             axes.plot(place(option, safe), option.capacity.p99_ms, "o", color=f"C{number}")
-    axes.axhline(plan.goal.budget_ms, color="#4b5868", linestyle=":", label="budget")
-    axes.set(ylabel="p99, ms", ylim=(0, _BUDGETS_SHOWN * plan.goal.budget_ms))
+    axes.axhline(plan.budget_ms, color="#4b5868", linestyle=":", label="budget")
+    axes.set(ylabel="p99, ms", ylim=(0, _BUDGETS_SHOWN * plan.budget_ms))
     axes.legend(loc="upper center")
 
 

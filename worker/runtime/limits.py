@@ -2,53 +2,44 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from worker.config.settings import BatchingSettings, Settings
 from worker.core.records import Classifier, EngineTraits, Job
 from worker.core.scheduler import Limits, MicroBatch
 from worker.metrics import Metrics
+from worker.runtime.logs import Throttle
 from worker.runtime.profile import Knee, Profile
+
+_log = logging.getLogger("worker")
 
 HEADROOM = 0.2  # of the budget, for the queues that bursts leave
 _WORTH_SHRINKING = 0.9
 _LONGEST_WAIT_MS = 60_000
 
 
-@dataclass(frozen=True)
-class Delivery:
-    """The part of a ticket's latency that is spent outside the scheduler and the engine."""
+class Delivery(NamedTuple):
+    """The parts of a ticket's latency that are spent outside the scheduler and the engine."""
 
     transit_ms: float
-    commit_interval_ms: float
-    exactly_once: bool
+    transaction_ms: float = 0  # how often one commits, under exactly-once
 
     @classmethod
     def of(cls, settings: Settings) -> "Delivery":
-        exactly_once = settings.run.guarantee == "exactly-once"
+        if settings.run.guarantee != "exactly-once":
+            return cls(settings.batching.delivery_ms)
         # A transaction takes about as many trips again.
-        transit_ms = settings.batching.delivery_ms * (2 if exactly_once else 1)
-        return cls(transit_ms, settings.run.commit_interval_ms, exactly_once)
-
-    @property
-    def longest_ms(self) -> float:
-        return self.transit_ms + (self.commit_interval_ms if self.exactly_once else 0)
+        return cls(2 * settings.batching.delivery_ms, settings.run.commit_interval_ms)
 
 
-@dataclass(frozen=True)
-class Derivation:
+class Derivation(NamedTuple):
     limits: Limits
     batch_p99_ms: float
-    delivery_ms: float
-    headroom_ms: float
-
-    @property
-    def least_budget_ms(self) -> float:
-        """What these limits need: their wait, two batches, delivery and headroom."""
-        return (self.limits.max_wait_ms + 2 * self.batch_p99_ms + self.delivery_ms) / (1 - HEADROOM)
+    least_budget_ms: float  # what these limits need: their wait, two batches, delivery and headroom
 
 
 def derive(
@@ -62,8 +53,7 @@ def derive(
 
     `drift` is how many times longer batches now take than the profile says.
     """
-    headroom_ms = HEADROOM * budget_ms
-    room_ms = budget_ms - headroom_ms - delivery.longest_ms
+    room_ms = budget_ms - HEADROOM * budget_ms - sum(delivery)
     shapes = [(s, drift * batch_p99_ms(profile, s)) for s in _shrinking(profile, explicit)]
     fitting = (pair for pair in shapes if 2 * pair[1] + (explicit.max_wait_ms or 0) <= room_ms)
     # The longest ticket runs alone at any limit, so past a point smaller batches only cost.
@@ -75,7 +65,7 @@ def derive(
     elif wait_ms is None:
         wait_ms = min(_LONGEST_WAIT_MS, max(0, int(room_ms - 2 * batch_ms)))
     limits = Limits(shape.size, shape.tokens, wait_ms, profile.subject.pads)
-    return Derivation(limits, batch_ms, delivery.longest_ms, headroom_ms)
+    return Derivation(limits, batch_ms, (wait_ms + 2 * batch_ms + sum(delivery)) / (1 - HEADROOM))
 
 
 def batch_p99_ms(profile: Profile, shape: Knee) -> float:
@@ -115,17 +105,12 @@ def default_in_flight_limit(limits: Limits, concurrency: int) -> int:
     return max(_FEWEST_RECORDS, _BATCHES_PER_STREAM * limits.max_batch_size * concurrency)
 
 
-_log = logging.getLogger("worker")
-
 _REVIEW_EVERY_S = 5.0
 _REPEAT_WARNING_AFTER_S = 60.0
 _RECENT_BATCHES = 500
 _ENOUGH_BATCHES = 30
 _ENOUGH_LABELS = 100
 _NOTABLE_DRIFT = 1.15
-
-# A model's profile: the saved one or the current one if it holds, or else a new one.
-Profiler = Callable[[Classifier, Settings, Profile | None, Profile | None], Profile]
 
 
 def _given_limits(given: BatchingSettings, traits: EngineTraits, profile: Profile | None) -> Limits:
@@ -140,64 +125,52 @@ def _given_limits(given: BatchingSettings, traits: EngineTraits, profile: Profil
 
 
 class Governor:
-    """`study` runs where a model is loaded; the rest on the loop's thread."""
+    """A model's limits, which follow how long its batches really take."""
 
-    limits: Limits
-
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings = settings
-        self._metrics = metrics
+    def __init__(
+        self, model: Classifier, profile: Profile | None, settings: Settings, metrics: Metrics
+    ) -> None:
+        self.model, self.profile = model, profile
+        self.limits = _given_limits(settings.batching, model.traits, profile)
+        self._settings, self._metrics = settings, metrics
         self._budget_ms = settings.batching.latency_budget_ms
-        self._studied: dict[int, Profile] = {}  # by id, so that no replaced model is kept alive
-        self._model: Classifier | None = None
-        self._profile: Profile | None = None
         self._drift = 1.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_BATCHES)
-        self._review_at_s = self._quiet_until_s = 0.0
-        self._labels_seen = self._late_seen = 0.0
-
-    def study(self, model: Classifier, saved: Profile | None, profiler: Profiler) -> None:
-        if saved or self._budget_ms is not None:
-            self._studied[id(model)] = profiler(model, self._settings, saved, self._profile)
-
-    def use(self, model: Classifier) -> Limits:
-        if model is not self._model:
-            self._model, self._profile = model, self._studied.pop(id(model), None)
-            self._drift = 1.0
-            self._recent.clear()
-            if self._profile and self._budget_ms:
-                self.limits = self._derived(self._profile, self._budget_ms)
-            else:
-                self.limits = _given_limits(self._settings.batching, model.traits, self._profile)
-        return self.limits
+        self._review_at_s = 0.0
+        self._warnings = Throttle(_REPEAT_WARNING_AFTER_S)
+        if profile and self._budget_ms:
+            self._derive(profile, self._budget_ms)
+            self._counts_seen = self._label_counts()
 
     def ran(self, batch: MicroBatch[Job], seconds: float, running: int) -> None:
-        if (profile := self._profile) and batch.jobs[0].model is self._model:
+        if (profile := self.profile) and batch.jobs[0].model is self.model:
             expected_s = profile.costs.mixed_s(batch.lengths, profile.subject.pads)
             expected_s *= profile.mean_variation / profile.speed(running)
             self._recent.append((seconds, expected_s))
 
     def review(self, now: float) -> Limits:
-        if self._budget_ms and self._profile and now >= self._review_at_s:
+        if self._budget_ms and self.profile and now >= self._review_at_s:
             self._review_at_s = now + _REVIEW_EVERY_S
             if len(self._recent) >= _ENOUGH_BATCHES:
                 measured_s, expected_s = map(sum, zip(*self._recent, strict=True))
                 drift = measured_s / expected_s
                 if not 1 / _NOTABLE_DRIFT < drift / self._drift < _NOTABLE_DRIFT:
                     self._drift = drift
-                    self.limits = self._derived(self._profile, self._budget_ms)
-            self._count_late_labels(now)
+                    self._derive(self.profile, self._budget_ms)
+            self._tell_of_late_labels(now)
         return self.limits
 
-    def _derived(self, profile: Profile, budget_ms: float) -> Limits:
-        batching = self._settings.batching
-        found = derive(profile, budget_ms, Delivery.of(self._settings), batching, self._drift)
-        limits = found.limits.as_settings()
+    def _derive(self, profile: Profile, budget_ms: float) -> None:
+        batching, delivery = self._settings.batching, Delivery.of(self._settings)
+        self.limits, batch_ms, least_ms = derive(
+            profile, budget_ms, delivery, batching, self._drift
+        )
+        limits = self.limits.as_settings()
         fields = {
             "latency_budget_ms": budget_ms,
-            "batch_p99_ms": round(found.batch_p99_ms, 1),
-            "delivery_ms": found.delivery_ms,
-            "headroom_ms": round(found.headroom_ms, 1),
+            "batch_p99_ms": round(batch_ms, 1),
+            "delivery_ms": sum(delivery),
+            "headroom_ms": round(HEADROOM * budget_ms, 1),
             "drift": round(self._drift, 2),
             "knee_size": profile.knee.size,
             "knee_tokens": profile.knee.tokens,
@@ -205,25 +178,26 @@ class Governor:
             "set_explicitly": [name for name in limits if getattr(batching, name) is not None],
         }
         _log.info("Derived limits: wait = budget - 2 batches - delivery - headroom", extra=fields)
-        if found.least_budget_ms > budget_ms:
+        if least_ms > budget_ms:
             _log.warning(
                 "The latency budget cannot be met with headroom for long tickets. Raise it, or "
                 "lower --max-ticket-tokens, --commit-interval-ms or an explicit --max-* limit, "
                 "or use a faster device",
-                extra={"least_budget_ms": round(found.least_budget_ms)},
+                extra={"least_budget_ms": round(least_ms)},
             )
-        return found.limits
 
-    def _count_late_labels(self, now: float) -> None:
+    def _label_counts(self) -> NDArray[np.float64]:
+        return np.array([self._metrics.total(n) for n in ("labels_total", "budget_missed_total")])
+
+    def _tell_of_late_labels(self, now: float) -> None:
         """No limit helps against more load than the device can take, so that is only told."""
-        labels, late = map(self._metrics.total, ("labels_total", "budget_missed_total"))
-        if labels - self._labels_seen < _ENOUGH_LABELS:
+        counts = self._label_counts()
+        labels, late = (counts - self._counts_seen).tolist()
+        if labels < _ENOUGH_LABELS:
             return
-        share = (late - self._late_seen) / (labels - self._labels_seen)
-        self._labels_seen, self._late_seen = labels, late
-        if share > 0.01 and now >= self._quiet_until_s:
-            self._quiet_until_s = now + _REPEAT_WARNING_AFTER_S
+        self._counts_seen = counts
+        if late / labels > 0.01 and self._warnings.allows("late", now):
             _log.warning(
                 "Over 1% of labels are late. If the lag is not falling, add replicas",
-                extra={"late_share": round(share, 3)},
+                extra={"late_share": round(late / labels, 3)},
             )

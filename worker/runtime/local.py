@@ -27,6 +27,7 @@ from worker.engines.explain import Passage
 from worker.engines.hardware import restoring_torch_threads
 from worker.messages.labels import Review
 from worker.metrics import Metrics
+from worker.runtime.limits import Governor
 from worker.runtime.loop import Pipeline
 
 _TOPIC = ""
@@ -80,8 +81,9 @@ def label_records(
     An error from `records` is raised once the records before it are done.
     """
     convert = convert or partial(_labels, Review(settings.messages))
-    pipeline = Pipeline(settings, metrics or Metrics())
-    pipeline.start(model, settings.run.max_dead_letter_share, samples=False)
+    metrics = metrics or Metrics()
+    pipeline, governor = Pipeline(settings, metrics), Governor(model, None, settings, metrics)
+    pipeline.start(governor, settings.run.max_dead_letter_share, samples=False)
     coordinator, partitions = pipeline.coordinator, pipeline.coordinator.partitions
     source = _Reader(records, partitions)
     pipeline.preparer.originals = source.originals

@@ -17,7 +17,6 @@ import orjson
 
 from worker.config.settings import TelemetrySettings
 
-REPEAT_AFTER_S = 10.0  # between warnings of one kind
 _STANDARD_FIELDS = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 
@@ -51,21 +50,22 @@ class TextFormatter(logging.Formatter):
         return f"{clock} {record.levelname.lower():<7} {record.getMessage()}{fields}"
 
 
-class _ClientRepeats(logging.Filter):
-    """librdkafka logs each failed try, many a second in an outage. Let one of a kind through."""
+class Throttle:
+    """For warnings that would repeat: lets one of a kind through every so often."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, every_s: float = 10.0) -> None:
+        self._every_s = every_s
         self._quiet_until_s: dict[str, float] = {}
 
+    def allows(self, kind: str, now: float) -> bool:
+        if allowed := now >= self._quiet_until_s.get(kind, 0):
+            self._quiet_until_s[kind] = now + self._every_s
+        return allowed
+
     def filter(self, record: logging.LogRecord) -> bool:
-        if not record.name.endswith(".librdkafka") or record.levelno < logging.WARNING:
-            return True
-        facility = record.getMessage().partition(" ")[0]
-        if record.created < self._quiet_until_s.get(facility, 0):
-            return False
-        self._quiet_until_s[facility] = record.created + REPEAT_AFTER_S
-        return True
+        """librdkafka logs each failed try, many a second in an outage."""
+        repeats = record.name.endswith(".librdkafka") and record.levelno >= logging.WARNING
+        return not repeats or self.allows(record.getMessage().partition(" ")[0], record.created)
 
 
 def logs_are_json(settings: TelemetrySettings) -> bool:
@@ -78,7 +78,7 @@ def configure_logging(settings: TelemetrySettings, **fields: object) -> None:
     """Every line gets these fields."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if logs_are_json(settings) else TextFormatter())
-    handler.addFilter(_ClientRepeats())
+    handler.addFilter(Throttle())
     handler.addFilter(lambda record: vars(record).update(fields) or True)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("worker").setLevel(settings.log_level.upper())

@@ -83,11 +83,12 @@ class Pipeline:
     """Make it, `start` it with a model, and go through its `turns`."""
 
     coordinator: Coordinator
+    governor: Governor
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.mailbox, self.shutdown = Mailbox(), Shutdown()
         self.health = Health(settings.run.inference_timeout_s)
-        self.observer, self.governor = Observer(metrics, settings), Governor(settings, metrics)
+        self.observer = Observer(metrics, settings)
         self.preparer = Preparer(settings, metrics, self.health)
         self._settings = settings
         self._device = Threads("inference", self.mailbox, 0)
@@ -98,24 +99,28 @@ class Pipeline:
         some_go_first = self._has_lanes or settings.messages.deadline_field
         self._max_rest_s = 0 if some_go_first else settings.run.commit_interval_ms / 1000
 
-    def start(self, model: Classifier, dead_letter_share: float | None, *, samples: bool) -> None:
-        settings = self._settings
-        sent_multiple = SENT_MULTIPLE[settings.run.guarantee]
-        partitions = PartitionLedgers(0, sent_multiple, len(settings.kafka.routed_topics))
-        scheduler = Scheduler[Job](self.governor.use(model), settings.batching.lanes())
-        attempts = settings.run.max_attempts
+    def start(self, governor: Governor, dead_letter_share: float | None, *, samples: bool) -> None:
+        run = self._settings.run
+        routed_topics = len(self._settings.kafka.routed_topics)
+        partitions = PartitionLedgers(0, SENT_MULTIPLE[run.guarantee], routed_topics)
+        scheduler = Scheduler[Job](governor.limits, self._settings.batching.lanes())
         self.coordinator = Coordinator(
-            partitions, scheduler, model, attempts, dead_letter_share, samples=samples
+            partitions,
+            scheduler,
+            governor.model,
+            run.max_attempts,
+            dead_letter_share,
+            samples=samples,
         )
-        self.use_model(model)
+        self.use_model(governor)
 
-    def use_model(self, model: Classifier) -> None:
-        limits, concurrency = self.governor.use(model), model.traits.concurrency
-        in_flight = self._settings.run.max_in_flight or default_in_flight_limit(limits, concurrency)
+    def use_model(self, governor: Governor) -> None:
+        self.governor, model, limits = governor, governor.model, governor.limits
+        usual = default_in_flight_limit(limits, model.traits.concurrency)
         self.preparer.use_model(model)
-        self._device.grow(concurrency)
+        self._device.grow(model.traits.concurrency)
         self.coordinator.scheduler.limits = limits
-        self.coordinator.partitions.in_flight_limit = in_flight
+        self.coordinator.partitions.in_flight_limit = self._settings.run.max_in_flight or usual
         self.coordinator.switch(model)
         self.observer.model_in_use(model)
 

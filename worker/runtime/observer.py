@@ -13,7 +13,7 @@ from worker.core.records import Classifier, Job, Predictions, Rejection, Skipped
 from worker.core.scheduler import MicroBatch, bucket_of
 from worker.messages.labels import REASONS, Review
 from worker.metrics import Metrics
-from worker.runtime.logs import REPEAT_AFTER_S
+from worker.runtime.logs import Throttle
 
 _log = logging.getLogger("worker")
 
@@ -26,7 +26,7 @@ class Observer:
         self._end_to_end = {
             lane.name: metrics.end_to_end.labels(lane.name) for lane in settings.batching.lanes()
         }
-        self._warned_s: dict[str, float] = {}
+        self._warnings = Throttle()
         metrics.latency_budget.set(self._budget_s)
         for reason in REASONS:
             metrics.review_reasons.labels(reason)
@@ -37,9 +37,7 @@ class Observer:
 
     def warn(self, kind: str, message: str, **fields: object) -> None:
         """At most one line of a kind every few seconds; the metrics have the counts."""
-        now = time.monotonic()
-        if now >= self._warned_s.get(kind, 0):
-            self._warned_s[kind] = now + REPEAT_AFTER_S
+        if self._warnings.allows(kind, time.monotonic()):
             _log.warning(message, extra=fields)
 
     def model_in_use(self, model: Classifier) -> None:
@@ -143,11 +141,5 @@ class Observer:
     def dead_letter(self, job: Job, rejection: Rejection) -> None:
         self.metrics.dead_letters.labels(rejection.stage, rejection.reason).inc()
         record = job.first_record
-        if not record.topic:
-            return  # from a file, whose caller shows the refusal itself
-        self.warn(
-            rejection.reason,
-            "Dead letter",
-            reason=rejection.reason,
-            source=record.place,
-        )
+        if record.topic:  # or it is from a file, whose caller shows the refusal itself
+            self.warn(rejection.reason, "Dead letter", reason=rejection.reason, source=record.place)

@@ -1,4 +1,7 @@
-"""The worker: checks the cluster, loads the model, runs the pipeline, and stops in good order."""
+"""The worker: checks the cluster, loads and reloads the model, runs the loop, and stops in order.
+
+For `demo` and `tune` it also runs on a cluster inside the process.
+"""
 
 import contextlib
 import dataclasses
@@ -8,15 +11,23 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from worker.config.settings import USUAL_CORRECTIONS_TOPIC, ModelSettings, Settings
+from worker.config.settings import (
+    USUAL_CORRECTIONS_TOPIC,
+    KafkaSettings,
+    ModelSettings,
+    RunSettings,
+    Settings,
+    TelemetrySettings,
+)
 from worker.core.records import Classifier
 from worker.errors import RetryError, StopError, UsageError, describe_without_text
-from worker.kafka.client.cluster import CORRECTIONS, ERASABLE, Cluster, sized
+from worker.kafka.client.cluster import CORRECTIONS, ERASABLE, Cluster, embedded_cluster, sized
 from worker.kafka.commit.at_least_once import AtLeastOnce
 from worker.kafka.commit.committer import Committer
 from worker.kafka.commit.exactly_once import ExactlyOnce
@@ -26,9 +37,9 @@ from worker.messages.decode import Decoder
 from worker.messages.routing import RouteError, Routes, holds_id
 from worker.metrics import Metrics
 from worker.runtime.health import serving
-from worker.runtime.limits import Profiler
+from worker.runtime.limits import Governor
 from worker.runtime.loop import Pipeline
-from worker.runtime.profile import load_profile
+from worker.runtime.profile import load_profile, profile_for
 
 _log = logging.getLogger("worker")
 
@@ -70,7 +81,7 @@ class FolderWatch:
 
 class Reloader:
     def __init__(
-        self, load: Callable[[], Classifier], pipeline: Pipeline, watch: FolderWatch | None
+        self, load: Callable[[], Governor], pipeline: Pipeline, watch: FolderWatch | None
     ) -> None:
         self.loading = self._ended = False
         self._watch = watch
@@ -119,10 +130,10 @@ class Reloader:
             return isinstance(error, RouteError)
         return True
 
-    def _switch(self, model: Classifier) -> None:
-        self._pipeline.use_model(model)
+    def _switch(self, governor: Governor) -> None:
+        self._pipeline.use_model(governor)
         self._reloads.labels("ok").inc()
-        identity = model.identity
+        identity = governor.model.identity
         _log.info("Switched model", extra={"model": identity.name, "digest": identity.digest})
 
 
@@ -138,10 +149,7 @@ class Worker:
     """`run` blocks. `stop` and `reload` may be called from any thread or a signal handler."""
 
     def __init__(
-        self,
-        settings: Settings,
-        profiler: Profiler,
-        load: Callable[[ModelSettings], Classifier] = load_model,
+        self, settings: Settings, load: Callable[[ModelSettings], Classifier] = load_model
     ) -> None:
         if settings.run.processes > 1:
             raise UsageError("A worker in Python is one process. Use `ticket-worker run` for more.")
@@ -152,7 +160,6 @@ class Worker:
         self.metrics.healthy.set_function(lambda: self.health.problem() is None)
         self.started = False  # it may hold partitions, so ending the process is not harmless
         self.threads_ended = True  # false if one hung, and only ending the process can stop it
-        self._profiler = profiler
         self._load_model = load
         watch = FolderWatch(settings.model.model) if settings.run.watch_model else None
         self._reloader = Reloader(self._load, self._pipeline, watch)
@@ -188,18 +195,18 @@ class Worker:
         """Load the model again beside the running one, and switch to it if it passes its checks."""
         self._reloader.request()
 
-    def _load(self) -> Classifier:
+    def _load(self) -> Governor:
         path, wanted = self.settings.batching.profile, self.settings.model
         saved = load_profile(path) if path else None  # a wrong file is found before the slow part
-        old = self._pipeline.coordinator.model if self.started else None
+        old = self._pipeline.governor if self.started else None
         if old:  # a GPU with no room for a second model must refuse it, and not send it to the CPU
-            wanted = dataclasses.replace(wanted, device=old.traits.device)
+            wanted = dataclasses.replace(wanted, device=old.model.traits.device)
         model, routes = self._load_model(wanted), Routes(self.settings.kafka)
-        routes.check(model.labels, old.labels if old else None)
+        routes.check(model.labels, old.model.labels if old else None)
         if gaps := routes.gaps(model.labels):
             _log.warning("%s", gaps)
-        self._pipeline.governor.study(model, saved, self._profiler)
-        return model
+        profile = profile_for(model, self.settings, saved, old.profile if old else None)
+        return Governor(model, profile, self.settings, self.metrics)
 
     def _checked_cluster(self) -> Cluster:
         """Before the model loads, so that a wrong address or topic is found at once."""
@@ -319,3 +326,39 @@ def _keys_are_ids(cluster: Cluster, settings: Settings, topic: str) -> bool:
         if record.key and ticket_id and not holds_id(record.key, ticket_id.encode()):
             return False
     return True
+
+
+@contextlib.contextmanager
+def embedded_worker(
+    settings: Settings, model: Classifier, fetch_wait_ms: int = 5
+) -> Iterator[tuple[Worker, Callable[[], object]]]:
+    """Yields the worker, and a call that raises what stopped it early. It logs only errors.
+
+    The cluster sits out every idle fetch in full, so a ticket may wait `fetch_wait_ms`.
+    """
+    # The classic protocol takes 3 s to form a group there.
+    properties = (f"fetch.wait.max.ms={fetch_wait_ms}", "consumer.group.protocol=consumer")
+    given = settings.kafka
+    kafka = KafkaSettings(
+        kafka_property=properties, route=given.route, review_topic=given.review_topic
+    )
+    with contextlib.ExitStack() as stack:
+        stack.callback(_log.setLevel, _log.level)
+        _log.setLevel(logging.ERROR)
+        brokers = stack.enter_context(embedded_cluster([*kafka.input_topic, *kafka.written_topics]))
+        settings = dataclasses.replace(
+            settings,
+            kafka=dataclasses.replace(kafka, brokers=brokers),
+            run=RunSettings(),
+            telemetry=TelemetrySettings(http_port=0),
+            batching=dataclasses.replace(settings.batching, lane=(), urgent_topic=()),
+        )
+        worker = Worker(settings, lambda _: model)
+        running = stack.enter_context(ThreadPoolExecutor(1, "worker")).submit(worker.run)
+        try:
+            while not (running.done() or worker.metrics.total("rebalances_total")):
+                time.sleep(0.01)
+            yield worker, lambda: running.done() and running.result()
+        finally:
+            worker.stop()
+        running.result()
