@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from tests.support.models import TINY_WINDOW, load, one_by_one, random_tickets, read
-from worker.engines.check import PROBE_TEXTS, CheckError, check_engine, probe_tickets, unsure_texts
+from worker.engines.check import PROBE_TEXTS, check_engine, probe_tickets, unsure_texts
 from worker.engines.cuda import (
     Capacity,
     CudaEngine,
@@ -25,9 +25,9 @@ from worker.engines.cuda import (
     efficient_attention,
     flash_attention,
 )
-from worker.engines.encoder import PackedEncoder, plain_linear
+from worker.engines.encoder import PackedEncoder, Precision
 from worker.engines.packed import PackedEngine
-from worker.engines.protocol import EngineUnavailableError
+from worker.engines.protocol import CheckError, EngineUnavailableError
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Familiarity
 
@@ -61,7 +61,7 @@ class CpuRuntime:
     """Like a CUDA graph, a recording keeps operators and buffers, and runs no Python again."""
 
     device = torch.device("cpu")
-    dtypes = (torch.float16,)
+    from_ampere = False
     attention = staticmethod(lambda q, k, v, pieces: cpu_varlen(q, k, v, *pieces))
 
     def __init__(self):
@@ -116,8 +116,8 @@ def test_a_buffer_describes_tickets_then_fillers_and_keeps_nothing_old():
 def test_a_layer_takes_eight_kernels_and_none_adds_atomically(weights):
     def kernels(layers):
         encoder = replace(weights.encoder, layers=weights.encoder.layers[:1] * layers)
-        prepare = plain_linear(CpuRuntime.device, torch.half)
-        run = PackedEncoder(replace(weights, encoder=encoder), "cpu", prepare, torch.half)
+        precision = Precision(CpuRuntime.device, torch.half, torch.half)
+        run = PackedEncoder(replace(weights, encoder=encoder), precision)
         capacity = Capacity(64, 4, 32)
         buffer = torch.zeros(sum(capacity.sections), dtype=torch.int32)
         capacity.fill(buffer.numpy(), TokenBatch.of([[2, 3]]))
@@ -149,7 +149,7 @@ class SumsByShape(TorchFunctionMode):
 def test_the_check_passes_real_weights_rounding_and_catches_one_leaking_token():
     model = read("builtin", max_ticket_tokens=32)
     exact = PackedEngine(model.weights, "fp32", 1)
-    unsure = unsure_texts(exact, model.tokenizer, model.scoring.width, model.scoring)
+    unsure = unsure_texts(exact, model.tokenizer, model.scoring)
     tickets = probe_tickets(model.tokenizer, unsure)
     runtime, leaked = CpuRuntime(), 0
     runtime.record = lambda work: work
@@ -163,10 +163,10 @@ def test_the_check_passes_real_weights_rounding_and_catches_one_leaking_token():
         engine = CudaEngine(model.weights, "fp16", runtime, token_capacities=(64, 256))
         alone = one_by_one(engine.run, tickets)
         assert not np.array_equal(alone, engine.run(tickets))
-        check_engine(engine, tickets, model.scoring.width, model.scoring, exact.run(tickets))
+        check_engine(engine, tickets, model.scoring, exact.run(tickets))
         leaked = 1
         with pytest.raises(CheckError, match="batch-mates changed"):
-            check_engine(engine, tickets, model.scoring.width, model.scoring, None)
+            check_engine(engine, tickets, model.scoring, None)
 
 
 def test_replays_follow_each_new_batch(rig):
@@ -220,7 +220,7 @@ def test_a_failed_batch_gives_its_slot_back(rig, monkeypatch):
 def test_the_cuda_path_traces_with_fake_tensors_and_never_reads_a_value_back(weights, attention):
     cuda, capacity = torch.device("cuda", 0), Capacity(256, 16, 96)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-        encoder = PackedEncoder(weights, cuda, plain_linear(cuda, torch.half), torch.half)
+        encoder = PackedEncoder(weights, Precision(cuda, torch.half, torch.half))
         buffer = torch.zeros(sum(capacity.sections), dtype=torch.int32, device=cuda)
         logits = encoder(OffsetsLayout(buffer, capacity, TINY_WINDOW, attention))
     assert (logits.shape, logits.dtype, logits.device) == ((16, 5), torch.float32, cuda)

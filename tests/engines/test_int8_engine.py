@@ -103,7 +103,7 @@ def test_a_near_tie_in_any_head_is_rescored_by_that_heads_own_scale():
 
 
 def test_a_ticket_gets_the_same_bits_alone_whether_rescored_or_not():
-    engine = Int8Engine(made_up_weights(pooling="mean"), SAMPLES, 1)
+    engine = Int8Engine(made_up_weights(pooling="mean"), SAMPLES, 1, one_head(10))
     tickets = TICKETS.take(range(200))
     together = engine.run(tickets)
     assert 0 < (together != engine.run_in(engine.narrow, tickets)).any(axis=1).sum() < len(tickets)

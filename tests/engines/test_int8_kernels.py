@@ -18,7 +18,7 @@ from tests.support.int8 import (
     pooled_in_fp32,
 )
 from tests.support.models import one_by_one
-from worker.engines.int8.encoder import NativeEncoder, Smoothing, kernels, linears_of
+from worker.engines.int8.encoder import NativeEncoder, kernels
 from worker.engines.protocol import EngineUnavailableError
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Linear, Norm
@@ -113,7 +113,7 @@ def worst_rows(hidden):
 
 
 @every_kernel
-def test_no_sum_overflows_when_inputs_and_weights_point_the_same_way(kernel):
+def test_no_sum_overflows_when_inputs_and_weights_point_the_same_way(kernel, monkeypatch):
     """Each token is a row of the value weights, which makes that sum as large as it can be."""
     weights = made_up_weights(depth=1)
     hidden, layer = 128, weights.encoder.layers[0]
@@ -131,14 +131,16 @@ def test_no_sum_overflows_when_inputs_and_weights_point_the_same_way(kernel):
         layers=(layer,),
     )
     weights = dataclasses.replace(weights, encoder=encoder)
-    widths = [linear.weight.shape[1] for linear in linears_of(layer)]
-    unsmoothed = [[Smoothing(np.ones(n, "f4"), np.zeros(n, "f4")) for n in widths]]
+    monkeypatch.setattr(
+        "worker.engines.int8.encoder.smoothing",
+        lambda weight, _: (zeros(weight.shape[1]) + 1, zeros(weight.shape[1])),
+    )
+    wide = NativeEncoder(weights)
+    narrow = NativeEncoder(weights, wide.new_moments())
     tickets = TokenBatch.of([[token] * length for token in range(2 * hidden) for length in (1, 9)])
     expected = pooled_in_fp32(weights, tickets)
-    assert relative_error(NativeEncoder(weights).pooled(tickets, kernel), expected) < 0.002
-    assert (
-        relative_error(NativeEncoder(weights, unsmoothed).pooled(tickets, kernel), expected) < 0.06
-    )
+    assert relative_error(wide.pooled(tickets, kernel), expected) < 0.002
+    assert relative_error(narrow.pooled(tickets, kernel), expected) < 0.06
 
 
 def test_python_runs_while_a_call_does():

@@ -30,7 +30,7 @@ def tokens(tokenizer, texts):
 @pytest.fixture(scope="module", params=[None, SST2], ids=["built-in", "sst-2"])
 def model_and_engine(request):
     model = open_model(ModelSettings(request.param))
-    return model, Int8Engine(model.weights, tokens(model.tokenizer, SAMPLE_TEXTS), 1)
+    return model, Int8Engine(model.weights, tokens(model.tokenizer, SAMPLE_TEXTS), 1, model.scoring)
 
 
 def test_scores_are_near_fp32_s_and_the_same_alone(model_and_engine):

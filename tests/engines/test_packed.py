@@ -156,8 +156,8 @@ def test_streams_that_run_at_once_do_not_disturb_each_other(tiny):
 
 def test_batches_keep_to_both_limits_and_a_long_ticket_runs_alone():
     lengths = [5, 30, 5, 12, 5, 5, 8]
-    assert list(sorted_batches(lengths, 3, 20, pads=False)) == [[1], [3, 6], [0, 2, 4], [5]]
-    assert list(sorted_batches(lengths, 3, 20, pads=True)) == [[1], [3], [6, 0], [2, 4, 5]]
+    assert sorted_batches(lengths, 3, 20, pads=False) == [[1], [3, 6], [0, 2, 4], [5]]
+    assert sorted_batches(lengths, 3, 20, pads=True) == [[1], [3], [6, 0], [2, 4, 5]]
 
 
 def test_past_eight_cores_streams_widen(tiny):

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from worker.engines.int8.encoder import NativeEncoder, kernels, smoothing_for
+from worker.engines.int8.encoder import NativeEncoder, kernels
 from worker.engines.int8.engine import usable_kernels
 from worker.engines.packed import PackedEngine
 from worker.engines.protocol import EngineUnavailableError
@@ -66,7 +66,7 @@ def both_encoders(weights):
     wide = NativeEncoder(weights)
     moments = wide.new_moments()
     wide.pooled(made_up_tickets([40] * 8, seed=9), usable_kernels()[0], moments)
-    return wide, NativeEncoder(weights, smoothing_for(weights.encoder, moments))
+    return wide, NativeEncoder(weights, moments)
 
 
 def logits_in_fp32(weights, tickets):

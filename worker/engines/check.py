@@ -3,13 +3,12 @@
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from worker.engines.hardware import is_out_of_memory
-from worker.engines.protocol import Engine
-from worker.errors import SlowDownError
+from worker.engines.protocol import CheckError, Engine, run_strictly
 from worker.models.scores import Logits, Scoring
 from worker.models.tokenizing import TicketTokenizer
 from worker.models.tokens import TokenBatch
@@ -46,10 +45,6 @@ _MOST_JOINS = 40
 _ENOUGH_DOUBT = 0.2  # a score between 0.28 and 0.72
 
 
-class CheckError(Exception):
-    """An engine gave an answer that cannot be used."""
-
-
 class _Tried(NamedTuple):
     doubt: float  # how far its scores move for a small change in a logit: from 0 to 0.25
     label: int
@@ -66,9 +61,7 @@ def probe_tickets(tokenizer: TicketTokenizer, unsure: Sequence[str] = ()) -> Tok
     return tokenizer.tokenize([*texts, *unsure])[0]
 
 
-def unsure_texts(
-    engine: Engine, tokenizer: TicketTokenizer, classes: int, scoring: Scoring
-) -> list[str]:
+def unsure_texts(engine: Engine, tokenizer: TicketTokenizer, scoring: Scoring) -> list[str]:
     """Texts whose first head this engine is unsure of, since a sure score hides an error.
 
     No fixed text is a close call for every model, so these are searched for: halves of texts that
@@ -80,7 +73,7 @@ def unsure_texts(
 
     def consider(text: str) -> None:
         if all(text != known.text for known in tried):
-            logits = run_strictly(engine, tokenizer.tokenize([text])[0], classes)
+            logits = run_strictly(engine, tokenizer.tokenize([text])[0], scoring.width)
             scores = first_head(logits[:, columns])
             tried.append(_Tried(np.max(scores * (1 - scores)), int(scores.argmax()), text))
             tried.sort(reverse=True)
@@ -99,51 +92,26 @@ def unsure_texts(
     return [known.text for known in tried[:_UNSURE_TICKETS]]
 
 
-def run_strictly(engine: Engine, batch: TokenBatch, classes: int) -> Logits:
-    """A finite row for each ticket, or an error. Every batch is run through here."""
-    if not batch:
-        return np.empty((0, classes), np.float32)
-    try:
-        logits = np.asarray(engine.run(batch), np.float32)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise SlowDownError(f"{engine.traits.device} ran out of memory") from error
-        raise
-    if logits.shape != (len(batch), classes):
-        raise CheckError(
-            f"it gave results of shape {logits.shape} for {len(batch)} tickets of {classes} classes"
-        )
-    if not np.isfinite(logits).all():
-        raise CheckError("it gave a score that is not finite")
-    return logits
-
-
 def check_engine(
-    engine: Engine,
-    tickets: TokenBatch,
-    classes: int,
-    scoring: Scoring,
-    reference: Logits | None,
+    engine: Engine, tickets: TokenBatch, scoring: Scoring, reference: Logits | None
 ) -> None:
     """Hold the engine to itself, alone against batched, and to the reference if there is one.
 
     The reference may answer for the fixed tickets only.
     """
-
-    def run_alone(index: int) -> Logits:
-        return run_strictly(engine, tickets.take([index]), classes)
-
+    run = partial(run_strictly, engine, classes=scoring.width)
     traits, on_gpu = engine.traits, engine.traits.device.startswith("cuda")
-    alone = np.concatenate([run_alone(index) for index in range(len(tickets))])
+    singles = [tickets.take([index]) for index in range(len(tickets))]
+    alone = np.concatenate(list(map(run, singles)))
     if traits.batches_itself:
         with ThreadPoolExecutor(traits.concurrency) as pool:
-            parts = list(pool.map(run_alone, range(len(tickets))))
+            parts = list(pool.map(run, singles))
     else:
         # A GPU picks its kernels by the batch's size, so there every size is tried.
         tokens = len(tickets) * int(tickets.lengths.max()) if traits.pads else len(tickets.ids)
         most = max(1, min(traits.max_batch_size // len(tickets), traits.max_batch_tokens // tokens))
         copies = range(1, most + 1) if on_gpu else [most]
-        parts = [run_strictly(engine, TokenBatch.of(tickets.rows() * n), classes) for n in copies]
+        parts = [run(TokenBatch.of(tickets.rows() * n)) for n in copies]
     together = np.concatenate(parts)
     expected = np.resize(alone, together.shape)
     change = np.abs(scoring(together) - scoring(expected)).max()

@@ -16,10 +16,10 @@ import orjson
 
 from worker.engines import check
 from worker.engines.hardware import may_have_gpu, restoring_torch_threads, usable_cores
-from worker.engines.int8.engine import Int8Embedder, Int8Engine
+from worker.engines.int8.engine import Int8Engine
 from worker.engines.int8.samples import SAMPLE_TEXTS
 from worker.engines.plugin import BuiltinEngine, EngineContext, PluggedEngine, scoring_of
-from worker.engines.protocol import Batch, Engine, EngineUnavailableError, run_all
+from worker.engines.protocol import Batch, CheckError, Engine, EngineUnavailableError, run_all
 from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint
 from worker.models.files import brief, cached
@@ -44,11 +44,6 @@ _ON_CUDA = {
 log = logging.getLogger(__name__)
 
 
-def choose_engine(model: Model, name: str, device: str, threads: int) -> tuple[Engine, list[str]]:
-    """The engine, and the names of those that were tried before it and failed."""
-    return _Chooser(model, _devices(device), threads).choose(name)
-
-
 def embed(
     checkpoint: Checkpoint,
     tickets: Batch | TokenBatch,
@@ -66,17 +61,19 @@ def embed(
 
 def float_engine(checkpoint: Checkpoint, head: Head, device: str, threads: int) -> Engine:
     """An unchecked engine for a bare encoder: packed if it can be, and else transformers' own."""
+    from worker.engines import cuda, packed, padded
+
     device = _devices(device)[0]
     if checkpoint.family is None:
         # In fp32, since no check would notice one that half precision breaks.
-        return _padded(checkpoint, head, "fp32", device, threads)
+        return padded.PaddedEngine(checkpoint, head, device, "fp32", threads)
     weights = Weights(checkpoint.encoder(), head)
     if device != "cpu":
         try:
-            return _packed(weights, "fp16", device, threads)
+            return cuda.CudaEngine(weights, "fp16", cuda.CudaRuntime(device))
         except EngineUnavailableError as error:
             log.warning("Embedding on the CPU, since on %s %s.", device, error)
-    return _packed(weights, "bf16" if _has_fast_bf16() else "fp32", "cpu", threads)
+    return packed.PackedEngine(weights, "bf16" if packed.has_fast_bf16() else "fp32", threads)
 
 
 def quick_engine(
@@ -86,26 +83,8 @@ def quick_engine(
     if checkpoint.family and _devices(device)[0] == "cpu":
         with contextlib.suppress(EngineUnavailableError):
             samples, _ = tokenizer.tokenize(SAMPLE_TEXTS)
-            return Int8Embedder(Weights(checkpoint.encoder(), head), samples, threads)
+            return Int8Engine(Weights(checkpoint.encoder(), head), samples, threads)
     return float_engine(checkpoint, head, device, threads)
-
-
-def _packed(weights: Weights, precision: str, device: str, threads: int) -> Engine:
-    from worker.engines import cuda, packed
-
-    if device != "cpu":
-        return cuda.CudaEngine(weights, precision, cuda.CudaRuntime(device))
-    if precision == "fp16":
-        raise EngineUnavailableError("fp16 needs a CUDA device")
-    return packed.PackedEngine(weights, precision, threads)
-
-
-def _padded(
-    checkpoint: Checkpoint, head: Head | None, precision: str, device: str, threads: int
-) -> Engine:
-    from worker.engines.padded import PaddedEngine
-
-    return PaddedEngine(checkpoint, head, device, precision, threads)
 
 
 def _has_fast_bf16() -> bool:
@@ -132,11 +111,12 @@ def _devices(name: str) -> list[str]:
     return [f"cuda:{index}"]
 
 
-class _Chooser:
-    def __init__(self, model: Model, devices: list[str], threads: int) -> None:
-        self._model, self._devices, self._threads = model, devices, threads
+class Chooser:
+    def __init__(self, model: Model, device: str, threads: int) -> None:
+        self._model, self._devices, self._threads = model, _devices(device), threads
 
     def choose(self, asked: str) -> tuple[Engine, list[str]]:
+        """The engine, and the names of those that were tried before it and failed."""
         rejected: list[str] = []
         failure = unavailable = None
         for name, device in self._candidates(asked):
@@ -151,7 +131,7 @@ class _Chooser:
             except StopError:
                 raise
             except Exception as error:
-                cause = str(error) if isinstance(error, check.CheckError) else brief(error)
+                cause = str(error) if isinstance(error, CheckError) else brief(error)
                 failure = f"The engine {name} failed its check on {device}: {cause}."
                 rejected.append(name)
                 if asked not in _ON_CPU:
@@ -168,16 +148,14 @@ class _Chooser:
         engine = self._build(name, device)
         is_reference = name in ("reference", "padded-fp32") and device == "cpu"
         compare = not is_reference and math.isfinite(engine.tolerance)
-        scoring = scoring_of(engine, self._model.scoring)
-        tokenizer, width = self._model.tokenizer, scoring.width
+        tokenizer, scoring = self._model.tokenizer, scoring_of(engine, self._model.scoring)
         unsure, reference = self._reference if compare else (None, None)
         if unsure is None or isinstance(engine, PluggedEngine):
             # A plug-in may run another model, and its tolerance was set on the fixed tickets.
-            unsure = check.unsure_texts(engine, tokenizer, width, scoring)
-            reference = None if reference is None else reference[: check.FIXED_TICKETS, :width]
-        check.check_engine(
-            engine, check.probe_tickets(tokenizer, unsure), width, scoring, reference
-        )
+            unsure = check.unsure_texts(engine, tokenizer, scoring)
+            if reference is not None:
+                reference = reference[: check.FIXED_TICKETS, : scoring.width]
+        check.check_engine(engine, check.probe_tickets(tokenizer, unsure), scoring, reference)
         return engine
 
     def _build(self, name: str, device: str) -> Engine:
@@ -195,18 +173,26 @@ class _Chooser:
             return PluggedEngine(name, context)
         kind, _, precision = name.partition("-")
         if kind != "packed":
-            engine = _padded(model.checkpoint, model.head, precision or "fp32", device, threads)
+            from worker.engines.padded import PaddedEngine
+
+            engine = PaddedEngine(
+                model.checkpoint, model.head, device, precision or "fp32", threads
+            )
             engine.name = name
             return engine
         if model.weights is None:
             model_type = model.checkpoint.config.get("model_type")
             raise EngineUnavailableError(f"it does not implement this {model_type} model")
-        if precision != "int8":
-            return _packed(model.weights, precision, device, threads)
+        if precision == "int8":
+            if device != "cpu":
+                raise EngineUnavailableError("it runs on the CPU")
+            samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
+            return Int8Engine(model.weights, samples, threads, model.scoring, model.first_stage)
+        from worker.engines import cuda, packed
+
         if device != "cpu":
-            raise EngineUnavailableError("it runs on the CPU")
-        samples, _ = model.tokenizer.tokenize(SAMPLE_TEXTS)
-        return Int8Engine(model.weights, samples, threads, model.scoring, model.first_stage)
+            return cuda.CudaEngine(model.weights, precision, cuda.CudaRuntime(device))
+        return packed.PackedEngine(model.weights, precision, threads)
 
     @cached_property
     def _reference(self) -> tuple[list[str], Logits]:
@@ -222,7 +208,7 @@ class _Chooser:
 
     def _run_reference(self) -> bytes:
         model, engine = self._model, self._build("reference", "cpu")
-        unsure = check.unsure_texts(engine, model.tokenizer, model.scoring.width, model.scoring)
+        unsure = check.unsure_texts(engine, model.tokenizer, model.scoring)
         tickets = check.probe_tickets(model.tokenizer, unsure)
         logits = [engine.run(tickets.take([n]))[0].tolist() for n in range(len(tickets))]
         del engine

@@ -1,4 +1,4 @@
-"""The packed engine for GPUs: half precision, variable-length attention and CUDA graphs.
+"""The packed engine for GPUs, and all that it asks of CUDA: attention kernels, streams and graphs.
 
 A graph has fixed shapes, so there is one for each of a few token capacities, and a batch takes the
 smallest that holds it. Spare rows become filler tickets, whose results are dropped. A batch costs
@@ -19,12 +19,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from worker.core.records import EngineTraits
-from worker.engines.encoder import DTYPES, PackedEncoder, plain_linear
+from worker.engines.encoder import DTYPES, PackedEncoder, Precision
 from worker.engines.protocol import TOLERANCES, EngineUnavailableError, sorted_batches
 from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 
+TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
+_SLOTS = 2
+_TOKENS_PER_TICKET = 16  # a graph has room for one ticket in this many tokens
 _WARM_UP_RUNS = 2
 # torch's choice of kernels is the whole process's, and it captures one graph at a time.
 _CHOOSING = threading.RLock()
@@ -90,10 +93,8 @@ def steady_kernels(*, split_sums: bool) -> Iterator[None]:
 class CudaRuntime:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
-        has_flash = torch.cuda.get_device_capability(self.device) >= (8, 0)
-        self.dtypes: tuple[torch.dtype, ...]
-        self.dtypes = (torch.float16, torch.bfloat16) if has_flash else (torch.float16,)
-        self.attention: VarlenAttention = flash_attention if has_flash else efficient_attention
+        self.from_ampere = torch.cuda.get_device_capability(self.device) >= (8, 0)
+        self.attention = flash_attention if self.from_ampere else efficient_attention
 
     def host_buffer(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, pin_memory=True)
@@ -137,11 +138,6 @@ class _Stream:
     def wait(self) -> None:
         self._done.record(self._stream)
         self._done.synchronize()
-
-
-TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
-_SLOTS = 2
-_TOKENS_PER_TICKET = 16  # a graph has room for one ticket in this many tokens
 
 
 @dataclass(frozen=True)
@@ -271,7 +267,7 @@ class CudaEngine:
                 "variable-length attention needs half precision, and attention heads whose size "
                 "is a multiple of 8, up to 256"
             )
-        if dtype not in runtime.dtypes:
+        if dtype == torch.bfloat16 and not runtime.from_ampere:
             raise EngineUnavailableError("bf16 needs an Ampere GPU or newer")
         if weights.encoder.pre_norm or any(x.reach is not None for x in weights.encoder.layers):
             raise EngineUnavailableError("on a GPU it has neither pre-norm nor local attention")
@@ -291,8 +287,7 @@ class CudaEngine:
             max_wait_ms=10,
         )
         # A graph holds addresses, not references, so the weights must be kept alive here.
-        device = runtime.device
-        self._encoder = PackedEncoder(weights, device, plain_linear(device, dtype), dtype)
+        self._encoder = PackedEncoder(weights, Precision(runtime.device, dtype, dtype))
         self._free: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
         for _ in range(_SLOTS):
             self._free.put(_Slot(self._encoder, weights, self._capacities, runtime))
@@ -302,20 +297,14 @@ class CudaEngine:
         # On a GPU an index out of range breaks the whole process, not just this batch.
         if not 0 < lengths.min() <= lengths.max() <= self._longest:
             raise ValueError(f"a ticket must have 1 to {self._longest} tokens")
-        tokens = len(batch.ids)
-        capacity = next(
-            (c for c in self._capacities if tokens <= c.tokens and len(batch) <= c.tickets), None
-        )
-        if capacity is None:
-            return self._run_in_parts(batch)
-        slot = self._free.get()
-        try:
-            return slot.run(batch, capacity)
-        finally:
-            self._free.put(slot)
-
-    def _run_in_parts(self, batch: TokenBatch) -> Logits:
-        largest, lengths = self._capacities[-1], batch.lengths.tolist()
-        parts = list(sorted_batches(lengths, largest.tickets, largest.tokens, pads=False))
+        for capacity in self._capacities:
+            if len(batch.ids) <= capacity.tokens and len(batch) <= capacity.tickets:
+                slot = self._free.get()
+                try:
+                    return slot.run(batch, capacity)
+                finally:
+                    self._free.put(slot)
+        largest = self._capacities[-1]
+        parts = sorted_batches(lengths.tolist(), largest.tickets, largest.tokens, pads=False)
         logits = np.concatenate([self.run(batch.take(part)) for part in parts])
         return logits[np.argsort(np.concatenate(parts))]

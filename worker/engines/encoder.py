@@ -15,11 +15,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.models.weights import Activation, Array, Encoder, Head, Linear, Norm, Weights
+from worker.models.weights import (
+    Activation,
+    Array,
+    Encoder,
+    Head,
+    HeadLayer,
+    Layer,
+    Linear,
+    Norm,
+    Weights,
+)
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
-PrepareLinear: TypeAlias = Callable[[Linear, Activation], Function]
-_AddTo: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the stream, and the product's input
 
 CPU = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,28 +59,42 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
+class Precision:
+    """How an encoder's steps run on a device. A subclass may bring faster products."""
+
+    device: torch.device = CPU
+    dtype: torch.dtype = torch.float32  # of the products
+    stream_type: torch.dtype = torch.float32  # `dtype` is allowed too, in a post-norm encoder
+
+    def linear(self, linear: Linear | HeadLayer, activation: Activation = "none") -> Function:
+        weight, bias = (tensor(x, self.device, self.dtype) for x in (linear.weight, linear.bias))
+        return lambda x: ACTIVATIONS[activation](functional.linear(x.to(self.dtype), weight, bias))
+
+    def adding(self, linear: Linear) -> Callable[[Tensor, Tensor], Tensor]:
+        """It takes the stream and the product's input, and adds to the stream in place."""
+        if self.stream_type != torch.float32:
+            weight = tensor(linear.weight, self.device, self.stream_type).T
+            return lambda stream, x: stream.addmm_(x, weight)
+        product = self.linear(linear)
+        return lambda stream, x: stream.add_(product(x))
+
+
 class _Layer:
-    qkv: Function
-    attention_out: _AddTo
-    attention_norm: Function
-    up: Function
-    down: _AddTo
-    output_norm: Function
-    gate: Function | None
-    rotation: int | None  # which of the encoder's tables
-    reach: int | None
+    def __init__(self, layer: Layer, activation: Activation, precision: Precision) -> None:
+        norm = partial(torch_norm, device=precision.device, dtype=precision.stream_type)
+        self.qkv = precision.linear(layer.qkv)
+        self.attention_out = precision.adding(layer.attention_out)
+        self.attention_norm = norm(layer.attention_norm)
+        self.up = precision.linear(layer.up, activation)
+        self.down = precision.adding(layer.down)
+        self.output_norm = norm(layer.output_norm)
+        self.gate = precision.linear(layer.gate) if layer.gate else None
+        self.rotation = None if layer.rotation is None else id(layer.rotation)  # names its table
+        self.reach = layer.reach
 
 
 def tensor(array: Array, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.from_numpy(array).to(device, dtype)
-
-
-def plain_linear(device: torch.device, dtype: torch.dtype) -> PrepareLinear:
-    def prepare(linear: Linear, activation: Activation) -> Function:
-        weight, bias = tensor(linear.weight, device, dtype), tensor(linear.bias, device, dtype)
-        return lambda x: ACTIVATIONS[activation](functional.linear(x.to(dtype), weight, bias))
-
-    return prepare
 
 
 def torch_norm(
@@ -86,8 +108,7 @@ def torch_head(head: Head, device: torch.device = CPU) -> Function:
     """What calling the head does, in fp32 on the device."""
     steps: list[Function] = [functional.normalize] if head.normalize else []
     for layer in head.layers:
-        linear = Linear(layer.weight, layer.bias)
-        steps.append(plain_linear(device, torch.float32)(linear, layer.activation))
+        steps.append(Precision(device).linear(layer, layer.activation))
         if layer.norm:
             steps.append(torch_norm(layer.norm, device))
     if known := head.familiarity:
@@ -144,26 +165,11 @@ def _rotate(qkv: Tensor, turns: Tensor) -> None:
 
 
 class PackedEncoder:
-    def __init__(
-        self,
-        weights: Weights,
-        device: torch.device,
-        prepare: PrepareLinear,
-        stream_type: torch.dtype = torch.float32,
-    ) -> None:
-        """A stream in half precision needs a post-norm encoder, and products of that type."""
+    def __init__(self, weights: Weights, precision: Precision) -> None:
         encoder, positions = weights.encoder, weights.encoder.position_embeddings
-        if is_fused := stream_type != torch.float32:
+        device, self._stream_type = precision.device, precision.stream_type
+        if self._stream_type != torch.float32:
             encoder = _with_early_biases(encoder)
-
-        def adding(linear: Linear) -> _AddTo:
-            if is_fused:
-                weight = tensor(linear.weight, device, stream_type).T
-                return lambda stream, x: stream.addmm_(x, weight)
-            product = prepare(linear, "none")
-            return lambda stream, x: stream.add_(product(x))
-
-        self._stream_type = stream_type
         self._words = tensor(encoder.word_embeddings, device)
         self._positions = None if positions is None else tensor(positions, device)
         self._embedding_norm = torch_norm(encoder.embedding_norm, device)
@@ -171,20 +177,7 @@ class PackedEncoder:
         self._qkv_shape = (3, encoder.attention_heads, encoder.head_size)
         rotations = {id(x.rotation): x.rotation for x in encoder.layers if x.rotation is not None}
         self._turns = {key: _turns(table).to(device) for key, table in rotations.items()}
-        self._layers = [
-            _Layer(
-                qkv=prepare(layer.qkv, "none"),
-                attention_out=adding(layer.attention_out),
-                attention_norm=torch_norm(layer.attention_norm, device, stream_type),
-                up=prepare(layer.up, encoder.activation),
-                down=adding(layer.down),
-                output_norm=torch_norm(layer.output_norm, device, stream_type),
-                gate=prepare(layer.gate, "none") if layer.gate else None,
-                rotation=None if layer.rotation is None else id(layer.rotation),
-                reach=layer.reach,
-            )
-            for layer in encoder.layers
-        ]
+        self._layers = [_Layer(layer, encoder.activation, precision) for layer in encoder.layers]
         self._head = torch_head(weights.head, device)
         self._reads_first = weights.head.pooling == "first"
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from worker.engines.protocol import in_batches
+from worker.engines.protocol import run_all
 from worker.errors import StopError, describe_without_text
+from worker.models.scores import Scores
+from worker.models.tokenizing import TicketTokenizer
 from worker.text.sensitive import masked
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def explain(
     """For each cleaned text and its label, strongest first. Nothing else may run the model."""
     (columns, named), tickets = model.scoring.spans[head], iter(labelled)
     while some := list(islice(tickets, _TICKETS_AT_ONCE)):
-        spans = [_passages(model, text) for text, _ in some]
+        spans = [_passages(model.tokenizer, text) for text, _ in some]
         versions = [
             "".join(text[slice(*span)] for span in own if span != left_out).strip() or "."
             for (text, _), own in zip(some, spans, strict=True)
@@ -59,9 +59,9 @@ def explain(
             yield sorted((p for p in found if p.weight > 0), key=lambda p: -p.weight)[:_GIVEN]
 
 
-def _passages(model: "EngineClassifier", text: str) -> list[Span]:
+def _passages(tokenizer: TicketTokenizer, text: str) -> list[Span]:
     """They cover what the model reads. A single sentence is cut into words."""
-    read = _parts_read(model, text)
+    read = _parts_read(tokenizer, text)
     for pattern in (_SENTENCE, _WORD):
         parts = [[found.span() for found in pattern.finditer(text, *part)] for part in read]
         if (total := sum(map(len, parts))) > 1:
@@ -71,28 +71,25 @@ def _passages(model: "EngineClassifier", text: str) -> list[Span]:
     return [(group[0][0], group[-1][1]) for group in groups]
 
 
-def _parts_read(model: "EngineClassifier", text: str) -> list[Span]:
+def _parts_read(tokenizer: TicketTokenizer, text: str) -> list[Span]:
     """Without the rest of a long ticket, which would move in for a passage that is left out."""
-    if not model.encode([text])[0].truncated:
+    if not tokenizer.encode([text])[0].truncated:
         return [(0, len(text))]
 
     def tokens(part: str) -> int:
-        return len(model.encode([part])[0].token_ids)
+        return len(tokenizer.encode([part])[0].token_ids)
 
-    sizes = range(1, min(len(text), _MAX_CHARS_PER_TOKEN * model.max_tokens))
-    of_tail = round(model.max_tokens * model.tail_share)
-    head = bisect_right(sizes, model.max_tokens - of_tail - 1, key=lambda n: tokens(text[:n]))
+    sizes = range(1, min(len(text), _MAX_CHARS_PER_TOKEN * tokenizer.max_tokens))
+    of_tail = round(tokenizer.max_tokens * tokenizer.tail_share)
+    head = bisect_right(sizes, tokenizer.max_tokens - of_tail - 1, key=lambda n: tokens(text[:n]))
     tail = bisect_right(sizes, of_tail, key=lambda n: tokens(text[-n:]))
     return [(0, head), (max(head, len(text) - tail), len(text))]
 
 
-def _scores(model: "EngineClassifier", texts: list[str]) -> np.ndarray:
-    tickets = model.encode(texts)
-    lengths = [len(ticket.token_ids) for ticket in tickets]
+def _scores(model: "EngineClassifier", texts: list[str]) -> Scores:
+    tickets, _ = model.tokenizer.tokenize(texts)
     try:
-        return in_batches(
-            lambda own: model.scores([tickets[n] for n in own]), lengths, model.traits
-        )
+        return model.scoring(run_all(model, tickets))
     except Exception as error:
         cause = describe_without_text(error)
         raise StopError(

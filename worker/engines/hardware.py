@@ -4,13 +4,11 @@ import contextlib
 import ctypes
 import math
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_OUT_OF_MEMORY = re.compile("(?i)(out of|allocate|not enough) memory|bad_alloc|alloc_failed")
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -97,10 +95,3 @@ def release_free_memory() -> None:
     """Hand back what loading used: the checkpoint, and the reference model."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Libraries say so in their own words."""
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError | OSError) and bool(_OUT_OF_MEMORY.search(str(error)))
-    )

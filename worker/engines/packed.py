@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.engines.encoder import CPU, DTYPES, Function, PackedEncoder, plain_linear, tensor
+from worker.engines.encoder import CPU, DTYPES, Function, PackedEncoder, Precision, tensor
 from worker.engines.hardware import keep_freed_memory, use_torch_threads
-from worker.engines.protocol import PACKED_ON_CPU, TOLERANCES
+from worker.engines.protocol import PACKED_ON_CPU, TOLERANCES, EngineUnavailableError
 from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
-from worker.models.weights import Activation, Linear, Weights
+from worker.models.weights import Activation, HeadLayer, Linear, Weights
 
 _MAX_STREAMS = 8  # past this, streams of torch calls mostly wait for the GIL
 # oneDNN compiles and keeps a kernel for each number of rows, and for a few rows picks ones that
@@ -27,16 +27,26 @@ _MOST_PLAIN_KEYS = 512  # plain products hold a score for every pair of tokens
 _GELUS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}  # as oneDNN names them
 
 
+class _Prepacked(Precision):
+    def linear(self, linear: Linear | HeadLayer, activation: Activation = "none") -> Function:
+        dtype, (fused, algorithm) = self.dtype, _GELUS.get(activation, (activation, ""))
+        weight = torch.ops.mkldnn._reorder_linear_weight(tensor(linear.weight, CPU, dtype), 512)
+        bias = tensor(linear.bias, CPU, dtype)
+        product = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x: product(x.to(dtype), weight, bias, fused, [], algorithm)
+
+
 class PackedEngine:
     def __init__(self, weights: Weights, precision: str, threads: int) -> None:
+        if precision == "fp16":
+            raise EngineUnavailableError("fp16 needs a CUDA device")
         # Separate streams beat one wide one, since none waits for another.
         self._threads_each = math.ceil(threads / _MAX_STREAMS)
         self.name = f"packed-{precision}"
         self.tolerance = TOLERANCES[precision]
         self.traits = replace(PACKED_ON_CPU, concurrency=threads // self._threads_each)
-        self._dtype = dtype = DTYPES[precision]
-        prepare = self._prepacked_linear if _has_onednn(dtype) else plain_linear(CPU, dtype)
-        self._encoder = PackedEncoder(weights, CPU, prepare)
+        kind = _Prepacked if _has_onednn(DTYPES[precision]) else Precision
+        self._encoder = PackedEncoder(weights, kind(CPU, DTYPES[precision]))
         keep_freed_memory()
 
     def run(self, batch: TokenBatch) -> Logits:
@@ -45,13 +55,6 @@ class PackedEngine:
         with torch.inference_mode():
             logits = self._encoder(RunsLayout(batch.take(order)))
         return logits.numpy()[np.argsort(order)]
-
-    def _prepacked_linear(self, linear: Linear, activation: Activation) -> Function:
-        dtype, (fused, algorithm) = self._dtype, _GELUS.get(activation, (activation, ""))
-        weight = torch.ops.mkldnn._reorder_linear_weight(tensor(linear.weight, CPU, dtype), 512)
-        bias = tensor(linear.bias, CPU, dtype)
-        product = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x: product(x.to(dtype), weight, bias, fused, [], algorithm)
 
 
 def has_fast_bf16() -> bool:

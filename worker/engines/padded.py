@@ -46,7 +46,7 @@ class PaddedEngine:
         use_torch_threads(self._threads)
         size = 1 if self._pad_id is None else self.traits.max_batch_size
         lengths = batch.lengths.tolist()
-        groups = list(sorted_batches(lengths, size, self.traits.max_batch_tokens, pads=True))
+        groups = sorted_batches(lengths, size, self.traits.max_batch_tokens, pads=True)
         with self._lock, self._kernels(), torch.inference_mode():
             logits = np.concatenate([self._forward(batch.take(group)) for group in groups])
         return logits[np.argsort(np.concatenate(groups))]

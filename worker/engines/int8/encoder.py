@@ -5,9 +5,8 @@ import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,20 +19,11 @@ Floats: TypeAlias = NDArray[np.float32]
 
 # Scratch takes memory only where it is written. What a very long ticket wrote is given back.
 _LONGEST_IN_KEPT_SCRATCH = 1024
-_MAX_SIZE = (
-    16_384  # of a width or a window. Under it no index passes 31 bits, and no sum overflows.
-)
+_MAX_SIZE = 16_384  # of a width or a window: no index then passes 31 bits, and no sum overflows
 # An input that the samples left quiet may be loud on a real ticket. So none is taken to have less
 # than this share of its layer's mean variance.
 _VARIANCE_FLOOR = 0.1
 _TINY = 1e-20
-
-
-class Smoothing(NamedTuple):
-    """A linear layer's input is rounded to 8 bits as `(x - means) * gains`."""
-
-    gains: Floats
-    means: Floats
 
 
 def linears_of(layer: Layer) -> tuple[Linear, ...]:
@@ -44,20 +34,13 @@ def linears_of(layer: Layer) -> tuple[Linear, ...]:
     return layer.qkv, layer.attention_out, up, layer.down
 
 
-def smoothing_for(encoder: Encoder, moments: Floats) -> list[list[Smoothing]]:
-    """Shares each input's range between it and its weights, so that both round well to 8 bits.
+def smoothing(weight: Array, moments: Floats) -> tuple[Floats, Floats]:
+    """Gains and means: a linear layer's input is rounded to 8 bits as `(x - means) * gains`.
 
-    The inputs' moments come from the 16-bit kernels, and only exactly rounded operations follow in
-    a fixed order. So every machine derives the same bits, and replicas agree.
+    They share each input's range between it and its weights, so that both round well. The moments
+    come from the 16-bit kernels, and only exactly rounded operations follow in a fixed order. So
+    every machine derives the same bits, and replicas agree.
     """
-    return [
-        list(map(_smoothing, linears_of(layer), sums))
-        for layer, sums in zip(encoder.layers, moments, strict=True)
-    ]
-
-
-def _smoothing(linear: Linear, moments: Floats) -> Smoothing:
-    weight = linear.weight
     count, total, squares = moments[:, : weight.shape[1]].astype(np.float64)
     means = total / count
     variances = np.maximum(squares / count - means * means, 0)
@@ -67,7 +50,7 @@ def _smoothing(linear: Linear, moments: Floats) -> Smoothing:
     # The rounding error goes with the product of the lengths of the scaled inputs and of the
     # scaled weights, and these gains make that product smallest.
     gains = np.sqrt(np.sqrt(energies / variances))
-    return Smoothing(gains.astype(np.float32), means.astype(np.float32))
+    return gains.astype(np.float32), means.astype(np.float32)
 
 
 @functools.cache
@@ -92,11 +75,9 @@ def kernels() -> list[str]:
 
 
 class NativeEncoder:
-    """16-bit, or 8-bit if it is given smoothing for each linear layer of each layer."""
+    """16-bit, or 8-bit if it is given the moments that a 16-bit one has gathered."""
 
-    def __init__(
-        self, weights: Weights, smoothing: Sequence[Sequence[Smoothing]] | None = None
-    ) -> None:
+    def __init__(self, weights: Weights, moments: Floats | None = None) -> None:
         encoder, native = weights.encoder, library()
         self._kernels = kernels()
         if not self._kernels:
@@ -128,9 +109,15 @@ class NativeEncoder:
             reach = window if layer.reach is None else min(max(layer.reach, 0), window)
             native.set_attention(packed, index, rotation, reach)
             for which, linear in enumerate(linears_of(layer)):
-                self._pack(
-                    index, which, linear, smoothing and smoothing[index][which], *sizes[which]
-                )
+                outputs, inputs = sizes[which]
+                arrays = [_address(linear.weight, outputs, inputs), _address(linear.bias, outputs)]
+                if moments is None:
+                    arrays += None, None
+                else:
+                    scaling = smoothing(linear.weight, moments[index, which])
+                    arrays += (_address(x, inputs) for x in scaling)
+                if not native.set_linear(packed, index, which, outputs, inputs, *arrays):
+                    raise ValueError("a weight is not finite")
         # As many as there have been calls at once, whichever threads made them.
         self._idle_scratch: deque[NDArray[np.uint8]] = deque()
 
@@ -164,14 +151,6 @@ class NativeEncoder:
     def new_moments(self) -> Floats:
         """For `pooled` to add to: [layers, linear layers, sums of (1, x, x * x), inputs]."""
         return np.zeros(self._moments_shape, np.float32)
-
-    def _pack(
-        self, layer: int, which: int, linear: Linear, smoothing: Any, outputs: int, inputs: int
-    ) -> None:
-        parts = _address(linear.weight, outputs, inputs), _address(linear.bias, outputs)
-        scaling = (_address(x, inputs) for x in smoothing or (None, None))
-        if not library().set_linear(self._packed, layer, which, outputs, inputs, *parts, *scaling):
-            raise ValueError("a weight is not finite")
 
     def _lend(self, array: Array | None, *shape: int) -> object:
         self._borrowed.append(array)

@@ -1,4 +1,4 @@
-"""Every ticket in 8 bits, and again in 16 if a label or a reason for review is a near-tie."""
+"""The int8 engine, its choice of kernel, and the near-ties that it runs again in 16 bits."""
 
 import logging
 import math
@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.engines.int8.encoder import Floats, NativeEncoder, kernels, smoothing_for
+from worker.engines.int8.encoder import Floats, NativeEncoder, kernels
 from worker.engines.protocol import PACKED_ON_CPU, EngineUnavailableError
 from worker.models.first_stage import FirstStage
-from worker.models.scores import Logits, NamedHead, Scoring
+from worker.models.scores import Logits, Scoring
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 
@@ -111,8 +111,7 @@ class Int8Engine:
         scoring: Scoring | None = None,
         first_stage: FirstStage | None = None,
     ) -> None:
-        """`samples` are this model's tokens for `SAMPLE_TEXTS`."""
-        scoring = scoring or Scoring((NamedHead("", ("",) * weights.output_size),))
+        """`samples` are its tokens for `SAMPLE_TEXTS`. With no `scoring`, nothing is a near-tie."""
         self.wide = self.narrow = NativeEncoder(weights)
         self.traits = replace(PACKED_ON_CPU, concurrency=threads)  # a call holds no GIL
         self._first_stage = first_stage
@@ -125,19 +124,22 @@ class Int8Engine:
             # In ModernBERT a few tokens turn huge, and 8 bits change which. That moves one
             # ticket in forty past the tolerance, with no near-tie to show it.
             if not weights.encoder.pre_norm:
-                self.narrow = NativeEncoder(weights, smoothing_for(weights.encoder, moments))
+                self.narrow = NativeEncoder(weights, moments)
             if self.kernel == usable[0] or self._agrees_with(usable[0], samples):
                 break
             log.warning("The int8 engine's %s kernel failed its check.", self.kernel)
-        self.near_ties = NearTies(self.run_in(self.narrow, samples), self._logits(precise), scoring)
-        log.debug("Using the %s kernel, and rescoring under %s.", self.kernel, self.near_ties.leads)
+        log.debug("Using the %s kernel.", self.kernel)
+        self.near_ties = None
+        if scoring:
+            rough = self.run_in(self.narrow, samples)
+            self.near_ties = NearTies(rough, self._logits(precise), scoring)
 
     def run(self, batch: TokenBatch) -> Logits:
         logits = self.run_in(self.narrow, batch)
-        final = self._first_stage.joined(batch, logits) if self._first_stage else logits
-        close = np.flatnonzero(self.near_ties.among(final))
-        if close.size and self.narrow is not self.wide:
-            logits[close] = self.run_in(self.wide, batch.take(close))
+        if self.near_ties and self.narrow is not self.wide:
+            final = self._first_stage.joined(batch, logits) if self._first_stage else logits
+            if (close := np.flatnonzero(self.near_ties.among(final))).size:
+                logits[close] = self.run_in(self.wide, batch.take(close))
         return logits
 
     def run_in(self, encoder: NativeEncoder, batch: TokenBatch) -> Logits:
@@ -153,13 +155,6 @@ class Int8Engine:
             np.array_equal(encoder.pooled(few, self.kernel), encoder.pooled(few, plainest))
             for encoder in (self.narrow, self.wide)
         )
-
-
-class Int8Embedder(Int8Engine):
-    """An embedding has no near-tie to score again."""
-
-    def run(self, batch: TokenBatch) -> Logits:
-        return self.run_in(self.narrow, batch)
 
 
 def usable_kernels() -> list[str]:
