@@ -38,7 +38,7 @@ from worker.files.samples import SAMPLE_TICKETS
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.publisher import Publisher
 from worker.kafka.tools.reader import read_topic
-from worker.kafka.tools.replay import SUPERSEDED, LaterVersions, Replay, Returning
+from worker.kafka.tools.replay import SUPERSEDED, LaterVersions, Replay
 from worker.messages.dead_letters import DeadLetter, Selection
 from worker.messages.labels import require_known_schema
 from worker.reports.blocks import one_line, progress, review_note
@@ -102,9 +102,9 @@ def _without_superseded(
         if not is_exported:
             yield from run
             continue
-        letters = [(record, Returning(record.key, record.value, record.headers)) for record in run]
-        later = LaterVersions(settings, cluster, topic, (ticket for _, ticket in letters))
-        current = [record for record, ticket in letters if not later.supersede(ticket)]
+        letters = list(run)
+        later = LaterVersions(settings, cluster, topic, letters)
+        current = [letter for letter in letters if not later.supersede(letter)]
         if skipped := len(letters) - len(current):
             print(f"Skipped {skipped:,} {SUPERSEDED}.", file=sys.stderr)
         yield from current

@@ -2,6 +2,9 @@
 
 A record is *open* until its result may go out, then *sent* until the broker has it, then *done*.
 The records of one read are one range of offsets, with a byte of state for each.
+
+From the top: a commit point and its stored form, one partition's ledger, the order of an ID's
+results, all ledgers together, and the acknowledgements that finish a job.
 """
 
 import base64

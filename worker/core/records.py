@@ -1,4 +1,6 @@
-"""Records on their way: their bytes, what they turn out to be, a model's answers, and jobs.
+"""Records on their way: their bytes, what they turn out to be, and the jobs that carry them.
+
+Also what the core knows of a model: its identity, its cleaning rules, its calls and its answers.
 
 A chunk is kept as one list for each field, so that its loops run in C. Other threads read a job,
 and only the core sets it.
@@ -98,7 +100,7 @@ class Record:
     value: bytes | None
     headers: Headers | None = None
     headers_dropped: bool = False  # the client could not read them
-    fallback_id: str | None = None  # in a file that has no IDs at all
+    fallback_id: str | None = None  # in a file that has no IDs at all, or as a dead letter names it
     is_exported: bool = False  # a dead letter in a file, where nothing else has a key or headers
 
     @classmethod

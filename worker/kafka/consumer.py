@@ -5,7 +5,6 @@ Each topic has its own consumer, since a consumer has one queue for all that it 
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -77,7 +76,6 @@ class KafkaSource:
         self._ledgers: dict[int, Ledger] = {}
         self._just_assigned: set[int] = set()
         self._waiting: list[int] = []  # assigned, and where to start is not known yet
-        self._left = False  # the last commit is over, so later callbacks have nothing to do
         self._topic_is_new = False  # since the consumer was made
         self._stalled = False
         self._read_s = time.monotonic()
@@ -90,10 +88,8 @@ class KafkaSource:
         committer.watches[topic] = self._watch
         self._watch.refresh_in_background()
         self._join()
-        self._backfill = None
-        if (until := settings.run.until) is not None:
-            self._backfill = Backfill(topic, cluster.partitions(topic), until)
-            self._backfill.may_read(self._consumer)
+        self._backfill = Backfill(cluster, topic, settings.run.until)
+        self._backfill.may_read(self._consumer)
 
     def read(self, limit: int, wait_s: float) -> list[Job]:
         if self._topic_is_new:
@@ -101,7 +97,7 @@ class KafkaSource:
             self._topic_is_new = False
             self._replace_consumer(self._consumer.close)
         now = time.monotonic()
-        if self._backfill and not self._backfill.may_read(self._consumer):
+        if not self._backfill.may_read(self._consumer):
             limit = 0
         if now >= self._watch_at_s:
             self._watch_at_s = now + WATCH_EVERY_S
@@ -130,23 +126,13 @@ class KafkaSource:
         return jobs
 
     def exhausted(self) -> bool:
-        if self._backfill and self._watch.replaced:
+        if self._watch.replaced and self._committer.settings.run.until is not None:
             raise StopError(
                 f"The topic {self.topic} was deleted and made again, so the end that --until "
                 "stood for is gone. Run the backfill again."
             )
-        ledgers = self._ledgers.values()
-        if not self._backfill or not all(self._at_end(a) and not a.open_count for a in ledgers):
-            return False
-        return self._backfill.finished(self._consumer)
-
-    def poll_without_reading(self) -> None:
-        """For the last commit: serves callbacks. No `read` may follow, as records are dropped."""
-        with contextlib.suppress(KafkaException):
-            self._consumer.consume(1, 0)
-
-    def leave(self) -> None:
-        self._left = True
+        is_through = all(self._at_end(a) and not a.open_count for a in self._ledgers.values())
+        return is_through and self._backfill.finished(self._consumer)
 
     def _join(self) -> None:
         self._abandoned = abandoned = threading.Event()
@@ -209,10 +195,7 @@ class KafkaSource:
         return [] if message is None else [message]
 
     def _at_end(self, ledger: Ledger) -> bool:
-        return ledger.next_offset >= self._end_of(ledger.partition)
-
-    def _end_of(self, partition: int) -> float:
-        return self._backfill.end_of(partition) if self._backfill else math.inf
+        return ledger.next_offset >= self._backfill.end_of(ledger.partition)
 
     def _apply_pauses(self) -> None:
         """librdkafka keeps a pause through a revoke, so `_paused` outlives ownership too."""
@@ -259,7 +242,7 @@ class KafkaSource:
                 continue
             if offset > ledger.next_offset:
                 self._count_deleted(ledger, offset)
-            end = self._end_of(ledger.partition)
+            end = self._backfill.end_of(ledger.partition)
             if not error and offset < end:
                 records = to_records(run[: int(min(len(run), end - offset))])
                 if job := ledger.enter(records, now):
@@ -309,7 +292,7 @@ class KafkaSource:
 
     def _on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
         numbers = [place.partition for place in places]
-        ledgers = self._read_starts(numbers) if numbers and not self._left else []
+        ledgers = self._read_starts(numbers) if numbers and not self._committer.closed else []
         self._take(ledgers)
         self._just_assigned.update(numbers)
         self._waiting += [number for number in numbers if number not in self._ledgers]
@@ -401,7 +384,7 @@ class KafkaSource:
         return [Ledger(self.topic, n, starts[n], stored=n in stored) for n in numbers]
 
     def _give_up(self, places: list[TopicPartition]) -> list[Ledger]:
-        if self._left:
+        if self._committer.closed:
             return []
         gone = {place.partition for place in places}
         self._waiting = [number for number in self._waiting if number not in gone]

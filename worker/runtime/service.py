@@ -233,11 +233,9 @@ class Worker:
         )
         with contextlib.ExitStack() as stack:
             stack.callback(self._close, committer.close, close_s)
-            sources = []
             # Lanes' topics first, so that they have the first claim on --max-rate.
-            for topic in sorted(settings.input_topics, key=settings.kafka.input_topic.__contains__):
-                sources.append(KafkaSource(topic, committer, hanging, pipeline.shutdown))
-                stack.callback(sources[-1].leave)
+            topics = sorted(settings.input_topics, key=settings.kafka.input_topic.__contains__)
+            sources = [KafkaSource(t, committer, hanging, pipeline.shutdown) for t in topics]
             self._reloader.start()
             stack.callback(self._reloader.stop)
             self._announce()
@@ -247,10 +245,10 @@ class Worker:
             except Exception:
                 # What was acknowledged can still be committed, which saves repeating it.
                 with contextlib.suppress(Exception):
-                    self._last_commit(committer, sources, min(2.0, close_s))
+                    self._last_commit(committer, min(2.0, close_s))
                 raise
             finished = not pipeline.shutdown.requested
-            self._last_commit(committer, sources, settings.run.drain_timeout_s * _COMMIT_SHARE)
+            self._last_commit(committer, settings.run.drain_timeout_s * _COMMIT_SHARE)
         self.threads_ended &= not self._reloader.loading
         _log.info("Stopped")
         return finished
@@ -271,16 +269,12 @@ class Worker:
             },
         )
 
-    def _last_commit(self, committer: Committer, sources: list[KafkaSource], wait_s: float) -> None:
-        def poll() -> None:
-            for source in sources:
-                source.poll_without_reading()
-
+    def _last_commit(self, committer: Committer, wait_s: float) -> None:
         self.stop()
         coordinator = self._pipeline.coordinator
         ledgers = coordinator.partitions.by_partition.values()
         coordinator.give_up(ledgers, self.health.maybe_hanging())
-        if not committer.settle_all(wait_s, poll):
+        if not committer.settle_all(wait_s):
             raise StopError(
                 "Kafka did not take the last commit in time. No ticket is lost: the next worker "
                 "starts from the commit before. Check the brokers."

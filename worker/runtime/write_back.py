@@ -90,7 +90,7 @@ class WriteBack:
                 return True
             if cluster.missing([kafka.dlq_topic]):
                 _log.warning("There is no topic %s, so a refusal will stop it.", kafka.dlq_topic)
-            follower = Follower(cluster, options.start_from, until_end=bool(options.until))
+            follower = Follower(cluster, options.start_from, options.until)
             self._follower = stack.enter_context(closing(follower))
             self._health.ready = True
             _log.info("Writing back", extra={"desk": self._desk.host, "group": kafka.group})

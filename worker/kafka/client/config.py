@@ -141,26 +141,23 @@ def kinds_taking(name: str) -> tuple[Kind, ...]:
     return ("producer",) if _PRODUCER_ONLY.fullmatch(name) else KINDS
 
 
-def user_properties(kafka: KafkaSettings) -> list[Property]:
+def _user_properties(kafka: KafkaSettings) -> Iterator[Property]:
     """All that the user gave. A later one overrides an earlier one."""
-    found = list(_from_file(Path(kafka.kafka_config))) if kafka.kafka_config else []
-    found += [_checked(*_split(item, "-X"), "-X") for item in kafka.kafka_property]
+    text = read_text(Path(kafka.kafka_config), kafka.kafka_config) if kafka.kafka_config else ""
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
+        if line.strip() and not line.lstrip().startswith(("#", "!")):
+            place = f"{kafka.kafka_config}, line {number}:"
+            key, value = _split(line, place)
+            yield _checked(key, re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()), place)
+    for item in kafka.kafka_property:
+        yield _checked(*_split(item, "-X"), "-X")
     for item in kafka.kafka_secret:
         key, path = _split(item, "--kafka-secret")
         # The path stays out of errors, in case it is the secret itself.
         value = read_text(Path(path), f"the file of --kafka-secret {key}").rstrip("\r\n")
         if not value:
             raise UsageError(f"The file of --kafka-secret {key} is empty.")
-        found.append(_checked(key, value, "--kafka-secret"))
-    return found
-
-
-def _from_file(path: Path) -> Iterator[Property]:
-    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, str(path))), start=1):
-        if line.strip() and not line.lstrip().startswith(("#", "!")):
-            place = f"{path}, line {number}:"
-            key, value = _split(line, place)
-            yield _checked(key, re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip()), place)
+        yield _checked(key, value, "--kafka-secret")
 
 
 def _split(item: str, place: str) -> tuple[str, str]:
@@ -175,12 +172,20 @@ def _checked(key: str, value: str, place: str) -> Property:
     name = canonical(key.partition(".")[2] if only_for else key)
     if _SECRET.search(name):
         keep_secret(value)
+    if name in _ALWAYS_REFUSED:
+        raise UsageError(f"{origin} is refused: {_ALWAYS_REFUSED[name]}.")
     if complaint := _complaint(name, value):
         if "=" in value and not _SECRET.search(name):  # it may hold a secret, which would be quoted
             complaint = "its value seems to hold another property. Give one to a line or a flag."
         raise UsageError(f"{origin}: {complaint}")
     if only_for and only_for not in kinds_taking(name):
         raise UsageError(f"{origin}: only a {kinds_taking(name)[0]} has {name}. Drop the prefix.")
+    if only_for and name == "bootstrap.servers":
+        raise UsageError(f"{origin} is refused: all clients share a cluster. Use --brokers.")
+    if name in _GUARDED:
+        safe, harm = _GUARDED[name]
+        if _normal(name, value) not in safe:
+            raise UsageError(f"{origin} is refused: {harm}. Leave it at {safe[0]}.")
     return Property(name, value, only_for, origin)
 
 
@@ -190,8 +195,6 @@ def _complaint(name: str, value: str) -> str | None:
         return "this property is for programs, and cannot be set here."
     if "\0" in value or (not value.isascii() and not _is_unicode(value)):
         return "its value is not text."
-    if name == "delivery.report.only.error":
-        return None  # confluent-kafka wants a bool here, and the property is refused anyway
     try:
         Producer({name: value, _NO_SUCH_PROPERTY: ""})
     except KafkaException as error:
@@ -244,10 +247,7 @@ def client_config(
 
     Of a property's aliases, both use the name that Java clients do, and so does the result.
     """
-    properties = user_properties(kafka)
-    for given in properties:
-        _refuse_if_unsafe(given)
-    chosen = _chosen_for(kind, properties)
+    chosen = _chosen_for(kind, list(_user_properties(kafka)))
     config: dict[str, Any] = {
         "client.id": CLIENT_ID,
         "logger": _log,
@@ -300,17 +300,6 @@ def refusal(error: KafkaError) -> UsageError:
 def _normal(name: str, value: object) -> str:
     text = str(value).strip().lower()
     return "all" if (name, text) == ("acks", "-1") else _SPELLINGS.get(text, text)
-
-
-def _refuse_if_unsafe(given: Property) -> None:
-    if given.name in _ALWAYS_REFUSED:
-        raise UsageError(f"{given.origin} is refused: {_ALWAYS_REFUSED[given.name]}.")
-    if given.name == "bootstrap.servers" and given.only_for:
-        raise UsageError(f"{given.origin} is refused: all clients share a cluster. Use --brokers.")
-    if given.name in _GUARDED:
-        safe, harm = _GUARDED[given.name]
-        if _normal(given.name, given.value) not in safe:
-            raise UsageError(f"{given.origin} is refused: {harm}. Leave it at {safe[0]}.")
 
 
 def _chosen_for(kind: Kind, properties: list[Property]) -> dict[str, Property]:
@@ -373,22 +362,18 @@ def msk_properties(region: str) -> dict[str, Any]:
             "--msk-iam-region needs AWS's signer. In the project's folder, run "
             'pip install ".[msk]".'
         ) from None
+
+    def token(_: str) -> tuple[str, float]:
+        """A token and the time, in epoch seconds, before which librdkafka asks for the next."""
+        try:
+            signed, expiry_ms = generate_auth_token(region)
+        except Exception as error:
+            raise StopError(
+                f"Cannot sign in to MSK ({type(error).__name__}). Check that this process has AWS "
+                "credentials: `aws sts get-caller-identity` shows them."
+            ) from None
+        return signed, expiry_ms / 1000
+
     # A client that cannot get its first token waits ten seconds, and then hides the reason.
-    _token(generate_auth_token, region, "")
-    return {
-        "security.protocol": "SASL_SSL",
-        "sasl.mechanism": "OAUTHBEARER",
-        "oauth_cb": partial(_token, generate_auth_token, region),
-    }
-
-
-def _token(sign: Callable[[str], tuple[str, int]], region: str, _: str) -> tuple[str, float]:
-    """A token and the time, in epoch seconds, before which librdkafka asks for the next."""
-    try:
-        token, expiry_ms = sign(region)
-    except Exception as error:
-        raise StopError(
-            f"Cannot sign in to MSK ({type(error).__name__}). Check that this process has AWS "
-            "credentials: `aws sts get-caller-identity` shows them."
-        ) from None
-    return token, expiry_ms / 1000
+    token("")
+    return {"security.protocol": "SASL_SSL", "sasl.mechanism": "OAUTHBEARER", "oauth_cb": token}

@@ -1,4 +1,7 @@
-"""Where reading starts and ends: commit points, --start-from, --until and a log that was cut."""
+"""Where reading starts and ends: commit points, --start-from and --until.
+
+Also the two events that give offsets another meaning: a topic made again, and a log that was cut.
+"""
 
 import contextlib
 import math
@@ -206,10 +209,10 @@ def _checked(places: list[TopicPartition]) -> list[TopicPartition]:
 class Backfill:
     """--until: the end of each partition, and whether the group has got there."""
 
-    def __init__(self, topic: str, partitions: list[int], until: str | int) -> None:
-        self._topic = topic
-        self._partitions = partitions
-        self._until = until
+    def __init__(self, cluster: Cluster, topic: str, until: str | int | None) -> None:
+        """With no `until`, no partition has an end."""
+        self._topic, self._until = topic, until
+        self._partitions = [] if until is None else cluster.partitions(topic)
         self._ends: dict[int, int] | None = None
         self._ask_at_s = 0.0
         self._finished = False
@@ -217,7 +220,7 @@ class Backfill:
     def may_read(self, consumer: Consumer) -> bool:
         """Fixes the ends, as soon as their time has come and the broker answers."""
         in_future = isinstance(self._until, int) and self._until > time.time() * 1000
-        if self._ends is None and not in_future:
+        if self._until is not None and self._ends is None and not in_future:
             try:
                 self._ends = offsets_at(consumer, self._topic, self._partitions, self._until)
             except KafkaException:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from worker.core.ledger import Acknowledgements, Commit
 from worker.errors import StopError
@@ -18,32 +18,13 @@ from worker.kafka.commit.outputs import JobOutput
 # is acknowledged or, lest one slow broker hold up the rest, after this long.
 _ROUND_PATIENCE_S = 0.2
 
-_Report = tuple[JobOutput, KafkaError | None]
-
-
-class _Delivery:
-    """Reports an output once all of its records are acknowledged, and each refusal as it comes."""
-
-    __slots__ = ("_left", "_reports", "output")
-
-    def __init__(self, output: JobOutput, reports: list[_Report]) -> None:
-        self.output, self._reports, self._left = output, reports, len(output.records)
-
-    def report(self, error: KafkaError | None, _: Message | None = None) -> None:
-        if error is not None:
-            self._reports.append((self.output, error))
-            return
-        self._left -= 1
-        if not self._left:
-            self._reports.append((self.output, None))
-
 
 class AtLeastOnce(Committer):
     def _open(self) -> None:
         # Giving up on a record would only stop the worker, so wait for as long as Kafka is away.
         self._producer = Producer(self._producer_config({"delivery.timeout.ms": 0}, {}))
-        self._reports: list[_Report] = []
-        self._waiting: deque[_Delivery] = deque()  # for room in the producer's queue
+        self._reports: list[tuple[JobOutput, KafkaError | None]] = []
+        self._waiting: deque[JobOutput] = deque()  # for room in the producer's queue
         self._unfinished = Acknowledgements()
         self._round_s = 0.0
         self._broken = False
@@ -76,7 +57,7 @@ class AtLeastOnce(Committer):
     def _send(self) -> None:
         if self._broken:
             return
-        self._poll(self._producer)
+        self._poll()
         self._read_reports()
         now = time.monotonic()
         if self._waiting:
@@ -88,38 +69,43 @@ class AtLeastOnce(Committer):
             with self._metrics.stage.labels("produce").time():
                 for output in self._outputs.of(jobs):
                     self._unfinished.expect(output.job)
-                    self._waiting.append(_Delivery(output, self._reports))
+                    self._waiting.append(output)
                 self._produce()
 
     def _produce(self) -> None:
         """In order, until the producer is full or refuses one."""
         while self._waiting:
-            delivery = self._waiting.popleft()
-            output = delivery.output
+            output = self._waiting.popleft()
             if not self._partitions.holds(output.job.ledger):
                 self._unfinished.withdraw(output.job)
                 continue
             try:
-                output.produce(self._producer, delivery.report)
+                output.produce(self._producer, partial(self._report, output))
             except BufferError:
-                self._waiting.appendleft(delivery)
+                self._waiting.appendleft(output)
                 return
             except KafkaException as error:
-                delivery.report(error.args[0])
+                self._report(output, error.args[0])
                 return
             if not output.records:
                 self._unfinished.acknowledged(output.job)
 
+    def _report(self, output: JobOutput, error: KafkaError | None, _: object = None) -> None:
+        """Notes each refusal as it comes, and an output once all its records are acknowledged."""
+        if error is None:
+            output.acknowledged += 1
+        if error is not None or output.acknowledged == len(output.records):
+            self._reports.append((output, error))
+
     def _read_reports(self) -> None:
-        reports, self._reports[:] = self._reports.copy(), []
+        reports, self._reports = self._reports, []
         try:
             for output, error in reports:
                 if error is None:
                     self._unfinished.acknowledged(output.job)
                     self._outputs.delivered(output)
                 else:
-                    dead_letter = self._outputs.refused(output, error)
-                    self._waiting.append(_Delivery(dead_letter, self._reports))
+                    self._waiting.append(self._outputs.refused(output, error))
         except Exception:
             self._broken = True  # no later result may overtake the refused one
             raise
@@ -133,7 +119,13 @@ class AtLeastOnce(Committer):
 
     def _commit(self) -> None:
         for topic in self.consumers.keys() - self._unanswered.keys():
-            self._commit_in_passing(topic, self._partitions.offsets_commit([topic]))
+            commit = self._partitions.offsets_commit([topic])
+            if commit.commit_points:
+                try:
+                    self.consumers[topic].commit(offsets=offsets_by_topic(commit)[topic])
+                    self._unanswered[topic] = commit, time.monotonic()
+                except KafkaException as error:
+                    self._ended(commit, time.monotonic(), error.args[0])
 
     def _commit_during_revoke(self, topic: str) -> None:
         """An asynchronous commit is answered inside `poll`, which a rebalance callback cannot
@@ -152,14 +144,6 @@ class AtLeastOnce(Committer):
             except KafkaException as error:
                 refusal = error.args[0]
             self._ended(commit, started_s, refusal)
-
-    def _commit_in_passing(self, topic: str, commit: Commit) -> None:
-        if commit.commit_points:
-            try:
-                self.consumers[topic].commit(offsets=offsets_by_topic(commit)[topic])
-                self._unanswered[topic] = commit, time.monotonic()
-            except KafkaException as error:
-                self._ended(commit, time.monotonic(), error.args[0])
 
     def _answered(self, topic: str, error: KafkaError | None, places: list[TopicPartition]) -> None:
         if asked := self._unanswered.pop(topic, None):

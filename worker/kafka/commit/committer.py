@@ -1,4 +1,7 @@
-"""What the two guarantees share: when to commit, and settling up before a partition leaves."""
+"""What the two guarantees share: when to commit, what a refusal means, and the last commit.
+
+Also the streaks of refusals that make a worker unhealthy, and a time limit for a call that hangs.
+"""
 
 import contextlib
 import queue
@@ -6,7 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -87,8 +90,10 @@ class Committer(ABC):
     mailbox: Mailbox
     observer: Reporter
     failures: CommitFailures
+    _producer: Producer = field(init=False)
 
     def __post_init__(self) -> None:
+        self.closed = False  # the last commit is over, so later callbacks have nothing to do
         self.consumers: dict[str, Consumer] = {}
         self.watches: dict[str, TopicWatch] = {}
         self.on_doubt: list[Callable[[], None]] = []  # each drops a topic's work, and reopens it
@@ -110,9 +115,8 @@ class Committer(ABC):
         """Whether tickets wait for an answer that only polling this topic's consumer brings."""
         return False
 
-    def tick(self, *, hurry: bool = False) -> None:
-        hurry = hurry or self.coordinator.awaits_commit or self._partitions.backed_up
-        if self._commit_is_due(hurry):
+    def tick(self) -> None:
+        if self._commit_is_due(self.coordinator.awaits_commit or self._partitions.backed_up):
             self._commit()
 
     def settle_revoked(self, topic: str, ledgers: Collection[Ledger], wait_s: float) -> bool:
@@ -128,19 +132,23 @@ class Committer(ABC):
         finally:
             self._revoked_in = {}
 
-    def settle_all(self, wait_s: float, poll: Callable[[], None]) -> bool:
-        """The last commit. `poll` keeps a rebalance moving, which a commit may be queued behind."""
+    def settle_all(self, wait_s: float) -> bool:
+        """The last commit. No read may follow, as records are dropped."""
 
         def turn() -> None:
-            self.tick(hurry=True)
-            poll()
+            if self._commit_is_due(hurry=True):
+                self._commit()
+            # Polling keeps a rebalance moving, which a commit may be queued behind.
+            for consumer in self.consumers.values():
+                with contextlib.suppress(KafkaException):
+                    consumer.consume(1, 0)
 
-        return self._settle(
-            self.consumers, list(self._partitions.by_partition.values()), wait_s, turn
-        )
+        ledgers = list(self._partitions.by_partition.values())
+        return self._settle(self.consumers, ledgers, wait_s, turn)
 
     def close(self, wait_s: float) -> bool:
         """Leave the group. Whether that ended in time."""
+        self.closed = True
         for consumer in self.consumers.values():
             self._thread.submit(consumer.close, lambda _: None)
         return self._thread.close(wait_s)
@@ -157,16 +165,16 @@ class Committer(ABC):
         """Make the producer, and the guarantee's own state."""
 
     @abstractmethod
-    def _send(self) -> None:
-        """Hand released results to the producer, if that happens between commits."""
-
-    @abstractmethod
     def _commit(self) -> None:
         """Begin to commit what has changed, and report to `_ended` later."""
 
     @abstractmethod
     def _committing(self, topics: Collection[str]) -> bool:
         """Whether a commit for one of these topics has yet to end."""
+
+    def _send(self) -> None:
+        """Hand released results to the producer, if that happens between commits."""
+        self._poll()
 
     def _commit_during_revoke(self, topic: str) -> None:
         self._commit()
@@ -207,10 +215,10 @@ class Committer(ABC):
     def _of_deleted_topic(self, ledger: Ledger) -> bool:
         return self.watches[ledger.topic].differs_from(ledger.inherited.origin)
 
-    def _poll(self, producer: Producer) -> None:
+    def _poll(self) -> None:
         """Serves logs and reports. The client raises a fatal error here, not in its callback."""
         try:
-            producer.poll(0)
+            self._producer.poll(0)
         except KafkaException as failure:
             self.on_client_error(failure.args[0])
 
@@ -269,17 +277,10 @@ class Committer(ABC):
 
 def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
     offsets: dict[str, list[TopicPartition]] = {}
-    for ledger, commit_point in commit.commit_points.items():
-        metadata = replace(commit_point, origin=ledger.inherited.origin).metadata()
-        offsets.setdefault(ledger.topic, []).append(
-            TopicPartition(
-                ledger.topic,
-                ledger.partition,
-                commit_point.offset,
-                metadata,
-                commit_point.leader_epoch,
-            )
-        )
+    for ledger, point in commit.commit_points.items():
+        metadata = replace(point, origin=ledger.inherited.origin).metadata()
+        place = ledger.topic, ledger.partition, point.offset, metadata, point.leader_epoch
+        offsets.setdefault(ledger.topic, []).append(TopicPartition(*place))
     return offsets
 
 

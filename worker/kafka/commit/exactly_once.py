@@ -75,16 +75,12 @@ class ExactlyOnce(Committer):
         # One ID a process needs no setting, since the offsets do the fencing.
         self._identity = {"transactional.id": f"{self.settings.kafka.group}-{uuid.uuid4()}"}
         self._undelivered: list[tuple[JobOutput, KafkaError]] = []
-        self._transacting = self._closed = self._last_was_refused = False
+        self._transacting = self._last_was_refused = False
         self._outputs_were_served = False  # when the last transaction failed
         self._max_writes = MAX_TRANSACTION_WRITES
         self._start_producer(time.monotonic() + _FIRST_CONTACT_S)
         config = self._producer_config(_DEFAULTS, self._identity)
         self._timeout_s = int(config["transaction.timeout.ms"]) / 1000
-
-    def close(self, wait_s: float) -> bool:
-        self._closed = True
-        return super().close(wait_s)
 
     def _start_producer(self, deadline: float = math.inf) -> None:
         """Starting under the same ID ends whatever transaction an earlier producer left open."""
@@ -115,9 +111,6 @@ class ExactlyOnce(Committer):
             with contextlib.suppress(KafkaException):
                 self._producer.poll(0.01)
         self._start_producer()
-
-    def _send(self) -> None:
-        self._poll(self._producer)
 
     def _committing(self, topics: Collection[str]) -> bool:
         return self._transacting
@@ -237,7 +230,7 @@ class ExactlyOnce(Committer):
         """Repeat a call for as long as it asks for that and patience lasts."""
         deadline = time.monotonic() + PATIENCE_S
         while time.monotonic() < deadline:
-            if self._closed:
+            if self.closed:
                 raise StopError("The worker stopped inside a transaction.")
             try:
                 call_within(call, CALL_TIMEOUT_S)
@@ -245,7 +238,7 @@ class ExactlyOnce(Committer):
             except KafkaException as failure:
                 if not failure.args[0].retriable():
                     raise
-                self._poll(self._producer)
+                self._poll()
                 self.on_client_error(failure.args[0])
                 time.sleep(0.05)
         raise CallTimeoutError

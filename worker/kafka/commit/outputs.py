@@ -56,6 +56,7 @@ class JobOutput:
     ticket: Job | None = None
     rejection: Rejection | None = None
     produced: int = 0
+    acknowledged: int = 0
 
     def produce(self, producer: Producer, on_delivery: Callable[..., None] | None) -> None:
         """Goes on from the record that last raised BufferError or KafkaException."""

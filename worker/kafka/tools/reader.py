@@ -26,6 +26,7 @@ Offsets: TypeAlias = dict[tuple[str, int], int]  # by topic and partition
 Start: TypeAlias = str | int | Callable[[Consumer, str, dict[int, int]], dict[int, int]]
 
 _TIMEOUT_S = 30
+_EVERY_S, _MEMBER_TIMEOUT_S = 0.2, 10
 _RUNS, _SHORTEST_RUN = 20, 100  # of a sample
 _PROMPTLY = {"fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10}
 
@@ -36,7 +37,7 @@ class TopicReader:
     def __init__(
         self, cluster: Cluster, topics: Iterable[str], start: Start, *, follow: bool = False
     ) -> None:
-        self.unread: Offsets = {}  # the ends that it has yet to reach
+        self._unread: Offsets = {}  # the ends that it has yet to reach
         self._cluster, self._topics = cluster, list(topics)
         self._names, self._follows = ", ".join(self._topics), follow
         self._consumer = Consumer(consumer_config(cluster, _PROMPTLY))
@@ -54,7 +55,7 @@ class TopicReader:
 
     def __iter__(self) -> Iterator[Record]:
         heard_s = time.monotonic()
-        while self._follows or self.unread:
+        while self._follows or self._unread:
             if record := self.poll():
                 yield record
                 heard_s = time.monotonic()
@@ -68,12 +69,12 @@ class TopicReader:
             if is_lasting(error):
                 raise failure(error, f"read {self._names}")
             if error.code() == KafkaError._PARTITION_EOF:  # the last offsets may be gaps
-                self.unread.pop((message.topic() or "", message.partition() or 0), None)
+                self._unread.pop((message.topic() or "", message.partition() or 0), None)
             return None
         record = to_record(message)
-        end = self.unread.get(place := (record.topic, record.partition), 0)
-        if place in self.unread and record.offset + 1 >= end:
-            del self.unread[place]
+        end = self._unread.get(place := (record.topic, record.partition), 0)
+        if place in self._unread and record.offset + 1 >= end:
+            del self._unread[place]
             if not self._follows:
                 self._consumer.incremental_unassign([TopicPartition(*place)])
         return record if self._follows or record.offset < end else None
@@ -107,8 +108,8 @@ class TopicReader:
         return chain.from_iterable(map(self._assign, runs)), taken, max(0, total - taken)
 
     def _assign(self, spans: dict[tuple[str, int], range]) -> Self:
-        self.unread = {at: span.stop for at, span in spans.items() if span}
-        wanted = spans if self._follows else self.unread
+        self._unread = {at: span.stop for at, span in spans.items() if span}
+        wanted = spans if self._follows else self._unread
         with stopping(f"read {self._names}"):
             self._consumer.incremental_unassign(self._consumer.assignment())
             self._consumer.incremental_assign([TopicPartition(*p, spans[p].start) for p in wanted])
@@ -181,23 +182,22 @@ class Latest(Generic[T]):
         return {key: last[key][3] for key in sorted(last, key=lambda key: (last[key][0], key))}
 
 
-_EVERY_S, _MEMBER_TIMEOUT_S = 0.2, 10
-
-
 def group_starts(
     start_from: str | int, consumer: Consumer, topic: str, partitions: Collection[int]
 ) -> dict[int, int]:
     points = committed(consumer, topic, partitions, _MEMBER_TIMEOUT_S) if partitions else {}
-    new = offsets_at(
-        consumer, topic, set(partitions) - points.keys(), start_from, _MEMBER_TIMEOUT_S
-    )
-    return new | {number: point.offset for number, point in points.items()}
+    new = set(partitions) - points.keys()
+    starts = offsets_at(consumer, topic, new, start_from, _MEMBER_TIMEOUT_S)
+    return starts | {number: point.offset for number, point in points.items()}
 
 
 class Follower:
-    """Commits only as far as `settle` says. Its methods raise KafkaException."""
+    """Follows the labels in a group, for work on each that is slow and may repeat.
 
-    def __init__(self, cluster: Cluster, start_from: str | int, *, until_end: bool) -> None:
+    It commits only as far as `settle` says. Its methods raise KafkaException.
+    """
+
+    def __init__(self, cluster: Cluster, start_from: str | int, until: str | None) -> None:
         self._topic, self._start_from = cluster.kafka.output_topic, start_from
         self._read: dict[int, int] = {}  # the next offset of each partition that it owns
         self._settled: dict[int, int] = {}
@@ -205,8 +205,8 @@ class Follower:
         self._behind: set[int] | None = None  # partitions not read to their end, once it has joined
         self._commit_at_s = 0.0
         self._errors: deque[KafkaError] = deque(maxlen=32)
-        partitions = cluster.partitions(self._topic)
-        self._backfill = Backfill(self._topic, partitions, "end") if until_end else None
+        cluster.require_topics([self._topic])
+        self._backfill = Backfill(cluster, self._topic, until)
         callbacks = {"error_cb": self._errors.append, "on_commit": self._on_commit}
         defaults = {"session.timeout.ms": 10_000} | callbacks
         self._consumer = Consumer(consumer_config(cluster, defaults))
@@ -219,14 +219,13 @@ class Follower:
         return self._behind == set()
 
     def has_ended(self) -> bool:
-        """Whether the whole group has settled everything up to `until_end`."""
-        return bool(self._backfill and self._backfill.finished(self._consumer))
+        """Whether the whole group has settled everything up to `until`."""
+        return self._backfill.finished(self._consumer)
 
     def poll(self, wait_s: float = _EVERY_S) -> Record | None:
         if time.monotonic() >= self._commit_at_s and self._settled != self._committed:
             self._commit(wait=False)
-        may_read = not self._backfill or self._backfill.may_read(self._consumer)
-        message = self._consumer.poll(wait_s) if may_read else None
+        message = self._consumer.poll(wait_s) if self._backfill.may_read(self._consumer) else None
         error = message.error() if message is not None else None
         if error and error.code() != KafkaError._PARTITION_EOF:
             self._errors.append(error)
@@ -237,7 +236,7 @@ class Follower:
         if message is None or self._behind is None:
             return None
         partition, offset = message.partition() or 0, message.offset() or 0
-        end = self._backfill.end_of(partition) if self._backfill else offset + 1
+        end = self._backfill.end_of(partition)
         if error or offset >= end:
             self._read[partition] = int(min(offset, end))
             self._behind.discard(partition)

@@ -9,14 +9,13 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import orjson
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from worker.config.commands import ReplayOptions
 from worker.config.settings import Settings
-from worker.core.records import Cleaning, Headers, Record, Ticket, Tombstone
+from worker.core.records import Cleaning, Record, Ticket, Tombstone
 from worker.errors import StopError, UsageError
 from worker.kafka.client.cluster import FOR_GOOD, MAX_MESSAGE_BYTES, Cluster, failure
 from worker.kafka.client.config import client_config
@@ -35,15 +34,6 @@ _TRANSACTION_BYTES = 8 << 20
 Letters = Callable[[], Generator[DeadLetter, None, None]]
 
 
-class Returning(NamedTuple):
-    """A dead letter's ticket, as it would be sent."""
-
-    key: bytes | None
-    value: bytes | None
-    headers: Headers | None
-    id: str | None = None  # if the worker found one
-
-
 class LaterVersions:
     """Which dead letters' tickets have been updated or deleted since.
 
@@ -54,7 +44,7 @@ class LaterVersions:
     """
 
     def __init__(
-        self, settings: Settings, cluster: Cluster, target: str, tickets: Iterable[Returning]
+        self, settings: Settings, cluster: Cluster, target: str, tickets: Iterable[Record]
     ) -> None:
         self._cluster = cluster
         self._decoder = Decoder(replace(settings.messages, tombstones="pass"), Cleaning(html=False))
@@ -73,7 +63,7 @@ class LaterVersions:
         for record in self._read({settings.kafka.output_topic}):
             self._note_label(record)
 
-    def supersede(self, ticket: Returning) -> bool:
+    def supersede(self, ticket: Record) -> bool:
         origin, versions = first_origin(ticket.headers), self._versions.get(self._id_of(ticket), ())
         return origin is not None and any(version.is_after(origin) for version in versions)
 
@@ -101,12 +91,14 @@ class LaterVersions:
             own = Origin(*place, source["timestamp_ms"] or 0)
             self._versions[ticket_id].add(self._replayed.get(place, own))
 
-    def _id_of(self, ticket: Returning) -> str:
+    def _id_of(self, ticket: Record) -> str:
+        if ticket.fallback_id:
+            return ticket.fallback_id
         topic = origin.topic if (origin := first_origin(ticket.headers)) else None
         # A null value leaves the decoder only the key.
         values = ticket.value, None
         decoded = (self._decoder.decode(ticket.key, v, None, ticket.headers, topic) for v in values)
-        return ticket.id or next(filter(None, (getattr(d, "id", None) for d in decoded)), "")
+        return next(filter(None, (getattr(d, "id", None) for d in decoded)), "")
 
     def _read(self, topics: set[str]) -> Iterator[Record]:
         present = topics.difference(self._cluster.missing(topics))
@@ -224,9 +216,10 @@ class Replay:
         return sent
 
 
-def _returning(letter: DeadLetter) -> Returning:
-    record = letter.record
-    return Returning(record.key, record.value, letter.replay_headers(), letter.facts.get("id"))
+def _returning(letter: DeadLetter) -> Record:
+    """Its ticket as it would be sent, with the ID that the worker found."""
+    headers, known_id = letter.replay_headers(), letter.facts.get("id")
+    return replace(letter.record, headers=headers, fallback_id=known_id)
 
 
 def _size(letter: DeadLetter) -> int:
