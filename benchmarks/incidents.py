@@ -22,11 +22,17 @@ from benchmarks.common import read_labelled
 from worker.capacity.day import read_counts
 from worker.config.settings import ModelSettings
 from worker.models.model import open_model
-from worker.reports.emerging import plain_encoder
-from worker.reports.figures import iso
 from worker.reports.incidents import LONGEST_ONSET_MS
 from worker.reports.keywords import Vocabulary
-from worker.reports.surges import FOR_AN_ALARM, Detector, Embeddings, Sighting, Surge
+from worker.reports.surges import (
+    FOR_AN_ALARM,
+    Detector,
+    Embeddings,
+    Sighting,
+    Surge,
+    iso,
+    plain_encoder,
+)
 
 _BEFORE, _ONE_IN, _OUTAGE_TICKETS = 1500, 10, 30
 

@@ -189,7 +189,7 @@ def test_names_stay_text_in_the_terminal_and_the_page(topics, tmp_path, capsys):
 def test_a_topic_that_joins_the_stream_comes_first_and_is_quoted_only_on_request(
     topics, brokers, tmp_path, monkeypatch, marked
 ):
-    monkeypatch.setattr("worker.reports.emerging.HISTORY", 250)
+    monkeypatch.setattr("worker.reports.figures.HISTORY", 250)
     rows = map(json.loads, (ROOT / "examples/builtin/train.jsonl").read_bytes().splitlines())
     usual = [row["text"] for row in rows if len(row["text"]) < 40]
     pets = ("dog", "cat", "rabbit", "puppy", "kitten", "parrot", "hamster", "horse")

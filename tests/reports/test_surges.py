@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from worker.models.weights import normalized
 from worker.reports.keywords import Vocabulary
-from worker.reports.surges import FOR_AN_ALARM, HISTORY, Detector, Sighting, unit
+from worker.reports.surges import FOR_AN_ALARM, HISTORY, Detector, Sighting
 
 CENTRES = np.random.default_rng(0).normal(size=(32, 48))
 OUTAGE, OTHER_OUTAGE = 30, 31
@@ -20,7 +21,9 @@ class Stream:
         topics = self.rng.integers(30, size=count)
         if every:
             topics[::every] = topic
-        rows = unit((CENTRES[topics] + 0.8 * self.rng.normal(size=(count, 48))).astype(np.float32))
+        rows = normalized(
+            (CENTRES[topics] + 0.8 * self.rng.normal(size=(count, 48))).astype(np.float32)
+        )
         first = len(self.topics)
         tickets = [Sighting(str(first + n), self.time_ms + n * gap_ms, "") for n in range(count)]
         self.topics += topics.tolist()

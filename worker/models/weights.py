@@ -162,7 +162,7 @@ class Weights:
 
 def normalized(embeddings: Array) -> Array:
     """Each scaled to length 1."""
-    lengths: Array = np.linalg.norm(embeddings, axis=1, keepdims=True)
+    lengths: Array = np.linalg.norm(embeddings, axis=-1, keepdims=True)
     return embeddings / np.maximum(lengths, 1e-12)
 
 

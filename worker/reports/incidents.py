@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Literal
 
 import msgspec
@@ -27,7 +26,6 @@ from worker.kafka.tools.reader import Offsets, TopicReader, read_topic
 from worker.messages.decode import Decoder
 from worker.metrics import IncidentMetrics
 from worker.models.model import open_model
-from worker.reports.emerging import plain_encoder
 from worker.reports.keywords import Vocabulary
 from worker.reports.surges import (
     FOR_AN_ALARM,
@@ -35,8 +33,10 @@ from worker.reports.surges import (
     HISTORY_MS,
     NEWEST,
     Detector,
+    Embeddings,
     Sighting,
     Surge,
+    plain_encoder,
 )
 from worker.runtime.health import serving
 
@@ -138,8 +138,7 @@ class IncidentWatch:
             if sum(self._offsets.values()) - sum(firsts.values()) >= NEWEST:
                 break
         records, _, _ = reader.sample(firsts, self._offsets, HISTORY - NEWEST)
-        for chunk in self._chunks(self._sightings(records, 1)):
-            rows = self._embed([ticket.text for ticket in chunk])
+        for chunk, rows in self._embedded(self._sightings(records, 1)):
             self._detector.remember(chunk, rows)
             for surge in earlier:
                 for ticket, is_alike in zip(chunk, surge.covers(rows), strict=True):
@@ -188,8 +187,8 @@ class IncidentWatch:
             else:
                 self._offsets, allowance = ends, allowance - taken
                 self.metrics.skipped_records.inc(skipped)
-                for chunk in self._chunks(tickets):
-                    self._detector.watch(chunk, self._embed([ticket.text for ticket in chunk]))
+                for chunk, rows in self._embedded(tickets):
+                    self._detector.watch(chunk, rows)
                     self.metrics.watched.inc(len(chunk))
                     self._announce()
                 self._announce()
@@ -210,11 +209,11 @@ class IncidentWatch:
             _log.warning("Most records cannot be read as tickets", extra={"detail": refused[0]})
         return sorted(tickets, key=lambda ticket: ticket.time_ms)
 
-    def _chunks(self, tickets: Iterable[Sighting]) -> Iterator[list[Sighting]]:
-        remaining = iter(tickets)
-        while not self.stop.is_set() and (chunk := list(islice(remaining, _CHUNK))):
+    def _embedded(self, tickets: list[Sighting]) -> Iterator[tuple[list[Sighting], Embeddings]]:
+        while tickets and not self.stop.is_set():
             self._moved_s = time.monotonic()
-            yield chunk
+            chunk, tickets = tickets[:_CHUNK], tickets[_CHUNK:]
+            yield chunk, self._embed([ticket.text for ticket in chunk])
 
     def _announce(self) -> None:
         for surge in list(self._detector.surges):

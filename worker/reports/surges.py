@@ -1,16 +1,32 @@
-"""Surges of like tickets in a stream of embeddings, for `incidents` and `report`.
+"""Groups of like tickets: surges for `incidents` and `report`, and the latter's emerging topics.
 
-This is Kulldorff's scan statistic: among a new ticket's neighbours, are too many recent for chance?
-Recent means among the last so many tickets, so a change of volume alone looks like nothing.
+A surge is found by Kulldorff's scan statistic: among a new ticket's neighbours, are too many recent
+for chance? Recent means among the last so many tickets, so a change of volume alone is nothing.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from datetime import UTC, datetime
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from worker.config.commands import DEFAULT_ENCODER, TAIL_SHARE
+from worker.config.settings import ModelSettings
+from worker.engines.choose import quick_engine
+from worker.engines.hardware import usable_cores
+from worker.engines.protocol import run_all
+from worker.models.checkpoint import conventions_of, open_checkpoint
+from worker.models.files import naming_failures
+from worker.models.model import Model
+from worker.models.weights import Head, normalized
+from worker.reports.blocks import one_line
+from worker.reports.keywords import Vocabulary
+from worker.text.sensitive import masked
 
 Embeddings: TypeAlias = NDArray[np.float32]
 Places: TypeAlias = NDArray[np.intp]
@@ -29,6 +45,15 @@ _SAME_COSINE = 0.5  # between two groups' directions
 # Log likelihood ratios. In 2,500 shuffled tickets the most is about 9, and seldom over 13.
 FOR_A_REPORT, FOR_AN_ALARM = 15, 18  # a report looks once, and an alarm for ever
 _PROMISING, _EVIDENCE_TO_CLOSE = 4, 6
+_MOST_TOKENS = 128
+
+# Of emerging topics.
+_MOST_TOPICS = 10
+_EXAMPLES, _EXAMPLE_CHARS = 3, 300
+_FEWEST_MEMBERS = 5
+_MEMBER_COSINE = 0.4
+_SAME_TOPIC_COSINE = 0.7  # between two groups' means
+_TOPIC_SHIFTS = 4
 
 
 @dataclass(eq=False)
@@ -120,10 +145,10 @@ class Detector:
         least = _NEAR_COSINE * math.sqrt(max(1e-3, 1 - float(centre @ centre)))
         for _ in range(1 + _SHIFTS):
             own = rows[members] - centre
-            direction = unit(own.sum(axis=0))
+            direction = normalized(own.sum(axis=0))
             along = rows @ direction - centre @ direction
             if len(members) > 1:  # a ticket's own part in the direction would flatter it
-                along[members] = (own * unit(own.sum(axis=0) - own)).sum(axis=1)
+                along[members] = (own * normalized(own.sum(axis=0) - own)).sum(axis=1)
             near = np.flatnonzero(along >= least)
             near = near[np.argsort(-along[near])][:_NEIGHBOURS]
             recent = (ages[near] < windows[:, None]).cumsum(axis=1)
@@ -169,6 +194,110 @@ def _evidence(
     return np.where(up >= _LEAST_LIFT * down, ratio, 0)
 
 
-def unit(rows: Embeddings) -> Embeddings:
-    scaled: Embeddings = rows / np.linalg.norm(rows, axis=-1, keepdims=True).clip(min=1e-6)
-    return scaled
+@dataclass(eq=False, kw_only=True)
+class Sampled(Sighting):
+    label: str
+    is_later: bool  # than the span's middle ticket
+    is_unfamiliar: bool
+
+
+def plain_encoder(model: Model, settings: ModelSettings) -> Callable[[list[str]], Embeddings]:
+    """Without the model's delta: tuning on its classes blurs what tells other topics apart."""
+    with naming_failures(model.name):
+        checkpoint = model.stored if model.head else open_checkpoint(DEFAULT_ENCODER)
+        if model.head and not model.delta:
+            tokenizer, pooling = model.tokenizer, model.head.pooling
+        else:
+            own = conventions_of(checkpoint)
+            limit, pooling = min(own.max_tokens, _MOST_TOKENS), own.pooling
+            tokenizer = checkpoint.tokenizer(limit, TAIL_SHARE, own.prompt)
+        threads = settings.threads or usable_cores()
+        engine = quick_engine(checkpoint, Head(pooling, True), tokenizer, settings.device, threads)
+    return lambda texts: run_all(engine, tokenizer.tokenize(texts)[0])
+
+
+def emerging_topics(
+    tickets: Sequence[Sampled], rows: Embeddings, *, show_text: bool
+) -> list[dict[str, Any]]:
+    """Surges that go on, those that are over, then the unfamiliar. `tickets` are oldest first."""
+    detector = Detector(FOR_A_REPORT)
+    detector.watch(tickets, rows)
+    is_unfamiliar = np.array([ticket.is_unfamiliar for ticket in tickets])
+    # What all of a desk's tickets share would make each seem near every other.
+    usual = rows[~is_unfamiliar]
+    centred = normalized(rows - usual.sum(axis=0) / (len(usual) + _FEWEST_MEMBERS))
+    free = np.array([ticket.surge is None for ticket in tickets])
+    groups: list[tuple[Places, Surge | None]] = []
+    for found in detector.surges:
+        is_member = (free & found.covers(rows)) | [ticket.surge is found for ticket in tickets]
+        groups.append((np.flatnonzero(is_member), found))
+        free &= ~is_member
+    for members in _dense(centred, np.flatnonzero(free & is_unfamiliar)):
+        alike = [_mean(centred[members]) @ _mean(centred[other]) for other, _ in groups]
+        if max(alike, default=0) < _SAME_TOPIC_COSINE:
+            groups.append((members, None))
+        else:
+            other, surge = groups.pop(int(np.argmax(alike)))
+            groups.append((np.concatenate([other, members]), surge))
+    grouped = {int(member) for members, _ in groups for member in members}
+    rest = Vocabulary(ticket.text for n, ticket in enumerate(tickets) if n not in grouped)
+    ranked = []
+    for members, surge in groups:
+        typical_first = members[np.argsort(-centred[members] @ _mean(centred[members]))]
+        topic = _topic([tickets[n] for n in typical_first], surge, rest, show_text)
+        rank = bool(surge and surge.is_open), bool(surge), topic["later"] - topic["earlier"] / 2
+        ranked.append((rank, topic))
+    ranked.sort(key=itemgetter(0), reverse=True)
+    return [topic for _, topic in ranked[:_MOST_TOPICS]]
+
+
+def _dense(all_rows: Embeddings, among: Places) -> Iterator[Places]:
+    """A group starts at the ticket with most neighbours left, and moves to its members' mean."""
+    rows = all_rows[among]
+    near = rows @ rows.T >= _MEMBER_COSINE
+    neighbours, free = near.sum(axis=1), np.ones(len(rows), np.bool_)
+    while neighbours.max(initial=0) >= _FEWEST_MEMBERS - 1:
+        seed = int(neighbours.argmax())
+        members = near[seed] & free
+        for _ in range(_TOPIC_SHIFTS):
+            members = (rows @ _mean(rows[members]) >= _MEMBER_COSINE) & free
+        neighbours[seed] = 0
+        if members.sum() >= _FEWEST_MEMBERS:
+            yield among[members]
+            free &= ~members
+            neighbours = (neighbours - near[members].sum(axis=0)) * free
+
+
+def _mean(rows: Embeddings) -> Embeddings:
+    return normalized(rows.sum(axis=0))
+
+
+def _topic(
+    group: list[Sampled], surge: Surge | None, rest: Vocabulary, show_text: bool
+) -> dict[str, Any]:
+    later = round(sum(ticket.weight for ticket in group if ticket.is_later))
+    earlier = round(sum(ticket.weight for ticket in group if not ticket.is_later))
+    # Only the detector says that a topic grows: of ten groups, one often does so by chance.
+    trend = "no clear change"
+    if surge:
+        trend = "fading" if not surge.is_open else "growing" if earlier else "new"
+    topic = {
+        "tickets": earlier + later,
+        "earlier": earlier,
+        "later": later,
+        "unfamiliar": round(sum(ticket.weight for ticket in group if ticket.is_unfamiliar)),
+        "growth": later / earlier if earlier else None,
+        "trend": trend,
+        "started": surge and iso(surge.started_ms),
+        "words": Vocabulary(ticket.text for ticket in group).keywords(rest),
+        "labelled_as": Counter(ticket.label for ticket in group).most_common(1)[0][0],
+        "ids": [ticket.id for ticket in group[: 5 * _EXAMPLES]],
+    }
+    if show_text:
+        distinct = dict.fromkeys(one_line(masked(t.text), _EXAMPLE_CHARS) for t in group)
+        topic["examples"] = list(distinct)[:_EXAMPLES]
+    return topic
+
+
+def iso(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
