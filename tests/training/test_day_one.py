@@ -12,7 +12,7 @@ import torch
 from worker import api
 from worker.config.settings import MessageSettings
 from worker.files import read_records
-from worker.training import embedding_cache
+from worker.training import embeddings
 from worker.training.dataset import read_classes
 from worker.training.suggest import choose
 
@@ -28,7 +28,7 @@ QUEUES = {"account": "Q1", "billing": "Q2", "shipping": "Q3"}
 def _own_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(embedding_cache, "cache_folder", lambda: folder)
+        patch.setattr(embeddings, "cache_folder", lambda: folder)
         yield
 
 
@@ -77,7 +77,7 @@ def test_from_a_list_of_queues_to_a_checked_model(cli, tmp_path, truth, backlog,
     assert sum(a.label == r["label"] for a, r in zip(answers, truth.values(), strict=True)) > 96
     assert "unfamiliar" in odd.review_reasons
 
-    monkeypatch.setattr(embedding_cache, "embed", lambda *_: pytest.fail("embedded a ticket again"))
+    monkeypatch.setattr(embeddings, "embed", lambda *_: pytest.fail("embedded a ticket again"))
     assert cli("suggest", tickets, "--model", model, "--count", 30, "--out", sheet)[0] == 0
     book = openpyxl.load_workbook(sheet)
     header, *rows = book.active.iter_rows()
@@ -225,10 +225,10 @@ def test_a_large_backlog_with_no_label_tunes_the_encoder(backlog, truth, tmp_pat
 
 
 def test_embeddings_age_out_of_the_cache(small, backlog, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedding_cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(embeddings, "cache_folder", lambda: tmp_path)
     (undated := tmp_path / "embeddings-1.sqlite").touch()
     api.suggest(backlog[:20], count=5, model=str(small), threads=1)
-    path = tmp_path / embedding_cache.FILE_NAME
+    path = tmp_path / embeddings.FILE_NAME
     with sqlite3.connect(path) as database:
         old = [row for (row,) in database.execute("SELECT row FROM embeddings")]
         database.execute("UPDATE embeddings SET written = written - 8 * 86400")
@@ -239,9 +239,9 @@ def test_embeddings_age_out_of_the_cache(small, backlog, tmp_path, monkeypatch):
 
 
 def test_the_cache_is_bounded_private_and_safe_to_damage(small, backlog, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedding_cache, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(embedding_cache, "MAX_BYTES", 10_000)
-    path = tmp_path / embedding_cache.FILE_NAME
+    monkeypatch.setattr(embeddings, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(embeddings, "MAX_BYTES", 10_000)
+    path = tmp_path / embeddings.FILE_NAME
 
     def suggested():
         return api.suggest(backlog, count=5, model=str(small), threads=1)
@@ -261,7 +261,5 @@ def test_the_cache_is_bounded_private_and_safe_to_damage(small, backlog, tmp_pat
     path.write_bytes(b"not a database" * 100)
     assert suggested() == first
     assert path.read_bytes().startswith(b"SQLite")
-    monkeypatch.setattr(
-        embedding_cache, "cache_folder", lambda: path
-    )  # no folder can be made there
+    monkeypatch.setattr(embeddings, "cache_folder", lambda: path)  # no folder can be made there
     assert suggested() == first

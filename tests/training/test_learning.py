@@ -26,7 +26,7 @@ from worker.kafka.client.cluster import Cluster
 from worker.models.folder import BUILTIN_FOLDER, read_folder
 from worker.models.scores import NamedHead
 from worker.runtime import service
-from worker.training import embedding_cache
+from worker.training import embeddings
 from worker.training.corrections import Correction, Corrections, corrections_by_head
 from worker.training.join import find_tickets
 
@@ -68,7 +68,7 @@ def test_the_guide_runs_from_a_list_of_queues_to_a_model_that_learns_from_the_ag
     rig, cli, by_class, tmp_path, monkeypatch, request
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(embedding_cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(embeddings, "cache_folder", lambda: tmp_path / "cache")
     desk = MockDesk()
     request.addfinalizer(desk.shutdown)
     for name, value in rig.given().items():

@@ -7,10 +7,15 @@ import torch
 from worker import api
 from worker.training import metrics
 from worker.training.finetune import Contrasting
-from worker.training.head import fit_temperature, marks_of, regress
+from worker.training.head import Truth, fit_temperature, regress
 
 SCORES = np.array([[0.9, 0.1, 0], [0.9, 0.1, 0], [0.3, 0.7, 0], [0.45, 0.55, 0]])
 OUTCOME = metrics.graded(SCORES, np.eye(3, dtype=bool)[[0, 1, 1, 1]])
+
+
+def truth_of(classes):
+    marks = torch.nn.functional.one_hot(classes).bool()
+    return Truth(marks, marks.any(dim=1), multi_label=False)
 
 
 def test_the_headline_figures_equal_those_worked_out_on_paper():
@@ -44,18 +49,23 @@ def test_the_temperature_undoes_a_known_distortion(distortion):
     rng = torch.Generator().manual_seed(0)
     logits = 2 * torch.randn(4000, 5, generator=rng)
     classes = torch.multinomial(logits.softmax(1), 1, generator=rng).flatten()
-    assert fit_temperature(logits * distortion, classes) == pytest.approx(distortion, rel=0.06)
+    temperature = fit_temperature(logits * distortion, truth_of(classes).marks, multi_label=False)
+    assert temperature == pytest.approx(distortion, rel=0.06)
 
 
 def test_a_flawless_small_validation_does_not_give_certainty():
-    logits, classes = torch.eye(2).repeat(10, 1) * 3, torch.arange(2).repeat(10)
-    assert 0.9 < (logits / fit_temperature(logits, classes)).softmax(1).max() < 0.99
+    logits = torch.eye(2).repeat(10, 1) * 3
+    assert (
+        0.9
+        < (logits / fit_temperature(logits, logits > 0, multi_label=False)).softmax(1).max()
+        < 0.99
+    )
 
 
 def test_a_ticket_is_contrasted_with_its_classmates_latest_rows_and_not_with_itself():
     rng, classes = torch.Generator().manual_seed(0), torch.arange(12) % 3
     before, after = torch.nn.functional.normalize(torch.randn(2, 12, 8, generator=rng), dim=2)
-    objective = Contrasting(before, classes, torch.ones(12, dtype=torch.bool))
+    objective = Contrasting(before, truth_of(classes))
     objective(after[1:], list(range(1, 12)))
     centres = torch.stack([after[1:][classes[1:] == n].sum(dim=0) for n in range(3)])
     expected = -(torch.cosine_similarity(after[:1], centres) * 20).log_softmax(0)[0]
@@ -90,7 +100,7 @@ def test_weighting_lets_a_rare_class_be_given():
     classes = torch.tensor([0] * 1000 + [1] * 3)
     rows = torch.randn(1003, 32, generator=rng) + 1.2 * classes[:, None]
     unseen = torch.randn(200, 32, generator=rng) + 1.2
-    weighted = regress(rows, classes, 1.0)
-    plain = weighted.scaled(0).fitted(rows, marks_of(classes), torch.ones(1003), 1.0)
+    weighted = regress(rows, truth := truth_of(classes), 1.0)
+    plain = weighted.scaled(0).fitted(rows, truth.marks.float(), torch.ones(1003), 1.0)
     recall = [head.logits(unseen).argmax(1).float().mean() for head in (weighted, plain)]
     assert recall[0] > 0.5 > 0.1 > recall[1]

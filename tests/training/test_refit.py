@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
-from worker.training.gate import FOLDS, Evidence, Rows, try_refit
 from worker.training.head import LinearHead
+from worker.training.refit import FOLDS, Evidence, Rows, try_refit
 
 LABELS = ("fraud", "payment", "card", "cash", "transfer", "other")
 WIDTH, SCATTER = 16, 0.33
@@ -35,9 +35,9 @@ def tried(old, rows, answers, is_corrected):
 def test_confidence_and_precision_hold_after_corrections_of_mistakes(desk, one_in):
     old, (rows, truth), (later, right) = desk
     is_seen = torch.arange(len(rows)) // 30 % one_in == 0
-    trial = tried(old, rows, truth, is_seen & (old.scores(rows).argmax(dim=1) != truth))
-    confidence, given = trial.head.scores(later, 1 / trial.temperature_factor).max(dim=1)
-    is_right, passes = (given == right).float(), confidence >= trial.threshold.min_confidence
+    _, refit = tried(old, rows, truth, is_seen & (old.scores(rows).argmax(dim=1) != truth))
+    confidence, given = refit.head.scores(later, 1 / refit.temperature_factor).max(dim=1)
+    is_right, passes = (given == right).float(), confidence >= refit.threshold.min_confidence
     assert abs(confidence.mean() - is_right.mean()) < 0.03
     assert is_right[passes].mean() >= 0.94 > is_right.mean()
     assert passes.float().mean() > 0.5
@@ -52,7 +52,7 @@ def test_a_class_that_loses_its_right_tickets_keeps_the_old_head(desk, has_other
     answers[moved], is_corrected[moved] = 1, True
     seen = is_corrected | has_others  # a file holds only its corrections
     sound = seen & (answers == truth)
-    assert tried(old, rows[sound], truth[sound], is_wrong[sound]).verdict.reason == "better"
-    trial = tried(old, rows[seen], answers[seen], is_corrected[seen])
-    assert (trial.verdict.reason, trial.head) == (reason, None)
-    assert [change.label for change in trial.classes if change.worse] == ["fraud"]
+    assert tried(old, rows[sound], truth[sound], is_wrong[sound])[0].reason == "better"
+    verdict, refit = tried(old, rows[seen], answers[seen], is_corrected[seen])
+    assert (verdict.reason, refit) == (reason, None)
+    assert [change.label for change in verdict.classes if change.worse] == ["fraud"]

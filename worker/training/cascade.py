@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker.models.first_stage import FirstStage, evidence_of, margins_of, ngrams_of
-from worker.models.scores import NamedHead, Scoring, Span
+from worker.models.scores import Span
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Array
-from worker.progress import advance
-from worker.training.head import LinearHead, log_losses, minimize
+from worker.progress import advance, begin
+from worker.training.head import LEAST_VALIDATION, Fitted, LinearHead, Truth, log_losses, minimize
 
 ENOUGH_TICKETS = 500  # held out; among fewer, half a point is under three tickets
 GUESS_WEIGHT = 0.5  # of an answer that is the encoder's, where a label has 1
@@ -30,6 +31,7 @@ _MOST_TOKENS = 6_000_000  # to fit on
 NO = -1.0  # the logit of a class that a ticket does not have
 _WEIGHT_SCALE = 5.0  # as in head.py
 _STEPS = 30
+_REFIT_LOOSENESS = 0.25  # the tickets that it was first fitted on are not there to hold it
 
 
 def blank_stage(tickets: TokenBatch, width: int, unknown_id: int | None) -> FirstStage:
@@ -112,20 +114,8 @@ def fitted(
     return replace(stage, weights=as_stored.astype(np.float32), bias=stage.bias + shift.numpy())
 
 
-class Labels(NamedTuple):
-    """What one head's answers are, for every ticket."""
-
-    marks: Tensor  # [tickets, classes] of 0 and 1
-    weights: Tensor  # [tickets]; 0 where a ticket has no label
-
-
-def distilled(
-    tickets: TokenBatch,
-    embeddings: Tensor,
-    heads: Sequence[LinearHead],
-    labels: Sequence[Labels],
-    used: Tensor,
-    unknown_id: int | None,
+def _distilled(
+    tickets: TokenBatch, rows: Tensor, heads: Sequence[Fitted], used: Tensor, unknown_id: int | None
 ) -> FirstStage:
     """On the `used` tickets, from their labels and the encoder's scores.
 
@@ -135,19 +125,20 @@ def distilled(
     places = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(0))]
     places = places[torch.tensor(tickets.lengths)[places].cumsum(0) <= _MOST_TOKENS]
     targets, weights = [], []
-    for head, given in zip(heads, labels, strict=True):
-        own, scores = given.weights[places, None], head.scores(embeddings[places])
-        targets.append(scores.where(own == 0, given.marks[places].lerp(scores, _SOFTENING)))
+    for one in heads:
+        own, scores = one.truth.weights[places, None], one.tempered.scores(rows[places])
+        softened = one.truth.marks[places].float().lerp(scores, _SOFTENING)
+        targets.append(scores.where(own == 0, softened))
         weights.append(own.where(own > 0, GUESS_WEIGHT).expand_as(scores))
-    sample = tickets.take(places.numpy())
-    blank = blank_stage(sample, sum(len(head.bias) for head in heads), unknown_id)
+    sample = tickets.take(places)
+    blank = blank_stage(sample, sum(len(one.head.bias) for one in heads), unknown_id)
     return fitted(blank, sample, torch.cat(targets, dim=1), torch.cat(weights, dim=1))
 
 
 def fit_scales(head: LinearHead, logits: Sequence[Tensor], targets: Tensor) -> list[float]:
     """The factors for which the sum of these logits has the least log loss."""
     logarithms, doubt = torch.zeros(len(logits)), 1 / (len(targets) + 2)  # as `fit_temperature`
-    stack = torch.stack(list(logits), dim=2)
+    stack, targets = torch.stack(list(logits), dim=2), targets.float()
 
     def loss() -> Tensor:
         losses = log_losses(stack @ logarithms.exp(), targets, head.multi_label, doubt)
@@ -157,40 +148,40 @@ def fit_scales(head: LinearHead, logits: Sequence[Tensor], targets: Tensor) -> l
     return [round(scale, 4) for scale in logarithms.exp().tolist()]
 
 
-class HeldOut(NamedTuple):
+@dataclass(frozen=True)
+class HeldOut:
     """One head, on tickets that neither stage was fitted on."""
 
     head: LinearHead
     linear: Tensor  # the first stage's logits
     scores: Tensor  # the second stage's
-    marks: Tensor
-    known: Tensor  # whether each ticket's marks are labels that stand for the desk's
+    truth: Truth  # only labels that stand for the desk's
+    is_calibrated: bool
 
-    def costs(self, *, is_calibrated: bool) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def costs(self) -> tuple[Tensor, Tensor]:
         """What each ticket would lose by leaving early: as expected, and as counted."""
-        head = self.head
+        head, known = self.head, self.truth.known
         early, late = head.answers(head.scores_of(self.linear)), head.answers(self.scores)
-        if not is_calibrated:  # so every changed answer is taken to be a loss
+        if not self.is_calibrated:  # so every changed answer is taken to be a loss
             changed = (early != late).any(dim=1).float()
             return torch.zeros_like(changed), changed
-        was_right, is_right = ((x == self.marks).all(dim=1).float() for x in (late, early))
-        counted = (was_right - is_right) * self.known / self.known.float().mean().clamp(min=1e-9)
+        was_right, is_right = ((x == self.truth.marks).all(dim=1).float() for x in (late, early))
+        counted = (was_right - is_right) * known / known.float().mean().clamp(min=1e-9)
         return head.chance_of(late, self.scores) - head.chance_of(early, self.scores), counted
 
     def early_scale(self, leaves: Tensor) -> float:
         """That calibrates the first stage on the tickets that it answers."""
-        targets = self.marks.where(self.known[:, None], self.scores)
+        targets = self.truth.marks.where(self.truth.known[:, None], self.scores)
         return fit_scales(self.head, [self.linear[leaves]], targets[leaves])[0]
 
 
-def least_margin(
-    of_tickets: Array, costs: Sequence[tuple[Tensor, Tensor]], shares: Tensor
-) -> float | None:
+def _least_margin(of_tickets: Array, heads: Sequence[HeldOut], shares: Tensor) -> float | None:
     """The lowest that every head can afford. `shares` is each ticket's, of all the desk's."""
     margins, order = torch.tensor(of_tickets).sort(descending=True, stable=True)
     # A threshold cannot part equal margins.
     fits = (margins >= 0) & (margins > functional.pad(margins[1:], [0, 1], value=-1))
-    for expected, counted in costs:
+    for expected, counted in (one.costs for one in heads):
         fits &= (expected * shares)[order].cumsum(0) <= _MOST_EXPECTED
         fits &= (counted * shares)[order].cumsum(0) <= _MOST_COUNTED
     return float(margins[fits][-1]) if fits.any() else None
@@ -198,88 +189,78 @@ def least_margin(
 
 class Cascade(NamedTuple):
     stage: FirstStage  # its scales give logits that are divided by a temperature already
-    sharpening: list[float]  # of each head on the encoder, now that the first stage is added
-    # For the held-out tickets that have a label, each head's scores and marks.
-    outcomes: list[tuple[Tensor, Tensor]]
     notes: dict[str, Any]
 
 
 def fit_cascade(
     tickets: TokenBatch,
-    embeddings: Tensor,
-    heads: Sequence[LinearHead],
-    labels: Sequence[Labels],
-    folds: Sequence[tuple[Tensor, Sequence[LinearHead]]],
+    rows: Tensor,
+    folds: Tensor,
+    heads: Sequence[Fitted],
+    spans: Sequence[Span],
     unknown_id: int | None,
-) -> Cascade:
-    """Each fold is a mask, and the heads that were fitted without it. All are tempered."""
-    read, encoded = [], []
-    for fold, others in folds:
-        stage = distilled(tickets, embeddings, others, labels, ~fold, unknown_id)
-        read.append(stage.read(tickets.take(np.flatnonzero(fold))))
-        encoded.append([head.logits(embeddings[fold]) for head in others])
+) -> Cascade | None:
+    """On the first head's folds. Each head's temperature and outcome become the cascade's."""
+    own_places = {fold: (folds == fold).nonzero().flatten() for fold in heads[0].folds}
+    if sum(map(len, own_places.values())) < ENOUGH_TICKETS:
+        return None
+    begin("Fitting the first stage", len(own_places) + 1)
+    read, logits = [], []
+    for fold, own in own_places.items():
+        others = [replace(one, head=one.without(fold)) for one in heads]
+        stage = _distilled(tickets, rows, others, folds != fold, unknown_id)
+        read.append(stage.read(tickets.take(own)))
+        logits.append(torch.cat([one.tempered.logits(rows[own]) for one in others], dim=1))
         advance()
-    everything = torch.ones(len(tickets), dtype=torch.bool)
-    stage = distilled(tickets, embeddings, heads, labels, everything, unknown_id)
+    stage = _distilled(tickets, rows, heads, torch.ones(len(rows), dtype=torch.bool), unknown_id)
     advance()
     linear, known = map(np.concatenate, zip(*read, strict=True))
-    places = torch.cat([fold.nonzero().flatten() for fold, _ in folds])
-    spans = spans_in(heads)
+    places, encoded = torch.cat(list(own_places.values())), torch.cat(logits)
 
-    held_out, costs, scales = [], [], []
-    for number, (head, given) in enumerate(zip(heads, labels, strict=True)):
-        marks, is_labelled = given.marks[places], given.weights[places] > 0
-        both = torch.cat([x[number] for x in encoded]), torch.tensor(linear[:, spans[number][0]])
-        is_calibrated = int(is_labelled.sum()) >= ENOUGH_TICKETS
-        scale = [1.0, 0.0]
-        if is_calibrated:
-            scale = fit_scales(head, [x[is_labelled] for x in both], marks[is_labelled])
-        scores = head.scores_of(scale[0] * both[0] + scale[1] * both[1])
-        held_out.append(HeldOut(head, both[1], scores, marks, is_labelled))
-        costs.append(held_out[-1].costs(is_calibrated=is_calibrated))
-        scales.append(scale)
+    held_out, joined = [], []
+    for one, (columns, _) in zip(heads, spans, strict=True):
+        truth, both = (
+            one.truth.take(places),
+            (encoded[:, columns], torch.tensor(linear[:, columns])),
+        )
+        scales = [1.0, 0.0]
+        if is_calibrated := int(truth.known.sum()) >= ENOUGH_TICKETS:
+            scales = fit_scales(one.head, [x[truth.known] for x in both], truth.marks[truth.known])
+        scores = one.head.scores_of(scales[0] * both[0] + scales[1] * both[1])
+        held_out.append(HeldOut(one.head, both[1], scores, truth, is_calibrated))
+        one.temperature = round(one.temperature / scales[0], 3)
+        joined.append(scales[1])
 
     margins = margins_of(linear, tickets.lengths[places.numpy()], spans)
     evidence, shares = evidence_of(linear, known, spans), torch.tensor(1 / len(places))
-    if (margin := least_margin(margins, costs, shares)) is not None:
+    if (margin := _least_margin(margins, held_out, shares)) is not None:
         least = round(float(np.quantile(evidence[margins >= margin], _GUARDED_SHARE)), 4)
-        stage, margins = (
-            replace(stage, min_evidence=least),
-            np.where(evidence >= least, margins, -1),
-        )
-        margin = least_margin(margins, costs, shares)
+        stage, margins = replace(stage, min_evidence=least), np.where(evidence < least, -1, margins)
+        margin = _least_margin(margins, held_out, shares)
     leaves = torch.tensor(margins >= (np.inf if margin is None else margin))
-    early = [one.early_scale(leaves) if leaves.any() else 1.0 for one in held_out]
-    outcomes = []
-    for one, factor in zip(held_out, early, strict=True):
-        scores = one.head.scores_of(one.linear * factor).where(leaves[:, None], one.scores)
-        outcomes.append((scores[one.known], one.marks[one.known]))
-    sharpening, joined = map(list, zip(*scales, strict=True))
-    stage = replace(
-        stage,
-        early_scale=by_class(early, heads),
-        joined_scale=by_class(joined, heads),
-        min_margin=margin,
-    )
+    early = [held.early_scale(leaves) if leaves.any() else 1.0 for held in held_out]
+    for one, held, factor in zip(heads, held_out, early, strict=True):
+        scores = one.head.scores_of(held.linear * factor).where(leaves[:, None], held.scores)
+        if (labelled := held.truth.known).sum() >= LEAST_VALIDATION:
+            one.outcome = one.head.graded(scores[labelled], held.truth.marks[labelled])
     notes = {
         "tickets": len(places),
         "answered_early": round(float(leaves.float().mean()), 4),
-        "accuracy_cost": round(max(float((counted * leaves).mean()) for _, counted in costs), 4),
+        "accuracy_cost": round(max(float((x.costs[1] * leaves).mean()) for x in held_out), 4),
     }
-    return Cascade(stage, sharpening, outcomes, notes)
+    early_scale, joined_scale = _by_class(early, spans), _by_class(joined, spans)
+    stage = replace(stage, early_scale=early_scale, joined_scale=joined_scale, min_margin=margin)
+    return Cascade(stage, notes)
 
 
-def spans_in(heads: Sequence[LinearHead]) -> list[Span]:
-    unnamed = (NamedHead("", ("",) * len(x.bias), multi_label=x.multi_label) for x in heads)
-    return Scoring(tuple(unnamed)).spans
+def untempered(stage: FirstStage, spans: Sequence[Span]) -> FirstStage:
+    """As a folder holds it, where each head's temperature comes after it."""
+    return stage.scaled(_by_class([head.temperature for _, head in spans], spans))
 
 
-def by_class(values: Sequence[float], heads: Sequence[LinearHead]) -> Array:
+def _by_class(values: Sequence[float], spans: Sequence[Span]) -> Array:
     """From a value for each head."""
-    return np.repeat(np.array(values, np.float32), [len(head.bias) for head in heads])
-
-
-_LOOSENESS = 0.25  # the tickets that it was first fitted on are not there to hold it
+    return np.repeat(np.array(values, np.float32), [len(head.labels) for _, head in spans])
 
 
 class HeadStage(NamedTuple):
@@ -294,16 +275,14 @@ class HeadStage(NamedTuple):
         return self.logits * torch.tensor(self.stage.joined_scale)
 
 
-def head_stage(
-    whole: FirstStage, columns: slice, temperature: float, new_classes: int, texts: TokenBatch
-) -> HeadStage:
-    grown = (0, new_classes)
+def head_stage(whole: FirstStage, span: Span, new_classes: int, texts: TokenBatch) -> HeadStage:
+    (columns, head), grown = span, (0, new_classes)
     stage = replace(
         whole,
         weights=np.pad(whole.weights[:, columns], [(0, 0), grown]),
         bias=np.pad(whole.bias[columns], grown, constant_values=NO),
-        early_scale=np.pad(whole.early_scale[columns], grown, "edge") / temperature,
-        joined_scale=np.pad(whole.joined_scale[columns], grown, "edge") / temperature,
+        early_scale=np.pad(whole.early_scale[columns], grown, "edge") / head.temperature,
+        joined_scale=np.pad(whole.joined_scale[columns], grown, "edge") / head.temperature,
     )
     return HeadStage(stage, torch.tensor(stage.read(texts)[0]))
 
@@ -315,7 +294,7 @@ def refitted(
 
     def fit(used: Tensor) -> FirstStage:
         own, each = targets[used], weights[used, None]
-        return fitted(old, texts.take(np.flatnonzero(used)), own, each, _LOOSENESS)
+        return fitted(old, texts.take(np.flatnonzero(used)), own, each, _REFIT_LOOSENESS)
 
     stage = fit(is_used := weights > 0)
     logits = torch.tensor(stage.read(texts)[0])
@@ -326,8 +305,7 @@ def refitted(
     return HeadStage(stage, logits)
 
 
-def put_together(parts: Sequence[HeadStage], temperatures: Sequence[float]) -> FirstStage:
-    stages = [part.stage.scaled(x) for part, x in zip(parts, temperatures, strict=True)]
+def put_together(stages: Sequence[FirstStage]) -> FirstStage:
     return replace(
         stages[0],
         weights=np.hstack([stage.weights for stage in stages]),
@@ -338,43 +316,28 @@ def put_together(parts: Sequence[HeadStage], temperatures: Sequence[float]) -> F
 
 
 def with_exits(
-    parts: Sequence[HeadStage],
-    heads: Sequence[LinearHead],
-    scores: Sequence[Tensor],
+    stage: FirstStage,
+    heads: Sequence[HeldOut],
+    spans: Sequence[Span],
     texts: TokenBatch,
     shares: Tensor,
     *,
     is_fair: bool,
-) -> list[HeadStage]:
-    """From the second stage's `scores`, and the share of the desk's tickets that each text is.
+) -> FirstStage:
+    """Chosen again, from the share of the desk's tickets that each text is.
 
     Unless the texts are a fair sample, fewer tickets may leave early, but no more.
     """
-    old = parts[0].stage
-    if old.min_margin is None:
-        return list(parts)
-    spans = spans_in(heads)
-    linear = torch.cat([part.logits for part in parts], dim=1).numpy()
-    is_known = evidence_of(linear, old.read(texts)[1], spans) >= old.min_evidence
-    margins = np.where(
-        is_known & (shares > 0).numpy(), margins_of(linear, texts.lengths, spans), -1
-    )
-    no_label = torch.zeros(len(texts), dtype=torch.bool)
-    held_out = [
-        HeldOut(head, part.logits, own, own, no_label)
-        for head, part, own in zip(heads, parts, scores, strict=True)
-    ]
-    costs = [
-        one.costs(is_calibrated=bool(part.stage.joined_scale.any()))
-        for one, part in zip(held_out, parts, strict=True)
-    ]
-    margin = least_margin(margins, costs, shares)
+    if stage.min_margin is None:
+        return stage
+    linear = torch.cat([one.linear for one in heads], dim=1).numpy()
+    is_known = evidence_of(linear, stage.read(texts)[1], spans) >= stage.min_evidence
+    margins = margins_of(linear, texts.lengths, spans)
+    margins[~is_known | (shares == 0).numpy()] = -1
+    margin = _least_margin(margins, heads, shares)
     if margin is None or not is_fair:
-        margin = max(old.min_margin, margin or float(np.nextafter(margins.max(), np.inf)))
-    leaves, stages = torch.tensor(margins >= margin), []
-    for one, (stage, logits) in zip(held_out, parts, strict=True):
-        scale = stage.early_scale
-        if is_fair and leaves.any():
-            scale = np.full_like(scale, one.early_scale(leaves))
-        stages.append(HeadStage(replace(stage, min_margin=margin, early_scale=scale), logits))
-    return stages
+        margin = max(stage.min_margin, margin or float(np.nextafter(margins.max(), np.inf)))
+    if is_fair and (leaves := torch.tensor(margins >= margin)).any():
+        early = [one.early_scale(leaves) for one in heads]
+        stage = replace(stage, early_scale=_by_class(early, spans))
+    return replace(stage, min_margin=margin)

@@ -20,7 +20,7 @@ from worker.models.folder import Delta, LowRank
 from worker.models.tokens import TokenBatch
 from worker.models.weights import Pooling
 from worker.progress import advance, begin
-from worker.training.head import USUAL_LOOSENESS, log_losses, marks_of, regress, ticket_weights
+from worker.training.head import USUAL_LOOSENESS, Truth, log_losses, regress
 
 _LABEL_SMOOTHING = 0.1
 _COSINE_TEMPERATURE = 0.05
@@ -38,21 +38,19 @@ _RATES_AT_WIDTH_384 = {"full": 2e-4, "contrastive": 1e-4}
 class Objective(torch.nn.Module):
     """Called with some tickets' rows and their places, it gives the sum of their losses."""
 
-    def __init__(self, rows: Tensor, classes: Tensor, known: Tensor) -> None:
+    def __init__(self, rows: Tensor, truth: Truth) -> None:
         super().__init__()
-        self.width, self.marks = rows.shape[1], Buffer(marks_of(classes) * known[:, None])
-        self.weights = Buffer(torch.zeros(len(known)))
-        self.weights[known] = ticket_weights(classes[known])
+        self.width, self.multi_label = rows.shape[1], truth.multi_label
+        self.marks, self.weights = Buffer(truth.marks.float()), Buffer(truth.weights)
 
 
 class Classifying(Objective):
     """A head's own loss. It starts fitted, since a random one would wreck the encoder at once."""
 
-    def __init__(self, rows: Tensor, classes: Tensor, known: Tensor) -> None:
-        super().__init__(rows, classes, known)
-        head = regress(rows[known], classes[known], USUAL_LOOSENESS)
+    def __init__(self, rows: Tensor, truth: Truth) -> None:
+        super().__init__(rows, truth)
+        head = regress(rows, truth, USUAL_LOOSENESS)
         self.weight, self.bias = Parameter(head.weight), Parameter(head.bias)
-        self.multi_label = head.multi_label
 
     def forward(self, rows: Tensor, places: list[int]) -> Tensor:
         logits = functional.linear(rows, self.weight, self.bias)
@@ -67,8 +65,8 @@ class Contrasting(Objective):
     others, where tuning on pairs takes a pass for each pair.
     """
 
-    def __init__(self, rows: Tensor, classes: Tensor, known: Tensor) -> None:
-        super().__init__(rows, classes, known)
+    def __init__(self, rows: Tensor, truth: Truth) -> None:
+        super().__init__(rows, truth)
         self.latest = Buffer(rows.clone())
         self.sums: Tensor = Buffer(self.marks.T @ rows)
 

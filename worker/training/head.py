@@ -1,41 +1,34 @@
-"""Logistic regression on embeddings: a new head from labels, and an old one from corrections.
+"""Logistic regression on embeddings, from labels and from how unlabelled tickets cluster."""
 
-`classes` is each ticket's class number, or for a multi-label head [tickets, classes] of 0 and 1.
-"""
-
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.functional import normalize
 
-from worker.models.weights import Familiarity, HeadLayer
-from worker.training.metrics import Graded, Threshold, choose_threshold
+from worker.models.weights import HeadLayer
+from worker.training import metrics
 
 # The inverse of the L2 penalty, as scikit-learn's C, for embeddings of unit spread.
 LOOSENESS = (1.0, 4.0, 16.0, 64.0)
 USUAL_LOOSENESS = 16.0
 # Weights end up about this many times the bias. Scaling them alike speeds up L-BFGS.
 _WEIGHT_SCALE = 10.0
-
-_UNCORRECTED_WEIGHT = 0.5  # a correction's is 1, and so is a stand-in's
-# An answer that nobody corrected is likelier to be right than the model thought.
-_SHARPENING = 1.5
 _UNLIKELY = -4.0  # the logit from which a new class of a multi-label head starts
+LEAST_VALIDATION = 20  # tickets; fewer say nothing of a penalty or a temperature
 
-_STAND_INS = 2000
-_NEIGHBOURS = 5
-# How far each lies from its centre: towards another centre, and as real tickets differ.
-_TOWARDS_NEIGHBOUR, _SCATTER = 0.7, 0.85
-
-# Standard deviations of the priors, which hold the fit still where corrections are few: for the
-# temperature's logarithm, then for each chance's logit and its slope.
-_SPREADS = torch.tensor([0.3, 3.0, 15.0, 3.0, 15.0])
-_USUAL_CONFIDENCE = 0.7
-_TINY = 1e-9
+_NEIGHBOURS = 12
+_ROUNDS = 10
+_CLUSTER_TEMPERATURE = 0.05  # for cosines
+_SMOOTHING_STEPS = 2
+# The whole backlog counts as this many labelled tickets a class, so that labels soon outweigh it.
+_WORTH = 5
+_SURE_SHARE = 2 / 3  # of each class
+_MOST_TO_TUNE_ON = 3000
+_BLOCK = 1000  # rows that are compared with all the others at a time
 
 
 def minimize(loss: Callable[[], Tensor], *parameters: Tensor, steps: int = 50) -> None:
@@ -95,6 +88,9 @@ class LinearHead:
             return scores.where(answers, 1 - scores).prod(dim=1)
         return (scores * answers).sum(dim=1)
 
+    def graded(self, scores: Tensor, marks: Tensor) -> metrics.Graded:
+        return metrics.graded(scores.double().numpy(), marks.numpy(), self.multi_label)
+
     def scaled(self, factor: float) -> "LinearHead":
         return replace(self, weight=self.weight * factor, bias=self.bias * factor)
 
@@ -144,188 +140,121 @@ def log_losses(logits: Tensor, targets: Tensor, multi_label: bool, smoothing: fl
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(dim=1)
 
 
-def marks_of(classes: Tensor, count: int = -1) -> Tensor:
-    """[tickets, classes] of 0 and 1."""
-    return classes if classes.ndim > 1 else functional.one_hot(classes, count).float()
+@dataclass(frozen=True)
+class Truth:
+    """What people say of one head's answers."""
+
+    marks: Tensor  # [tickets, classes], true for each class that a ticket has
+    known: Tensor  # whether each ticket has an answer
+    multi_label: bool
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """Halfway to balance: a rare class is heard, and a common one stays the likelier."""
+        weights = self.known.float()
+        if not self.multi_label:  # classes that do not compete need no balance
+            classes = self.marks[self.known].nonzero()[:, 1]
+            own = torch.bincount(classes).float().rsqrt()[classes]
+            weights[self.known] = own / own.mean()
+        return weights
+
+    def take(self, places: Tensor) -> "Truth":
+        return Truth(self.marks[places], self.known[places], self.multi_label)
 
 
-def ticket_weights(classes: Tensor) -> Tensor:
-    """Halfway to balance: a rare class is heard, and a common one stays the likelier."""
-    if classes.ndim > 1:  # classes that do not compete need no balance
-        return torch.ones(len(classes))
-    weights = torch.bincount(classes).float().rsqrt()[classes]
-    return weights / weights.mean()
+def regress(
+    rows: Tensor, truth: Truth, looseness: float, backlog: "Backlog | None" = None
+) -> LinearHead:
+    """On the tickets with an answer, and on the classes that those suggest for the backlog."""
+    rows, targets, weights = (x[truth.known].float() for x in (rows, truth.marks, truth.weights))
+    count = targets.shape[1]
+    bias = targets.mean(dim=0).logit(eps=1e-6) if truth.multi_label else torch.zeros(count)
+    blank = LinearHead(torch.zeros(count, rows.shape[1]), bias, truth.multi_label)
+    if backlog:
+        shares = backlog.guess(rows, targets, blank.fitted(rows, targets, weights, max(LOOSENESS)))
+        each = torch.full([len(shares)], min(1.0, _WORTH * count / len(shares)))
+        rows, targets = torch.cat([rows, backlog.rows]), torch.cat([targets, shares])
+        weights = torch.cat([weights, each])
+    return blank.fitted(rows, targets, weights, looseness)
 
 
-Regression: TypeAlias = Callable[[Tensor, Tensor, float], LinearHead]
+@dataclass
+class Fitted:
+    """A new head, and what held-out tickets showed of it."""
+
+    truth: Truth
+    head: LinearHead
+    without: Callable[[int], LinearHead]  # as it would be, had it not seen a fold
+    looseness: float = USUAL_LOOSENESS
+    temperature: float = 1.0
+    outcome: metrics.Graded | None = None  # of the held-out tickets
+    folds: Sequence[int] = ()  # that held those
+
+    @property
+    def tempered(self) -> LinearHead:
+        return self.head.scaled(1 / self.temperature)
 
 
-def regress(rows: Tensor, classes: Tensor, looseness: float) -> LinearHead:
-    """Every class must be among `classes`."""
-    marks, multi_label = marks_of(classes), classes.ndim > 1
-    bias = marks.mean(dim=0).logit(eps=1e-6) if multi_label else torch.zeros(marks.shape[1])
-    blank = LinearHead(torch.zeros(len(bias), rows.shape[1]), bias, multi_label)
-    return blank.fitted(rows, marks, ticket_weights(classes), looseness)
-
-
-def fit_temperature(logits: Tensor, classes: Tensor) -> float:
+def fit_temperature(logits: Tensor, marks: Tensor, multi_label: bool) -> float:
     """The divisor of the logits with the least log loss.
 
     The targets allow for one more mistake than was seen, as Platt's do. Without that, a small
     validation set with no mistake in it would drive every confidence to 1.
     """
-    doubt, candidates = 1 / (len(classes) + 2), torch.logspace(-1, 1, 201)
-    losses = [log_losses(logits / x, classes, classes.ndim > 1, doubt).sum() for x in candidates]
+    targets = marks.float() if multi_label else marks.byte().argmax(dim=1)
+    doubt, candidates = 1 / (len(marks) + 2), torch.logspace(-1, 1, 201)
+    losses = [log_losses(logits / x, targets, multi_label, doubt).sum() for x in candidates]
     return round(float(candidates[torch.stack(losses).argmin()]), 3)
 
 
-def refit(
-    old: LinearHead, corrected: Tensor, truth: Tensor, stand_ins: Tensor, uncorrected: Tensor
-) -> LinearHead:
-    """The stand-ins and the uncorrected tickets keep the old head's answers, and so its knowledge.
+class Backlog:
+    """The embeddings of one or more unlabelled tickets."""
 
-    Some of those answers are mistakes that nobody reported. A first fit finds the ones that the
-    corrections contradict, and they count for less in the second.
-    """
-    rows = torch.cat([corrected, stand_ins, uncorrected])
-    rest, certain = rows[len(truth) :], len(truth) + len(stand_ins)
-    targets = torch.cat([truth.float(), old.scores(rest, _SHARPENING)])
-    weights = torch.ones(len(rows))
-    start = replace(old, added=slice(old.added.stop, None)) if old.added else old
-    first = start.fitted(rows[:certain], targets[:certain], weights[:certain])
-    answers = old.answers(before := old.scores(rest))
-    support = old.chance_of(answers, first.scores(rest)) / old.chance_of(answers, before)
-    weights[len(truth) :] = support.nan_to_num(1.0).clamp(max=1)
-    weights[certain:] *= _UNCORRECTED_WEIGHT
-    return start.fitted(rows, targets, weights)
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+        # What all of a desk's tickets share says nothing of their classes.
+        self._origin = rows.mean(dim=0)
+        points = self._centred(rows)
+        count = max(1, min(_NEIGHBOURS, len(rows) // 100))
+        self._neighbours = torch.cat(
+            [(block @ points.T).topk(count).indices for block in torch.split(points, _BLOCK)]
+        )
+        self._points = functional.normalize(points + self._around(points) / 2)
 
+    def guess(self, rows: Tensor, marks: Tensor, regressed: LinearHead) -> Tensor:
+        """Each ticket's share in each class, from labelled rows and a head fitted to them alone.
 
-class StandIns(NamedTuple):
-    rows: Tensor
-    is_clear: Tensor  # of the part of the space that corrections give to new classes
+        Clusters do well on names alone, and a regression better with each label.
+        """
+        shares = (regressed.scores(self.rows) + self._clusters(rows, marks)) / 2
+        for _ in range(_SMOOTHING_STEPS):
+            shares = self._around(shares)
+        return functional.normalize(shares.square(), p=1)
 
+    def surest(self, head: LinearHead, seed: int) -> Tensor:
+        """The places of some tickets to tune on, from each class that the head gives."""
+        confidence, classes = head.scores(self.rows).max(dim=1)
+        order, rng = confidence.argsort(descending=True), torch.Generator().manual_seed(seed)
+        chosen = []
+        for number in range(len(head.bias)):
+            own = order[classes[order] == number]
+            sure = torch.randperm(math.ceil(_SURE_SHARE * len(own)), generator=rng)
+            chosen.append(own[sure[: _MOST_TO_TUNE_ON // len(head.bias)]])
+        return torch.cat(chosen)
 
-def make_stand_ins(
-    head: LinearHead, known: Familiarity | None, real: Tensor, of_new_classes: Tensor
-) -> StandIns:
-    """`real` holds some tickets' rows, as `head` takes them, for their scale and scatter."""
-    length, real = real.norm(dim=1).mean(), normalize(real)
-    if known:
-        origin, centres = torch.tensor(known.origin), torch.tensor(known.centres)
-    else:
-        origin, centres = _from_weights(head, real, length)
-    rng = torch.Generator().manual_seed(0)
-    count = max(_STAND_INS, 2 * len(centres))
+    def _clusters(self, rows: Tensor, marks: Tensor) -> Tensor:
+        """Soft k-means, with each centre held halfway to its class's name and labelled tickets."""
+        sums = torch.zeros(marks.shape[1], rows.shape[1])
+        sums.index_add_(0, marks.argmax(dim=1), self._centred(rows))
+        anchors = centres = functional.normalize(sums)
+        for _ in range(_ROUNDS):
+            shares = (self._points @ centres.T / _CLUSTER_TEMPERATURE).softmax(dim=1)
+            centres = functional.normalize(functional.normalize(shares.T @ self._points) + anchors)
+        return shares
 
-    def draw(limit: int) -> Tensor:
-        return torch.randint(limit, (count,), generator=rng)
+    def _centred(self, rows: Tensor) -> Tensor:
+        return functional.normalize(rows - self._origin)
 
-    own = torch.arange(count) % len(centres)
-    nearest = (centres @ centres.T).topk(min(_NEIGHBOURS + 1, len(centres))).indices
-    neighbours = centres[nearest[own, -1 - draw(max(1, nearest.shape[1] - 1))]]
-    scatter = normalize(real[draw(len(real))] - real[draw(len(real))])
-    directions = normalize(centres[own] + _TOWARDS_NEIGHBOUR * neighbours + _SCATTER * scatter)
-    radius = (1 - origin.square().sum()).clamp(min=1e-6).sqrt()
-    taken = ((normalize(of_new_classes) - origin) @ centres.T).argmax(dim=1)
-    return StandIns(normalize(origin + radius * directions) * length, ~torch.isin(own, taken))
-
-
-def with_added_logits(head: LinearHead, stand_ins: Tensor, real: Tensor) -> Tensor:
-    """Stand-ins have no words, so the first stage follows the encoder as on the `real` rows."""
-    if not head.added:
-        return stand_ins
-    alone = replace(head, added=None)
-    own, added = alone.logits(real), real[:, head.added]
-    centred = own - own.mean(dim=0)
-    slope = ((centred * added).sum() / centred.square().sum().clamp(min=_TINY)).clamp(min=0)
-    guessed = added.mean(dim=0) + slope * (alone.logits(stand_ins) - own.mean(dim=0))
-    return torch.cat([stand_ins, guessed, guessed], dim=1)
-
-
-def _from_weights(head: LinearHead, real: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-    """A class's weights point from the middle of the tickets towards its own."""
-    if len(head.bias) == 1:
-        return real.mean(dim=0), normalize(torch.cat([head.weight, -head.weight]))
-    directions = head.weight - head.weight.mean(dim=0)
-    # These tickets may be of a few classes, so their mean is moved to where no class is favoured.
-    mean = real.mean(dim=0)
-    logits = head.weight @ mean + head.bias / length
-    shift = torch.linalg.pinv(directions, rtol=1e-2) @ (logits - logits.mean())
-    return mean - shift, normalize(directions)
-
-
-class Scored(NamedTuple):
-    """Some tickets' scores from the old head, and from a new one that was fitted without them."""
-
-    old: Tensor
-    new: Tensor
-
-
-class Sample(NamedTuple):
-    """Tickets that stand for all of a desk's."""
-
-    scored: Scored
-    truth: Tensor  # [tickets, classes]: the chance that each class is right
-    weights: Tensor  # how many tickets each one stands for
-
-
-def calibrate(
-    head: LinearHead,
-    corrections: Scored,
-    truth: Tensor,
-    others: Scored,
-    others_count: float,
-    *,
-    are_real: bool,
-) -> tuple[float, Sample]:
-    """The factor for the temperature, and the corrections followed by the other tickets.
-
-    Unless those `are_real`, they are no evidence, and only the corrections' answers are.
-    """
-    each = others_count / max(1, len(others.old))
-    is_confirmed = (head.answers(corrections.old) == truth).all(dim=1)
-    fitted = torch.zeros(len(_SPREADS))
-
-    def chances(scored: Scored) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The new scores, and the chances that the old answer is right, corrected and confirmed."""
-        answers, scores = head.answers(scored.old), head.tempered(scored.new, fitted[0].exp())
-        sureness = head.chance_of(answers, scored.old) - _USUAL_CONFIDENCE
-        corrected, confirmed = ((fitted[n] + fitted[n + 1] * sureness).sigmoid() for n in (1, 3))
-        return scores, head.chance_of(answers, scores), corrected, confirmed
-
-    def touched(scored: Scored) -> Tensor:
-        _, right, corrected, confirmed = chances(scored)
-        return torch.lerp(corrected, confirmed, right)
-
-    def log_sum(values: Tensor) -> Tensor:
-        return values.clamp(min=_TINY).log().sum()
-
-    def loss() -> Tensor:
-        scores, _, corrected, confirmed = chances(corrections)
-        seen = log_sum(head.chance_of(truth, scores) * confirmed.where(is_confirmed, corrected))
-        unseen = each * log_sum(1 - touched(others)) if are_real else -log_sum(touched(corrections))
-        return ((fitted / _SPREADS).square().sum() / 2 - seen - unseen) / len(truth)
-
-    minimize(loss, fitted, steps=100)
-    # Bayes' rule, given that nobody touched the ticket.
-    scores, right, corrected, confirmed = chances(others)
-    if_right = head.answers(others.old) * right[:, None]
-    likely = if_right * (1 - confirmed[:, None]) + (scores - if_right) * (1 - corrected[:, None])
-    likely = (likely / (1 - touched(others)).clamp(min=_TINY)[:, None]).clamp(0, 1)
-    return float(fitted[0].exp()), Sample(
-        Scored(*map(torch.cat, zip(corrections, others, strict=True))),
-        torch.cat([truth.float(), likely]),
-        torch.cat([torch.ones(len(truth)), torch.full((len(likely),), each)]),
-    )
-
-
-def threshold_for(head: LinearHead, sample: Sample, factor: float, target: float) -> Threshold:
-    """Each ticket counts as right and as wrong, by the chance of each."""
-    scores = head.tempered(sample.scored.new, factor)
-    given = head.answers(scores)
-    right = (sample.truth * given).sum(dim=1) / given.sum(dim=1).clamp(min=1)
-    weights = torch.cat([right, 1 - right]) * sample.weights.repeat(2)
-    confidence, best = scores.repeat(2, 1).double().max(dim=1)
-    parts = torch.cat([given, ~given]), given.repeat(2, 1), best, confidence
-    outcome = Graded(*(part[weights > 0].numpy() for part in parts))
-    return choose_threshold(outcome, target, weights[weights > 0].double().numpy())
+    def _around(self, values: Tensor) -> Tensor:
+        """The mean over each ticket's neighbours, itself among them."""
+        return functional.embedding_bag(self._neighbours, values, mode="mean")

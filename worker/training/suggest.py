@@ -1,25 +1,26 @@
 """`suggest`: the tickets that would teach a model most, unsure ones that each stand for others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from worker.config.settings import ModelSettings, Settings
-from worker.engines.hardware import restoring_torch_threads, usable_cores
+from worker.engines.hardware import limited_threads
 from worker.engines.load import MULTI_LABEL_THRESHOLD, load_classifier
-from worker.engines.protocol import Batch, run_all
+from worker.engines.protocol import run_all
 from worker.errors import StopError, UsageError
 from worker.files.writer import Choices, format_of, write_table
 from worker.models.model import Model, open_model
-from worker.models.tokenizing import limit_tokenizer_threads
+from worker.models.scores import Logits
 from worker.models.tokens import TokenBatch
 from worker.progress import begin, warn
 from worker.text.sensitive import masked
 from worker.training.corrections import Corrections, corrected, corrections_of
 from worker.training.dataset import MOST_UNLABELLED, unlabelled
-from worker.training.embedding_cache import embed_once
+from worker.training.embeddings import embedded_once
 from worker.training.examples import Example, LabelledFile
 
 COLUMNS = ("id", "text", "suggested", "label")
@@ -38,8 +39,6 @@ def suggest(
         raise UsageError(f"--count: expected 1 or more, got {count!r}")
     if out is not None:
         format_of(out)
-    threads = settings.model.threads or usable_cores()
-    limit_tokenizer_threads(threads)
     model = open_model(settings.model)
     examples = file.examples(model.cleaning, need_labels=False, classes=model.labels)
     corrections = corrections_of(file, settings, model.cleaning)
@@ -54,9 +53,10 @@ def suggest(
         )
     if len(waiting) < count:
         warn([f"Only {len(waiting):,} different tickets have no label yet."])
-    with restoring_torch_threads(threads):
-        picks = _pick(model, waiting, labelled, count, settings.model)
-    table = [(_id_of(row), _shown(masked(row.text)), guess, "") for row, guess in picks]
+    with limited_threads(settings.model.threads):
+        texts = [row.text for row in (*waiting, *labelled[-MOST_UNLABELLED:])]
+        picks = dict(_pick(model, texts, len(waiting), count, settings.model))
+    table = [(_id_of(waiting[n]), _shown(masked(texts[n])), picks[n], "") for n in picks]
     if out is not None:
         choices = Choices(COLUMNS.index("label"), model.labels, model.scoring.heads[0].multi_label)
         write_table(out, COLUMNS, table, choices=choices)
@@ -64,43 +64,33 @@ def suggest(
 
 
 def _pick(
-    model: Model,
-    waiting: Sequence[Example],
-    labelled: Sequence[Example],
-    count: int,
-    settings: ModelSettings,
-) -> list[tuple[Example, str]]:
-    """Each with the model's answer."""
-    texts = [row.text for row in (*waiting, *labelled[-MOST_UNLABELLED:])]
-    tickets = [ticket.token_ids for ticket in model.tokenizer.encode(texts)]
+    model: Model, texts: list[str], waiting: int, count: int, settings: ModelSettings
+) -> Iterator[tuple[int, str]]:
+    """Each place, with the model's answer. The texts after the `waiting` ones have labels."""
+    tickets, first = model.tokenizer.tokenize(texts)[0], model.scoring.heads[0]
     pooling = model.head.pooling if model.head else "mean"
-    embedded = torch.tensor(embed_once(model.checkpoint, pooling, tickets, settings))
-    rows, known = embedded[: len(waiting)], embedded[len(waiting) :]
-    scores = _scores(model, rows, tickets[: len(waiting)], settings)
-    if not (scores.isfinite().all() and embedded.isfinite().all()):
+    embeddings = embedded_once(model.checkpoint, pooling, tickets, settings)
+    rows, known = embeddings[:waiting], embeddings[waiting:]
+    logits = _logits(model, rows, tickets.take(range(waiting)), settings)
+    scores = torch.tensor(first(logits[:, : len(first.labels)])).float()
+    if not scores.isfinite().all():
         raise StopError(f"The model {model.name} gives values that overflow.")
-    several = model.scoring.heads[0].multi_label
-    chosen = choose(rows, doubts(scores, multi_label=several), known, count)
-    best = scores.argmax(dim=1, keepdim=True) == torch.arange(len(model.labels))
-    given = scores >= MULTI_LABEL_THRESHOLD if several else best
-    return [
-        (waiting[n], "; ".join(model.labels[k] for k in given[n].nonzero().flatten().tolist()))
-        for n in chosen
-    ]
+    best = scores.argmax(dim=1, keepdim=True) == torch.arange(len(first.labels))
+    given = scores >= MULTI_LABEL_THRESHOLD if first.multi_label else best
+    for place in choose(rows, doubts(scores, multi_label=first.multi_label), known, count):
+        yield place, "; ".join(compress(first.labels, given[place].tolist()))
 
 
-def _scores(model: Model, rows: Tensor, tickets: Batch, settings: ModelSettings) -> Tensor:
-    """The first head's. One that `train` fitted needs only the embeddings."""
-    head, width = model.head, len(model.labels)
+def _logits(model: Model, rows: Tensor, tickets: TokenBatch, settings: ModelSettings) -> Logits:
+    """A model that `train` fitted needs only the embeddings."""
+    head = model.head
     if head and head.normalize and [layer.activation for layer in head.layers] == ["none"]:
         logits = rows.numpy() @ head.layers[0].weight.T + head.layers[0].bias
     else:
         engine = load_classifier(settings).engine
         begin("Scoring", len(tickets))
         logits = run_all(engine, tickets)
-    if stage := model.first_stage:
-        logits = stage.joined(TokenBatch.of(tickets), logits)
-    return torch.tensor(model.scoring.heads[0](logits[:, :width])).float()
+    return model.first_stage.joined(tickets, logits) if model.first_stage else logits
 
 
 def _one_for_each_id(rows: Sequence[Example], corrections: Corrections) -> list[Example]:

@@ -8,7 +8,6 @@ from worker.config.commands import Mode, TrainOptions
 from worker.config.settings import FOR_NEW_MODELS, Settings
 from worker.errors import StopError, UsageError
 from worker.models.folder import check_out, is_model_folder
-from worker.models.tokenizing import limit_tokenizer_threads
 from worker.progress import warn
 from worker.training.corrections import corrected, corrections_of
 from worker.training.dataset import Dataset, prepare, read_classes
@@ -49,7 +48,7 @@ def train_to_folder(recipe: TrainOptions, settings: Settings) -> tuple[Dataset, 
     # A wrong file has said so by now, before torch loads.
     import torch
 
-    from worker.engines.hardware import restoring_torch_threads, usable_cores
+    from worker.engines.hardware import limited_threads
     from worker.training.fit import Trainer
 
     replacing = check_out(out, file.name, *settings.corrections.corrections)
@@ -58,10 +57,9 @@ def train_to_folder(recipe: TrainOptions, settings: Settings) -> tuple[Dataset, 
             f"--encoder {recipe.encoder} is a trained model. Name a pretrained encoder, and train "
             "it on the old tickets and the new ones together."
         )
-    limit_tokenizer_threads(threads := settings.model.threads or usable_cores())
-    trainer = Trainer(data, recipe, settings.model)
     try:
-        with restoring_torch_threads(threads):
+        with limited_threads(settings.model.threads):
+            trainer = Trainer(data, recipe, settings.model)
             notes = trainer.fit()
     except torch.OutOfMemoryError:
         raise StopError(

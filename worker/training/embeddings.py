@@ -1,4 +1,4 @@
-"""Embeddings kept between commands, so that each round of labelling need not work them out again.
+"""Embeddings to fit on, and a cache that spares each round of labelling from working them out.
 
 An entry is a hash and a row of numbers, with no text. A cache that is missing, read-only, busy or
 damaged costs only time.
@@ -11,14 +11,16 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from worker.config.settings import ModelSettings
 from worker.engines.choose import embed
-from worker.engines.protocol import Batch
+from worker.errors import StopError
 from worker.models.checkpoint import Checkpoint
 from worker.models.files import cache_folder
 from worker.models.model import digest_of
-from worker.models.scores import Logits
+from worker.models.tokens import TokenBatch
 from worker.models.weights import Pooling
 from worker.progress import begin
 
@@ -34,21 +36,36 @@ _TRIM = """DELETE FROM embeddings WHERE rowid IN (SELECT place FROM (
 ) WHERE bytes > ?)"""
 
 
-def embed_once(
-    checkpoint: Checkpoint, pooling: Pooling, tickets: Batch, settings: ModelSettings
-) -> Logits:
-    """As `embed`, which runs only on the tickets that are new."""
+def embedded(
+    checkpoint: Checkpoint,
+    pooling: Pooling,
+    tickets: TokenBatch,
+    settings: ModelSettings,
+    *,
+    unit: bool = True,
+) -> Tensor:
+    """[tickets, hidden], pooled and with `unit` of length 1."""
+    begin("Embedding", len(tickets))
+    rows = embed(checkpoint, tickets, settings.device, settings.threads, pooling, unit=unit)
+    if not np.isfinite(rows).all():
+        raise StopError(f"The encoder {checkpoint.location.name} gives values that overflow.")
+    return torch.tensor(rows)
+
+
+def embedded_once(
+    checkpoint: Checkpoint, pooling: Pooling, tickets: TokenBatch, settings: ModelSettings
+) -> Tensor:
+    """As `embedded`, which runs only on the tickets that are new."""
     facts = {"pooling": pooling, "device": settings.device}
     encoder = digest_of(checkpoint.tensors, checkpoint.config, b"", facts).encode()
-    keys = [_hash(encoder + np.asarray(ticket, "<u4").tobytes(), 16) for ticket in tickets]
+    keys = [_hash(encoder + np.asarray(ticket, "<u4").tobytes(), 16) for ticket in tickets.rows()]
     rows = _read(keys)
-    if new := {key: ticket for key, ticket in zip(keys, tickets, strict=True) if key not in rows}:
-        begin("Embedding", len(new))
-        fresh = embed(checkpoint, list(new.values()), settings.device, settings.threads, pooling)
+    if new := {key: place for place, key in enumerate(keys) if key not in rows}:
+        fresh = embedded(checkpoint, pooling, tickets.take(list(new.values())), settings).numpy()
         added = {key: row.tobytes() for key, row in zip(new, fresh.astype("<f4"), strict=True)}
         _write(added)
         rows |= added
-    return np.stack([np.frombuffer(rows[key], "<f4") for key in keys])
+    return torch.tensor(np.stack([np.frombuffer(rows[key], "<f4") for key in keys]))
 
 
 def _read(keys: list[bytes]) -> dict[bytes, bytes]:
