@@ -1,6 +1,7 @@
 """Errors, named for the response that they need. No message holds ticket text or a secret."""
 
 import traceback
+from collections.abc import Sequence
 
 
 class StopError(Exception):
@@ -44,3 +45,7 @@ def describe_without_text(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
     return type(error).__name__ + place
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (" and more" if len(items) > most else "")

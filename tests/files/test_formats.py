@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from tests.files.helpers import table, workbook
 from worker.config.settings import MessageSettings
-from worker.core.records import Record, Ticket
+from worker.core.records import Cleaning, Record, Ticket
 from worker.errors import StopError, UsageError
 from worker.files import jsontext, read_records
 from worker.messages.dead_letters import DeadLetter
-from worker.training.examples import PackedRecords
+from worker.training.examples import LabelledFile
 
 HEADER = ["id", "subject", "text"]
 ROWS = [["007", "Café – €5", 'He said "no"; twice,\nthen left'], ["8", "", "[a] {b} \\"]]
@@ -219,8 +219,12 @@ def test_records_that_are_kept_take_little_memory(save):
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held_bytes < 400 * len(kept)
-    packed = PackedRecords(kept)
-    assert (list(packed), len(packed), packed[2500]) == (kept, 3000, kept[2500])
+    rows = (
+        LabelledFile(save(content), MessageSettings(), None)
+        .examples(Cleaning(), need_labels=False)
+        .rows
+    )
+    assert [(row.line, row.id) for row in rows] == [(n + 2, str(n)) for n in range(3000)]
 
 
 def test_empty_and_missing_files(read, tmp_path):

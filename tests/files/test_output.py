@@ -75,7 +75,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 def rows():
     yield from [["my card number"]] * 5000
     os.kill(os.getpid(), {int(how)})
-write_table({str(tmp_path / name)!r}, ["text"], rows())
+write_table({str(tmp_path / name)!r}, rows())
 """
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", program]
@@ -87,7 +87,7 @@ def test_a_drop_down_holds_any_classes_and_is_no_table_of_tickets(tmp_path, read
     labels = ["Loans, leases", '=1+"1"', "007", *(f"A class of number {n}" for n in range(500))]
     path = tmp_path / "round.xlsx"
     choices = Choices(2, labels, several=False)
-    write_table(str(path), ["id", "text", "label"], [["1", "Hi", ""]], choices=choices)
+    write_table(str(path), [["id", "text", "label"], ["1", "Hi", ""]], choices=choices)
     book = openpyxl.load_workbook(path)
     [rule] = book.active.data_validations.dataValidation
     sheet, cells = rule.formula1.split("!")

@@ -40,7 +40,7 @@ def record(key, timestamp=1000, partition=0, **value):
 def test_a_filled_in_file_of_suggestions_is_one_of_corrections(tmp_path, suffix):
     path = tmp_path / f"next.{suffix}"
     rows = [["7", "=Charged twice", "other", " billing"], ["8", "Where is it?", "shipping", ""]]
-    write_table(str(path), ["id", "text", "suggested", "label"], rows)
+    write_table(str(path), [["id", "text", "suggested", "label"], *rows])
     # The settings are those of the tickets' topic, which the file does not follow.
     found = read(path, preset="zendesk", id_field="ticket.id", text_field=["ticket.description"])
     assert answers(found) == {"7": (("billing",), {}, "=Charged twice")}

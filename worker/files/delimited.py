@@ -15,7 +15,6 @@ from worker.files.tables import (
     Wanted,
     is_small_print,
     looks_like_an_id,
-    width,
 )
 from worker.messages import names
 from worker.messages.jsonvalue import without_surrogates
@@ -26,6 +25,7 @@ FORMULA = re.compile(r"'*\s*[=+\-@＝＋－＠]")
 _NO_DELIMITER = "\x1f"  # for a file of one column, whose commas belong to the text
 _MAX_HEADER_LINES = 200
 _MAX_HEADER_CHARS = 100_000
+_MAX_PIECES = 1000
 _QUOTED_AS_FORMULA = re.compile(r'="([^"]*)"')  # how exports keep Excel from dropping zeros
 _NUMBERED_ID = re.compile(r"([^\d\s\"]*)(\d{1,30})")
 
@@ -55,7 +55,7 @@ def table(lines: Iterator[str], wanted: Wanted, max_chars: int, *, is_slow: bool
             break
         reading = _best_reading(seen[start:], wanted)
         start += reading.lines
-        if width(row := _row(number, reading.cells)):
+        if (row := _row(number, reading.cells)).filled():
             rows.append(row)
             ends.append((start, reading.delimiter))
             if is_slow and wanted.fit(row.cells):
@@ -90,7 +90,7 @@ def _row(number: int, cells: list[str], line: str = "") -> Row:
     is_damaged = not whole.isascii() and without_surrogates(whole) is not whole
     if is_damaged:
         cells, line = list(map(without_surrogates, cells)), without_surrogates(line)
-    return Row(number, _unmarked(cells), None, line, is_damaged)
+    return Row(number, _unmarked(cells), line, is_damaged)
 
 
 def _unmarked(cells: list[str]) -> list[str]:
@@ -219,11 +219,8 @@ class _Rows:
         return next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
 
 
-_MAX_PIECES = 1000
-
-
 class LineMender:
-    """The IDs show which lines start a row."""
+    """Joins rows that a line break outside quotes has parted. The IDs show where each starts."""
 
     def __init__(self, table: Table, id_column: int, text_columns: Collection[int]) -> None:
         self._width = len(table.header.cells)

@@ -35,15 +35,6 @@ class Fields:
     other_texts: tuple[str, ...]
     missed_bodies: tuple[str, ...]  # of those, the long ones, where only a subject is read
 
-    def applied_to(self, settings: MessageSettings) -> MessageSettings:
-        """For JSON, whose text the decoder finds record by record, as in a topic."""
-        if not settings.id_field and self.id not in (None, "id"):
-            settings = replace(settings, id_field=self.id)
-        # Label Studio's `data` may have an `id` of its own, for which the decoder would hide it.
-        if not settings.text_field and self.body in self.texts and self.body.startswith("data."):
-            settings = replace(settings, text_field=self.texts)
-        return settings
-
     def doubts(self) -> str:
         """Sentences on what else could be meant, or nothing."""
         said = []

@@ -128,7 +128,7 @@ def _link(file: BinaryIO, name: Path) -> bool:
 def temporary_database() -> Iterator[sqlite3.Connection]:
     """For what may outgrow memory. With no name, SQLite spills to a file that it has unlinked."""
     try:
-        with contextlib.closing(sqlite3.connect("")) as database:
+        with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as database:
             yield database
     except sqlite3.OperationalError as error:
         raise StopError(

@@ -4,12 +4,39 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from worker.core.records import Record
 from worker.messages import jsonvalue, names
 from worker.messages.jsonvalue import Document
 from worker.messages.names import FieldPath, Names
+
+MAX_ROWS_ABOVE_HEADER = 50
+_SURE = 2  # a ticket's row hardly ever names two columns by chance
+_NUMBER_OR_PROSE = re.compile(r"[\d\W]*\d[\d\W]*$|(\S+\s+){3}\S")
+ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+# As a data frame saves a column with gaps. "1.000" is more likely a thousand.
+_WHOLE_NUMBER = re.compile(r"(\d+)[.,]0{1,2}|(\d{4,})[.,]0+")
+FRACTION = re.compile(r"\d+[.,]\d*[1-9]\d*")  # among IDs such as 1.1, the ID 1.0 is not the ID 1
+
+# What a labelled copy says beside a row that is no ticket, and by which it is known again.
+PASSED_OVER = "Passed over: a heading, a total or a footer, and not a ticket."
+_MAX_FOOTER_ROWS = 50
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|totale|totaal|totaux|sum|summe|gesamt(summe|ergebnis)?|count|"
+    r"итого|всего|合計|総計|合计|总计|합계)( (tickets|records|cases|rows|issues|count|général))?"
+    r"[\s:(]*([\d.,]+( \w+)?\)?)?",
+    re.IGNORECASE,
+)
+_FIGURE = re.compile(r"[\d\W]*|count|sum|avg|average", re.IGNORECASE)
+_SMALL_PRINT = re.compile(
+    r"copyright \(c\)|©|confidential information\b|(report )?(generated|exported|printed) "
+    r"(by|on|at|from)\b|page \d+ of \d+$|\(?\d+ (rows?|records?|tickets?)( \w+)?\)?\.?$|```$|"
+    r"\W*end of (report|export|file|list)\W*$",
+    re.IGNORECASE,
+)
+_CAPTION = re.compile(r"[^\W\d][^\d:]{0,30}:")
+_RULE = re.compile(r"[\s:]*[-=]{2}[-=+:|\s]*")  # under the header, from a database or Markdown
 
 
 class FileError(Exception):
@@ -20,40 +47,39 @@ class FileError(Exception):
         self.is_wrong_call = is_wrong_call
 
 
-MAX_ROWS_ABOVE_HEADER = 50
-_SURE = 2  # a ticket's row hardly ever names two columns by chance
-_NUMBER_OR_PROSE = re.compile(r"[\d\W]*\d[\d\W]*$|(\S+\s+){3}\S")
-ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
-# As a data frame saves a column with gaps. "1.000" is more likely a thousand.
-_WHOLE_NUMBER = re.compile(r"(\d+)[.,]0{1,2}|(\d{4,})[.,]0+")
-_FRACTION = re.compile(r"\d+[.,]\d*[1-9]\d*")
-
-
 class Formula(str):
     """A workbook's cell that no spreadsheet has worked out."""
 
-    __slots__ = ()
 
+class Typed(str):
+    """A workbook's cell that is not text, as the text that it is read as."""
 
-class Typed(NamedTuple):
-    """A workbook's cell that is not text."""
-
-    text: str
+    __slots__ = ("number_format", "value")
     value: bool | float | date | time | timedelta
     number_format: str
+
+    @classmethod
+    def of(cls, text: str, value: Any, number_format: str) -> "Typed":
+        cell = cls(text)
+        cell.value, cell.number_format = value, number_format
+        return cell
 
 
 class Row(NamedTuple):
     number: int
     cells: list[str]
-    typed: dict[int, Typed] | None = None  # by column
     line: str = ""  # of CSV, the last that holds some of it
     is_damaged: bool = False  # it has U+FFFD for bytes that don't fit the file's encoding
     is_joined: bool = False  # from lines that a break outside quotes had parted
 
-    def as_saved(self) -> Sequence[str | Typed]:
-        typed = self.typed or {}
-        return [typed.get(column, cell) for column, cell in enumerate(self.cells)]
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def filled(self) -> list[int]:
+        return [column for column, cell in enumerate(self.cells) if cell.strip()]
+
+    def width(self) -> int:
+        return len(self.filled())
 
 
 class Table(NamedTuple):
@@ -73,15 +99,18 @@ class Wanted:
         self,
         needed: Sequence[str],
         flag: str,
+        others: Iterable[str],
         instead: Sequence[Names] = (),
-        others: Sequence[Names] = (),
+        usual: Sequence[Names] = (),
     ) -> None:
-        """A header has a name from `needed`, which `flag` sets, or else from `instead`."""
-        self._description = " or ".join(needed)
-        self._flag = flag
-        self._needed = {names.loose(name) for name in needed}
-        self._instead = instead
-        self._groups = [*instead, *others, names.OTHERS]
+        """A header has one of the fields in `needed`, which `flag` sets, or a name in `instead`.
+
+        The fields in `others` and the names in `usual` make it likelier.
+        """
+        self._choices, self._flag, self._instead = _choices(needed), flag, instead
+        self._needed = set(map(names.loose, self._choices))
+        named = [Names(*FieldPath(field).choices) for field in others]
+        self._groups = [*instead, *usual, *named, names.OTHERS]
 
     def fit(self, cells: Sequence[str]) -> float:
         """How many kinds of wanted column this row names, or 0 if it cannot be the header."""
@@ -112,17 +141,16 @@ class Wanted:
         # A row may be a ticket, so a cell that could be prose is left out.
         each = [[c for c in row.cells if names.looks_like_a_name(c)] for row in rows]
         most: list[str] = max(each, key=len, default=[])
-        found = names.listed(most)
-        usual = ", or has a usual name for that" if self._instead else ""
+        named = " or ".join(self._choices) + ", or has a usual name for that" * bool(self._instead)
         return FileError(
-            f"no column is named {self._description}{usual} (columns found: {found}). "
+            f"no column is named {named} (columns found: {names.listed(most)}). "
             f"Name the right one with {self._flag}, or add a header row that names it{more}",
             is_wrong_call=self._flag.startswith("--") and not self._instead,
         )
 
 
-def width(row: Row) -> int:
-    return sum(1 for cell in row.cells if cell.strip())
+def _choices(fields: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(choice for field in fields for choice in FieldPath(field).choices))
 
 
 def _follows(row: Row, following: Row) -> bool:
@@ -132,7 +160,7 @@ def _follows(row: Row, following: Row) -> bool:
 def _replaces(rows: Sequence[Row], place: int, gain: float) -> bool:
     """Whether `rows[0]` is only a title, and `rows[place]` the header."""
     first, later = rows[0], rows[place]
-    is_wider = width(later) > width(first)
+    is_wider = later.width() > first.width()
     is_set_apart = not _follows(rows[place - 1], later)
     if gain > 0:
         return is_wider or is_set_apart or bool(names.IDS.among(later.cells))
@@ -140,7 +168,7 @@ def _replaces(rows: Sequence[Row], place: int, gain: float) -> bool:
     if not (is_wider and is_all_names and gain > -1):
         return False
     below = rows[place + 1 : place + 2]
-    return is_set_apart or any(width(row) > width(first) for row in below)
+    return is_set_apart or any(row.width() > first.width() for row in below)
 
 
 def _is_above_another_header(rows: Sequence[Row]) -> bool:
@@ -148,7 +176,7 @@ def _is_above_another_header(rows: Sequence[Row]) -> bool:
     first = rows[0]
     for row, below in pairwise(rows[1:5]):
         filled = [cell for cell in row.cells if cell.strip()]
-        is_wider = min(len(filled), width(below)) > max(width(first), 2)
+        is_wider = min(len(filled), below.width()) > max(first.width(), 2)
         if is_wider and all(map(names.looks_like_a_name, filled)):
             return True
     return False
@@ -157,7 +185,7 @@ def _is_above_another_header(rows: Sequence[Row]) -> bool:
 class Columns:
     """A column goes by its header, or by each wanted name that differs only in form."""
 
-    def __init__(self, table: Table, wanted: Sequence[str]) -> None:
+    def __init__(self, table: Table, fields: Iterable[str]) -> None:
         self._width = len(table.header.cells)
         self._is_text = table.delimiter is not None
         self.places: dict[str, list[int]] = {}  # several where a name is repeated
@@ -165,7 +193,8 @@ class Columns:
             if name := " ".join(cell.split()):
                 self.places.setdefault(name, []).append(column)
         self._keys = {name: [name] for name in self.places}
-        for key in dict.fromkeys(wanted):
+        wanted = _choices(fields)
+        for key in wanted:
             if own := self.named(key):
                 self._keys[own] = [*(k for k in self._keys[own] if k in wanted and k != key), key]
         self.read = list(filter(None, map(self.named, wanted)))  # where a formula needs its value
@@ -191,12 +220,12 @@ class Columns:
         """Repeats that say the same are no doubt."""
         if any(len(set(self.values(name, row))) > 1 for row in rows):
             raise FileError(f"two columns are named {name}. {remedy}")
-        filled = (n for n in self.places[name] for row in rows if "".join(row.cells[n : n + 1]))
+        filled = (n for n in self.places[name] for row in rows if row.cell(n))
         self.places[name] = [next(filled, self.places[name][0])]
 
     def _require_saved_values(self, row: Row) -> None:
         for name in self.read:
-            if any(n < len(row.cells) and type(row.cells[n]) is Formula for n in self.places[name]):
+            if any(type(row.cell(n)) is Formula for n in self.places[name]):
                 raise FileError(
                     f"its formulas have no saved values, as under {name!r} in row {row.number}. "
                     "Open it in a spreadsheet, and save it again"
@@ -205,16 +234,6 @@ class Columns:
     def values(self, name: str, row: Row) -> list[str]:
         cells = row.cells
         return [text for n in self.places[name] if n < len(cells) and (text := cells[n].strip())]
-
-    def _fractions(self, row: Row) -> dict[str, float]:
-        """Those that a workbook holds as numbers, whose point is surely no thousands mark."""
-        typed = row.typed or {}
-        return {
-            key: number
-            for name, (place, *_) in self.places.items()
-            if place in typed and isinstance(number := typed[place].value, float)
-            for key in self._keys[name]
-        }
 
     def record(self, row: Row, *, with_fractions: bool = False) -> Record | None:
         """The row as a JSON object, unless it holds nothing under any name."""
@@ -232,46 +251,25 @@ class Columns:
                 is_array = len(places) > 1 and name not in self.joined
                 for key in self._keys[name]:
                     document[key] = values if is_array else "\n".join(values)
-        value = jsonvalue.dump(document | self._fractions(row) if with_fractions else document)
+            # In a number that a workbook holds, the point is surely no thousands mark.
+            cell = row.cell(places[0]) if with_fractions else ""
+            if isinstance(cell, Typed) and isinstance(cell.value, float):
+                document |= dict.fromkeys(self._keys[name], cell.value)
+        value = jsonvalue.dump(document)
         if row.is_damaged:  # so that it is refused as such a record of a topic is
             value = value.replace("\ufffd".encode(), b"\xff")
         return Record.numbered(row.number, value) if document else None
 
 
-class IdSpelling:
+def restored_id(cell: str, row_number: int, *, among_fractions: bool) -> str:
     """Undoes what a spreadsheet or a data frame does to an ID, or says that it cannot."""
-
-    def __init__(self, first_ids: Sequence[str]) -> None:
-        self._has_fractions = any(map(_FRACTION.fullmatch, first_ids))  # as in 1.0, 1.1, 2.0
-
-    def restored(self, cell: str, row_number: int) -> str:
-        if ROUNDED_NUMBER.fullmatch(cell.strip()):
-            raise FileError(
-                f"a spreadsheet has rounded the ID in row {row_number} to {cell}. "
-                "Export again with that column formatted as text"
-            )
-        whole = not self._has_fractions and _WHOLE_NUMBER.fullmatch(cell.strip())
-        return whole[1] or whole[2] if whole else cell
-
-
-# What a labelled copy says beside a row that is no ticket, and by which it is known again.
-PASSED_OVER = "Passed over: a heading, a total or a footer, and not a ticket."
-_MAX_FOOTER_ROWS = 50
-_TOTAL = re.compile(
-    r"((grand|sub) ?)?(totals?|totale|totaal|totaux|sum|summe|gesamt(summe|ergebnis)?|count|"
-    r"итого|всего|合計|総計|合计|总计|합계)( (tickets|records|cases|rows|issues|count|général))?"
-    r"[\s:(]*([\d.,]+( \w+)?\)?)?",
-    re.IGNORECASE,
-)
-_FIGURE = re.compile(r"[\d\W]*|count|sum|avg|average", re.IGNORECASE)
-_SMALL_PRINT = re.compile(
-    r"copyright \(c\)|©|confidential information\b|(report )?(generated|exported|printed) "
-    r"(by|on|at|from)\b|page \d+ of \d+$|\(?\d+ (rows?|records?|tickets?)( \w+)?\)?\.?$|```$|"
-    r"\W*end of (report|export|file|list)\W*$",
-    re.IGNORECASE,
-)
-_CAPTION = re.compile(r"[^\W\d][^\d:]{0,30}:")
-_RULE = re.compile(r"[\s:]*[-=]{2}[-=+:|\s]*")  # under the header, from a database or Markdown
+    if ROUNDED_NUMBER.fullmatch(cell.strip()):
+        raise FileError(
+            f"a spreadsheet has rounded the ID in row {row_number} to {cell}. "
+            "Export again with that column formatted as text"
+        )
+    whole = not among_fractions and _WHOLE_NUMBER.fullmatch(cell.strip())
+    return whole[1] or whole[2] if whole else cell
 
 
 def is_small_print(cell: str) -> bool:
@@ -284,6 +282,8 @@ def looks_like_an_id(cell: str) -> bool:
 
 
 class Notes:
+    """Lines below the header that are no ticket: totals, headings and footers."""
+
     def __init__(self, table: Table, id_column: int | None, text_columns: Collection[int]) -> None:
         self._header = header = table.header
         self._id_column = id_column
@@ -299,16 +299,16 @@ class Notes:
         held: list[Row] = []  # lone cells and captions, which are a footer if nothing else follows
         last_number = self._header.number
         for row in rows:
-            filled = _filled(row)
+            filled = row.filled()
             is_set_apart = row.number > last_number + len(held) + 1
             may_end = len(filled) == 1 or (is_set_apart and self._is_caption(row, filled))
             if may_end and filled[0] <= self._first_column and not self._is_one_column:
                 held.append(row)
                 if len(held) > _MAX_FOOTER_ROWS:
                     last_number = (oldest := held.pop(0)).number
-                    yield oldest, self._is_note(oldest, _filled(oldest))
+                    yield oldest, self._is_note(oldest, oldest.filled())
                 continue
-            yield from ((earlier, self._is_note(earlier, _filled(earlier))) for earlier in held)
+            yield from ((earlier, self._is_note(earlier, earlier.filled())) for earlier in held)
             held, last_number = [], row.number
             yield row, self._is_note(row, filled)
         yield from self._marked_at_end(held, last_number)
@@ -316,7 +316,7 @@ class Notes:
     def _marked_at_end(self, rows: list[Row], last_number: int) -> Iterator[tuple[Row, bool]]:
         in_footer = False
         for place, row in enumerate(rows):
-            column, is_set_apart = _filled(row)[0], row.number > last_number + 1
+            column, is_set_apart = row.filled()[0], row.number > last_number + 1
             last_number = row.number
             # Without IDs, a ticket that has only its text looks just the same.
             is_short = self._is_text and len(row.cells) < len(self._names)
@@ -325,7 +325,7 @@ class Notes:
             is_an_id = column == self._id_column and looks_like_an_id(row.cells[column])
             in_footer |= is_set_apart and is_sure and not is_an_id
             in_footer |= is_small_print(row.cells[column])
-            yield row, in_footer or self._is_note(row, _filled(row))
+            yield row, in_footer or self._is_note(row, row.filled())
 
     def _is_caption(self, row: Row, filled: list[int]) -> bool:
         """As in `Exported by,Mira` or `Filter:,Open`."""
@@ -356,7 +356,7 @@ class Notes:
 
     def _is_header_again(self, row: Row) -> bool:
         """As where files were joined, or a report has pages."""
-        own = [row.cells[n] if n < len(row.cells) else "" for n in self._key_columns]
+        own = list(map(row.cell, self._key_columns))
         if max(map(len, own)) > 40 or any(map(str.isdigit, own)):
             return False
         found = [names.loose(cell) for cell in row.cells]
@@ -368,7 +368,3 @@ class Notes:
                 "Save each table as a file of its own"
             )
         return False
-
-
-def _filled(row: Row) -> list[int]:
-    return [column for column, cell in enumerate(row.cells) if cell.strip()]

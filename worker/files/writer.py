@@ -18,12 +18,12 @@ from worker.errors import StopError, UsageError
 from worker.files.delimited import FORMULA
 from worker.files.jsontext import document_of
 from worker.files.output import writing
-from worker.files.tables import PASSED_OVER, Row, Typed
+from worker.files.tables import PASSED_OVER, Row, Table, Typed
 from worker.files.tickets import TicketFile
 from worker.messages import jsonvalue, names
 from worker.text.atlassian import atlassian_to_text
 
-Cell = str | bool | int | float | Typed | None
+Cell = str | bool | int | float | None
 
 _FORMATS = {".csv": "csv", ".tsv": "tsv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _MAX_SHEET_ROWS, _MAX_SHEET_COLUMNS, _MAX_CELL_CHARS = 1_048_576, 16_384, 32_767
@@ -45,6 +45,10 @@ _AMOUNT_OR_PHONE = re.compile(
 _NEEDS_QUOTES = re.compile(r"[\r\n]|^ ").search
 # What XML cannot hold, and text that would be taken for the escape of it.
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[\dA-Fa-f]{4})")
+# The columns of the answers.
+_FIRST = ("label", "confidence", "needs_review")
+_LAST = ("review_reasons", "language", "error", "error_detail")
+_OCCASIONAL = ("labels", "sensitive", "because")
 
 
 class Choices(NamedTuple):
@@ -64,29 +68,27 @@ def format_of(path: str) -> str:
 
 def write_table(
     path: str,
-    header: Sequence[str],
     rows: Iterable[Sequence[Cell]],
     *,
-    above: Iterable[Sequence[Cell]] = (),
     delimiter: str = ",",
     decimal_mark: str = ".",
     choices: Choices | None = None,
 ) -> None:
-    """The suffix chooses the format. The file appears whole or not at all, in flat memory."""
-    kind = format_of(path)
+    """The suffix chooses the format. In JSON Lines the first row gives the keys."""
+    kind, rows = format_of(path), iter(rows)
     with writing(path) as file:
         if kind == "jsonl":
-            for row in rows:
-                values = (cell.text if isinstance(cell, Typed) else cell for cell in row)
-                file.write(orjson.dumps(dict(zip(header, values, strict=True))) + b"\n")
+            header = next(rows)
+            file.writelines(
+                orjson.dumps(dict(zip(header, row, strict=True))) + b"\n" for row in rows
+            )
         elif kind == "xlsx":
-            _write_workbook(file, path, chain(above, [header], rows), choices)
+            _write_workbook(file, path, rows, choices)
         else:
-            delimiter = "\t" if kind == "tsv" else delimiter
-            _write_text(file, chain(above, [header], rows), delimiter, decimal_mark)
+            _write_text(file, rows, "\t" if kind == "tsv" else delimiter, decimal_mark)
 
 
-def require_room_in_sheet(path: str, number: int, cells: Sequence[Cell]) -> None:
+def _require_room_in_sheet(path: str, number: int, cells: Sequence[Cell]) -> None:
     """Cutting it would lose a ticket's words in silence."""
     if number > _MAX_SHEET_ROWS or len(cells) > _MAX_SHEET_COLUMNS:
         limit = f"a sheet holds {_MAX_SHEET_ROWS:,} rows of {_MAX_SHEET_COLUMNS:,} columns"
@@ -117,15 +119,13 @@ def _write_text(
 
 
 def _as_text(cell: Cell, decimal_mark: str) -> str:
-    if isinstance(cell, str):
-        is_formula = FORMULA.match(cell) and not _AMOUNT_OR_PHONE.fullmatch(cell)
-        return f"'{cell}" if is_formula else cell
-    if isinstance(cell, Typed):
-        return cell.text
-    return "" if cell is None else str(cell).lower().replace(".", decimal_mark)
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell).lower().replace(".", decimal_mark)
+    is_formula = FORMULA.match(cell) and not _AMOUNT_OR_PHONE.fullmatch(cell)
+    return f"'{cell}" if is_formula and not isinstance(cell, Typed) else cell
 
 
-def as_number(text: str, decimal_mark: str) -> str | Typed:
+def _as_number(text: str, decimal_mark: str) -> str:
     """A CSV's cell as a number, if a workbook can show every character of it."""
     found = _NUMBERS[decimal_mark].fullmatch(text)
     if not found or _THOUSAND_OR_FRACTION.fullmatch(text):
@@ -135,7 +135,7 @@ def as_number(text: str, decimal_mark: str) -> str | Typed:
     if len(whole.lstrip("-") + places) > _EXACT_DIGITS or (text[0] == "-" and not value):
         return text
     shown = "0" if whole == found["whole"] else "#,##0"
-    return Typed(text, value, f"{shown}.{'0' * len(places)}" if places else shown)
+    return Typed.of(text, value, f"{shown}.{'0' * len(places)}" if places else shown)
 
 
 def _write_workbook(
@@ -201,7 +201,7 @@ def _fill(
     sheet._writer.write_top()
     with contextlib.closing(sheet):
         for number, row in enumerate(rows, 1):
-            require_room_in_sheet(path, number, row)
+            _require_room_in_sheet(path, number, row)
             sheet.append(list(map(saved, row)))
     spool.seek(0)  # on macOS, all who open /dev/fd/N share one position
 
@@ -210,65 +210,50 @@ def _escaped(text: str) -> str:
     return _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 
-_FIRST = ("label", "confidence", "needs_review")
-_LAST = ("review_reasons", "language", "error", "error_detail")
-_OCCASIONAL = ("labels", "sensitive", "because")
-_EXACT_NUMBERS = 10**15  # in a spreadsheet
-
-
 class LabelledCopy:
-    """Rows wait in `spool`, on disk, since the last one may still add a column."""
+    """A file of tickets written again as a table, with columns for the answers.
+
+    Rows wait in `spool`, on disk, since the last one may still add a column.
+    """
 
     def __init__(self, tickets: TicketFile, path: str, spool: IO[bytes]) -> None:
         self.row_count = 0
         self._tickets, self._path, self._spool = tickets, path, spool
         self._is_workbook = format_of(path) == "xlsx"
-        self._header = list(tickets.table.header.cells) if tickets.table else []
-        self._is_from_text = bool(tickets.table and tickets.table.delimiter)
+        self._table = tickets.table or Table([], Row(1, []), iter(()))
+        self._header = list(map(str, self._table.header.cells))
         self._id_columns = [n for n, name in enumerate(self._header) if name == tickets.fields.id]
-        self._json_columns: dict[str, int] = {}
         self._answer_columns = dict.fromkeys(_FIRST)
 
     def add(self, row: Row | None, record: Record | None, line: Mapping[str, Any]) -> None:
         """An entry of the file, with the line that `classify` prints for it, if any."""
         self.row_count += 1
-        cells: Sequence[Cell]
-        if row:
-            number, cells = row.number, self._table_cells(row)
-        else:
-            assert record
-            number, cells = self.row_count + 1, self._json_cells(record)
+        number = row.number if row else self.row_count + 1
+        cells = self._table_cells(row) if row else self._json_cells(cast(Record, record))
         if self._is_workbook:
-            require_room_in_sheet(self._path, number, cells)
-        if len(cells) > len(self._header):
-            self._header += [""] * (len(cells) - len(self._header))
+            _require_room_in_sheet(self._path, number, cells)
+        self._header += [""] * (len(cells) - len(self._header))
         answers = _answers(line) if record else {"error_detail": PASSED_OVER}
         self._answer_columns.update(dict.fromkeys(answers))
         pickle.dump((number, cells, answers), self._spool)
 
     def write(self, on_row: Callable[[], object]) -> dict[str, str]:
         """Gives the columns that had to take another name."""
-        table = self._tickets.table
         keys = [key for key in self._answer_columns if key not in _LAST] + list(_LAST)
         added = _free_names(keys, self._header)
-        above: list[Sequence[Cell]] = []
-        for row in table.above if table else ():
-            above += [()] * (row.number - 1 - len(above)) + [row.as_saved()]
-        header_number = table.header.number if table else 1
-        above += [()] * (header_number - 1 - len(above))
+        above = {row.number: row.cells for row in self._table.above}
+        if above.get(1, [""])[0].startswith("sep="):
+            del above[1]  # Excel would ignore the byte-order mark after it
+        titles = [above.get(number, []) for number in range(1, self._table.header.number)]
+        rows = chain(titles, [self._header + added], self._rows(keys, on_row))
         # Semicolons are what Excel expects wherever a decimal has a comma.
-        delimiter = ";" if table and table.delimiter == ";" else ","
-        if above and above[0] and str(above[0][0]).startswith("sep="):
-            above[0] = ()  # Excel would ignore the byte-order mark after it
-        rows = self._rows(keys, header_number, on_row)
-        header, mark = [*self._header, *added], self._tickets.decimal_mark
-        write_table(self._path, header, rows, above=above, delimiter=delimiter, decimal_mark=mark)
+        delimiter = ";" if self._table.delimiter == ";" else ","
+        write_table(self._path, rows, delimiter=delimiter, decimal_mark=self._tickets.decimal_mark)
         return {key: name for key, name in zip(keys, added, strict=True) if name != key}
 
-    def _rows(
-        self, keys: list[str], last_number: int, on_row: Callable[[], object]
-    ) -> Iterator[Sequence[Cell]]:
+    def _rows(self, keys: list[str], on_row: Callable[[], object]) -> Iterator[Sequence[Cell]]:
         """Blank rows stay too, since a row's number may be its ID."""
+        last_number = self._table.header.number
         self._spool.seek(0)
         for _ in range(self.row_count):
             number, cells, answers = pickle.load(self._spool)
@@ -279,25 +264,23 @@ class LabelledCopy:
             on_row()
 
     def _table_cells(self, row: Row) -> Sequence[Cell]:
-        if not (self._is_from_text and self._is_workbook):
-            return row.as_saved()
-        cells = [as_number(cell, self._tickets.decimal_mark) for cell in row.cells]
-        for column in self._id_columns:
-            if column < len(cells) and not row.cells[column].isdigit():
-                cells[column] = row.cells[column]  # the ID 2.0 is not the ID 2
-        return cells
+        if not (self._table.delimiter and self._is_workbook):
+            return row.cells
+        mark = self._tickets.decimal_mark
+        return [  # the ID 2.0 is not the ID 2
+            cell if column in self._id_columns and not cell.isdigit() else _as_number(cell, mark)
+            for column, cell in enumerate(row.cells)
+        ]
 
-    def _json_cells(self, record: Record) -> list[Cell]:
+    def _json_cells(self, record: Record) -> Sequence[Cell]:
         document = document_of(record, self._tickets.settings)
         if document is None:
             document = {"unreadable_record": (record.value or b"").decode(errors="replace")}
         fields = dict(_flattened(document))
         if record.fallback_id or (record.key and not fields.get("id")):
             fields["id"] = record.fallback_id or (record.key or b"").decode(errors="replace")
-        for name in fields:
-            if self._json_columns.setdefault(name, len(self._header)) == len(self._header):
-                self._header.append(name)
-        return [fields.get(name) for name in self._header]
+        self._header = list(dict.fromkeys([*self._header, *fields]))
+        return list(map(fields.get, self._header))
 
 
 def _answers(line: Mapping[str, Any]) -> dict[str, Cell]:
@@ -345,7 +328,7 @@ def _flattened(document: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield from _flattened(value, f"{name}.")
         elif isinstance(value, str):
             yield name, jsonvalue.without_surrogates(value)
-        elif value is None or (isinstance(value, int | float) and abs(value) < _EXACT_NUMBERS):
+        elif value is None or (isinstance(value, int | float) and abs(value) < 10**_EXACT_DIGITS):
             yield name, value
         else:
             yield name, jsonvalue.dump(value).decode()

@@ -4,17 +4,16 @@ openpyxl and calamine hold all of a workbook's text, and calamine gives no numbe
 """
 
 import contextlib
-import os
 import posixpath
 import re
 import shutil
-import struct
+import sqlite3
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from itertools import chain, islice
-from typing import IO, NamedTuple
+from typing import IO
 
 from lxml import etree
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
@@ -23,7 +22,7 @@ from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel, from_I
 from openpyxl.utils.escape import unescape
 
 from worker.errors import UsageError
-from worker.files.source import Source
+from worker.files.output import temporary_database
 from worker.files.tables import MAX_ROWS_ABOVE_HEADER, FileError, Formula, Row, Table, Typed, Wanted
 from worker.messages import names
 
@@ -36,7 +35,6 @@ _SHOWS_TIME = re.compile(r"[hs]", re.IGNORECASE)
 # A link or a quoted text, whose value needs no spreadsheet.
 _LITERAL = re.compile(r'(?:HYPERLINK\((?:"[^"]*"|[^",])*, ?)?"((?:[^"]|"")*)"\)?', re.IGNORECASE)
 _CELL_OR_FUNCTION = re.compile(r"\b[A-Z]{1,3}\$?\d|^[A-Za-z_][\w.]*\(|[A-Z]\(|\" ?&|\[@")
-_SPAN = struct.Struct("QQ")
 _MAX_UNPACKED_BYTES = 8 << 30
 _OTHER_ARCHIVES = {
     "content.xml": "it is an OpenDocument file. Save it as xlsx or CSV",
@@ -46,63 +44,58 @@ _OTHER_ARCHIVES = {
 }
 
 
-class _Sheet(NamedTuple):
-    name: str
-    is_visible: bool
-    part: str
-
-
 class Workbook:
-    def __init__(self, source: Source, cleanup: contextlib.ExitStack) -> None:
-        file: IO[bytes] = source.stream()
-        if not source.can_reread:  # a zip file is read from its end
+    def __init__(self, file: IO[bytes], cleanup: contextlib.ExitStack) -> None:
+        if not file.seekable():  # a zip file is read from its end
             pipe, file = file, cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             shutil.copyfileobj(pipe, file)
+        self._strings = cleanup.enter_context(temporary_database())
+        self._parts: dict[str, str] = {}  # of each sheet
+        self._visible: list[str] = []
+        self.share_read = 0.0  # of the sheet that was last read from
         with _naming_damage():
             self._archive = cleanup.enter_context(zipfile.ZipFile(file))
             self._require_xlsx()
-            self._read_contents(cleanup)
-        self.share_read = 0.0  # of the sheet that was last read from
+            self._read_contents()
+        self._choice = f"--sheet chooses one of {names.listed(self._parts)}"
 
     def table(self, wanted: Wanted, sheet_name: str | None) -> Table | None:
         """Of that sheet, or of the visible one that holds tickets. None if all are empty."""
-        sheets = (
-            [self._named(sheet_name)] if sheet_name else [s for s in self._sheets if s.is_visible]
-        )
-        found: list[tuple[tuple[bool, float], Table]] = []
+        sheets = [self._named(sheet_name)] if sheet_name else self._visible
+        tables, fits = {}, {}
         other_rows: list[Row] = []
         other_tables: list[str] = []  # whose columns are unknown
         for sheet in sheets:
-            rows = self._rows(sheet)
+            rows = self._rows(self._parts[sheet])
             first = list(islice(rows, MAX_ROWS_ABOVE_HEADER + 2))
             if (place := wanted.header_among(first)) is None:
                 other_rows += first[:10]
-                other_tables += [sheet.name] * (len(first) > 1)
+                other_tables += [sheet] * (len(first) > 1)
                 continue
             header, below = first[place], first[place + 1 :]
-            one = Table(first[:place], header, chain(below, rows), sheet=sheet.name)
-            found.append(((bool(below), wanted.fit(header.cells)), one))
-        if not found and (other_rows or len(sheets) < len(self._sheets)) and len(self._sheets) > 1:
-            raise wanted.not_found(other_rows, f". {self._choice}")
-        if not found and other_rows:
-            raise wanted.not_found(other_rows)
-        if not found:
+            tables[sheet] = Table(first[:place], header, chain(below, rows), sheet=sheet)
+            fits[sheet] = bool(below), wanted.fit(header.cells)
+        if not tables:
+            if other_rows or len(self._parts) > max(len(sheets), 1):
+                raise wanted.not_found(other_rows, f". {self._choice}" * (len(self._parts) > 1))
             return None
-        (_, best_fit), best = max(found, key=lambda pair: pair[0])
+        best = max(fits, key=fits.__getitem__)
         # One usual name proves little: a key to the columns has a "Description" too.
-        rivals = [one for (has_rows, fit), one in found if has_rows and (fit > 1 or best_fit <= 1)]
-        meant = [str(one.sheet) for one in rivals] + other_tables * (best_fit <= 1)
+        is_weak = fits[best][1] <= 1
+        meant = [
+            name for name, (has_rows, fit) in fits.items() if has_rows and (fit > 1 or is_weak)
+        ]
+        meant += other_tables * is_weak
         if len(meant) > 1:
             raise FileError(
                 f"the sheets {names.listed(meant)} could each be meant. Choose with --sheet"
             )
-        return best
+        return tables[best]
 
-    def _named(self, name: str) -> _Sheet:
-        by_name = {str(number): sheet for number, sheet in enumerate(self._sheets, 1)}
-        by_name |= {names.loose(sheet.name): sheet for sheet in self._sheets}
-        by_name |= {sheet.name: sheet for sheet in self._sheets}
-        if sheet := by_name.get(name) or by_name.get(names.loose(name)):
+    def _named(self, name: str) -> str:
+        by_name = {str(number): sheet for number, sheet in enumerate(self._parts, 1)}
+        by_name |= {names.loose(sheet): sheet for sheet in self._parts}
+        if sheet := name if name in self._parts else by_name.get(names.loose(name)):
             return sheet
         raise UsageError(f"--sheet: there is no sheet {name!r}. {self._choice}.")
 
@@ -116,47 +109,42 @@ class Workbook:
         if sum(part.file_size for part in self._archive.infolist()) > _MAX_UNPACKED_BYTES:
             raise FileError("it unpacks to over 8 GiB. Save it as CSV")
 
-    def _read_contents(self, cleanup: contextlib.ExitStack) -> None:
+    def _read_contents(self) -> None:
         main = next(p for kind, p in self._links("").values() if kind == "officeDocument")
         links = self._links(main)
         parts = dict(links.values())
-        self._sheets = []
         for sheet in self._each(main, "sheet"):
             kind, part = next(links[str(v)] for k, v in sheet.items() if str(k).endswith("}id"))
             if kind == "worksheet":
-                is_visible = sheet.get("state", "visible") == "visible"
-                self._sheets.append(_Sheet(sheet.get("name", ""), is_visible, part))
-        self._choice = f"--sheet chooses one of {names.listed(s.name for s in self._sheets)}"
+                self._parts[name := sheet.get("name", "")] = part
+                self._visible += [name] * (sheet.get("state", "visible") == "visible")
         from_1904 = {p.get("date1904") for p in self._each(main, "workbookPr")}
         self._epoch = MAC_EPOCH if from_1904 & {"1", "true"} else WINDOWS_EPOCH
         self._formats = list(self._number_formats(parts.get("styles")))
-        self._strings = _Strings(map(_text, self._each(parts.get("sharedStrings"), "si")), cleanup)
+        strings = enumerate(map(_text, self._each(parts.get("sharedStrings"), "si")))
+        self._strings.execute("CREATE TABLE strings (id INTEGER PRIMARY KEY, text)")
+        self._strings.executemany("INSERT INTO strings VALUES (?, ?)", strings)
 
-    def _rows(self, sheet: _Sheet) -> Iterator[Row]:
+    def _rows(self, part: str) -> Iterator[Row]:
         """Those that are not blank."""
-        with _naming_damage(), self._archive.open(sheet.part) as xml:
-            number, size = 0, self._archive.getinfo(sheet.part).file_size
+        with _naming_damage(), self._archive.open(part) as xml:
+            number, size = 0, self._archive.getinfo(part).file_size
             for row in _elements(xml, "row"):
                 number = int(row.get("r") or number + 1)
                 cells: list[str] = []
-                typed = {}
                 for cell in row:
-                    if not len(cell) or not (content := self._content(cell)):
-                        cells.append("")
-                        continue
-                    if place := cell.get("r"):
+                    content = self._content(cell) if len(cell) else ""
+                    if content and (place := cell.get("r")):
                         column = column_index_from_string(place.rstrip("0123456789")) - 1
                         cells += [""] * (column - len(cells))
-                    if isinstance(content, Typed):
-                        typed[len(cells)], content = content, content.text
                     cells.append(content)
                 while cells and not cells[-1]:
                     cells.pop()
                 self.share_read = xml.tell() / size
                 if any(map(str.strip, cells)):
-                    yield Row(number, cells, typed)
+                    yield Row(number, cells)
 
-    def _content(self, cell: etree._Element) -> str | Typed:
+    def _content(self, cell: etree._Element) -> str:
         kind = cell.get("t", "n")
         if kind == "inlineStr":
             return "".join(map(_text, cell.iterchildren("{*}is")))
@@ -165,10 +153,11 @@ class Workbook:
             formula = cell.findtext("{*}f")
             return "" if formula is None or kind == "str" else _without_value(formula)
         if kind == "s":
-            return self._strings[int(saved)]
+            query = "SELECT text FROM strings WHERE id = ?"
+            return str(self._strings.execute(query, [int(saved)]).fetchone()[0])
         if kind == "b":
             is_true = saved in ("1", "true")
-            return Typed(str(is_true).lower(), is_true, _GENERAL)
+            return Typed.of(str(is_true).lower(), is_true, _GENERAL)
         if kind not in ("n", "d"):
             return _unescaped(saved)
         style = int(cell.get("s", 0))
@@ -179,7 +168,7 @@ class Workbook:
         if is_date:
             with contextlib.suppress(OverflowError, ValueError):
                 return _moment(from_excel(number, self._epoch, is_timedelta_format(shown)), shown)
-        return Typed(_digits(number, shown), number, shown)
+        return Typed.of(_digits(number, shown), number, shown)
 
     def _number_formats(self, part: str | None) -> Iterator[tuple[str, bool]]:
         """For each style, with whether it shows a date or a time."""
@@ -206,25 +195,6 @@ class Workbook:
         if part in self._archive.namelist():
             with self._archive.open(str(part)) as xml:
                 yield from _elements(xml, tag)
-
-
-class _Strings:
-    """A list on disk."""
-
-    def __init__(self, texts: Iterator[str], cleanup: contextlib.ExitStack) -> None:
-        self._texts = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._spans = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        start = 0
-        for text in texts:
-            size = self._texts.write(text.encode())
-            self._spans.write(_SPAN.pack(size, start))
-            start += size
-        self._texts.flush()
-        self._spans.flush()
-
-    def __getitem__(self, index: int) -> str:
-        size, start = _SPAN.unpack(os.pread(self._spans.fileno(), _SPAN.size, index * _SPAN.size))
-        return os.pread(self._texts.fileno(), size, start).decode()
 
 
 def _elements(xml: IO[bytes], tag: str) -> Iterator[etree._Element]:
@@ -260,8 +230,10 @@ def _without_value(formula: str) -> str:
 
 def _moment(value: date | time | timedelta, shown: str) -> Typed:
     if isinstance(value, datetime) and value.time() == time() and not _SHOWS_TIME.search(shown):
-        return Typed(value.date().isoformat(), value, shown)
-    return Typed(value.isoformat() if isinstance(value, date | time) else str(value), value, shown)
+        return Typed.of(value.date().isoformat(), value, shown)
+    return Typed.of(
+        value.isoformat() if isinstance(value, date | time) else str(value), value, shown
+    )
 
 
 def _digits(number: float, shown: str) -> str:
@@ -281,7 +253,7 @@ def _digits(number: float, shown: str) -> str:
 def _naming_damage() -> Iterator[None]:
     try:
         yield
-    except (FileError, OSError):
+    except (FileError, OSError, sqlite3.OperationalError):
         raise
     except Exception as error:  # zipfile, zlib and lxml each have their own
         raise FileError(

@@ -1,5 +1,6 @@
 """Corrections: reading them, and matching them to tickets and to a model's classes."""
 
+import contextlib
 import hashlib
 import math
 import sqlite3
@@ -13,18 +14,18 @@ from typing import Any, NamedTuple, TypeAlias
 import orjson
 
 from worker.config.settings import DeskSettings, MessageSettings, Settings, desk_value
-from worker.core.records import Cleaning, Record, Rejection, Tombstone
+from worker.core.records import Cleaning, Record
 from worker.errors import RefusalError, StopError, UsageError
 from worker.files.fields import SAMPLE_SIZE, fields_in_json
 from worker.files.formats import RowFile
 from worker.files.output import temporary_database
-from worker.files.tables import IdSpelling
+from worker.files.tables import FRACTION, restored_id
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.reader import Latest, read_topic
 from worker.messages import names, presets
 from worker.messages.decode import Decoder
 from worker.messages.envelopes import Envelopes, KeyReader, ValueReader
-from worker.messages.jsonvalue import MAX_LABEL_CHARS, kind_of, to_id, to_labels
+from worker.messages.jsonvalue import MAX_LABEL_CHARS, Document, kind_of, to_id, to_labels
 from worker.messages.labels import read_label
 from worker.messages.names import FieldPath, fields_found
 from worker.messages.text import TextReader, Texts, named_paths
@@ -46,6 +47,13 @@ _NO_TICKET = {
     "changed": "The ticket's text has changed, and the version that was corrected is gone or "
     "unknown. In a file, give the text too.",
 }
+_NO_ANSWER = "missing_label"
+_ID = FieldPath("id")
+_HEAD_PREFIX = "heads."
+_TABLES = """
+CREATE TABLE events (id, time_ms, partition, offset, value);
+CREATE TABLE labels (id, partition, offset, value, PRIMARY KEY (id, partition, offset, value));
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,18 +250,6 @@ def _with_answers(row: Example, correction: Correction, fields: Sequence[str]) -
     return row._replace(answers=tuple(old if new is None else new for old, new in pairs))
 
 
-_TABLES = """
-CREATE TABLE events (id, time_ms, partition, offset, value);
-CREATE TABLE labels (id, partition, offset, value, PRIMARY KEY (id, partition, offset, value));
-"""
-
-
-class Move(NamedTuple):
-    id: str
-    labels: tuple[str, ...]
-    time_ms: int
-
-
 class _Event(NamedTuple):
     id: str
     time_ms: int
@@ -278,7 +274,7 @@ class _Queues:
         return list(product(*(self._labels_of.get(_key([value]), [value]) for value in values)))
 
 
-def read_moves(settings: Settings, cluster: Cluster, field: str) -> list[Move]:
+def _read_moves(settings: Settings, cluster: Cluster, field: str) -> list[Correction]:
     """Each ticket's last change of `field`, oldest first.
 
     The value that it arrived with is no person's choice, and nor is one that repeats its label.
@@ -295,10 +291,10 @@ def read_moves(settings: Settings, cluster: Cluster, field: str) -> list[Move]:
         histories = (list(history) for _, history in groupby(rows, lambda event: event.id))
         moves = list(filter(None, (_last_move(one, database, queues) for one in histories)))
         given = {value for [value] in database.execute("SELECT DISTINCT value FROM labels")}
-    chosen = {_key(move.labels) for move in moves}
+    chosen = {_key(move.label or ()) for move in moves}
     if chosen and given and all(map(str.isdigit, chosen)) and not any(map(str.isdigit, given)):
         raise UsageError(f"{field} holds IDs, such as {min(chosen)}. Add --map LABEL=ID for each.")
-    return sorted(moves, key=lambda move: move.time_ms)
+    return sorted(moves, key=lambda move: move.made)
 
 
 def _events(settings: Settings, field: str, records: Iterable[Record]) -> Iterator[_Event]:
@@ -326,7 +322,9 @@ def _labels(records: Iterable[Record]) -> Iterator[tuple[str, str, int, str]]:
             yield label.id, f"{source.topic}:{source.partition}", source.offset, _key(answer)
 
 
-def _last_move(history: list[_Event], database: sqlite3.Connection, queues: _Queues) -> Move | None:
+def _last_move(
+    history: list[_Event], database: sqlite3.Connection, queues: _Queues
+) -> Correction | None:
     if len({event.partition for event in history}) > 1:  # within one, offsets are surer than clocks
         history.sort(key=lambda event: event.time_ms)
     stated = [history[0], *(event for event in history[1:] if event.value)]
@@ -341,19 +339,12 @@ def _last_move(history: list[_Event], database: sqlite3.Connection, queues: _Que
     ours = [label for label in labels if label[:2] in earlier] or labels
     if any(_key(reading) == label[2] for reading in readings for label in ours):
         return None
-    return Move(move.id, readings[0] if len(readings) == 1 else tuple(values), move.time_ms)
+    answer = readings[0] if len(readings) == 1 else tuple(values)
+    return Correction(move.id, answer, made=Moment(move.time_ms or math.inf))
 
 
 def _key(labels: Sequence[str]) -> str:
     return "\n".join(sorted(map(loose, labels)))
-
-
-Document: TypeAlias = dict[str, Any]
-_Row: TypeAlias = tuple[Record, Document | Rejection | None]  # a record's offset is its line
-
-_NO_ANSWER = "missing_label"
-_ID = FieldPath("id")
-_HEAD_PREFIX = "heads."
 
 
 def read_corrections(
@@ -371,10 +362,10 @@ def read_corrections(
     corrections = Corrections()
     with registry_must_answer():
         if field := settings.corrections.corrections_field:
-            for key, labels, ms in read_moves(settings, cluster or Cluster(settings.kafka), field):
-                corrections.put(key, Correction(key, labels, made=Moment(ms or math.inf)))
+            for move in _read_moves(settings, cluster or Cluster(settings.kafka), field):
+                corrections.put(move.id, move)
         for path in settings.corrections.corrections:
-            _read_file(CorrectionFile(path, settings.messages, cleaning, model), corrections)
+            _read_file(path, settings.messages, cleaning, model, corrections)
         if topic := topic or settings.corrections.corrections_topic:
             _read_topic(settings, cluster or Cluster(settings.kafka), topic, corrections)
     return corrections
@@ -388,26 +379,15 @@ def corrections_of(file: LabelledFile, settings: Settings, cleaning: Cleaning) -
     return read_corrections(replace(settings, corrections=files_only), cleaning, fields)
 
 
-class CorrectionDecoder:
+class _Decoder:
     """The settings that find a ticket's fields do not apply: a correction has one form."""
 
     def __init__(self, settings: MessageSettings) -> None:
         plain = replace(settings, preset=None, id_field=None, text_field=(), key_id_field=None)
-        values = ValueReader(plain)
+        self.settings, values = plain, ValueReader(plain)
         self._keys, self._envelopes = KeyReader(plain, _ID, values), Envelopes(plain, values)
 
-    def decode(self, record: Record) -> Correction | Tombstone | Rejection:
-        try:
-            document = self.document(record)
-            ticket_id = self.id_of(None if document is None else document.get("id"), record)
-            if document is None:
-                return Tombstone(ticket_id)
-            made = Moment(record.timestamp_ms) if record.timestamp_ms else Moment()
-            return Correction(ticket_id, *_answers_in(document), made=made)
-        except RefusalError as refusal:
-            return Rejection(refusal.reason, refusal.detail)
-
-    def document(self, record: Record) -> dict[str, Any] | None:
+    def document(self, record: Record) -> Document | None:
         """None for a withdrawal. Raises RefusalError."""
         if record.value is None:
             return None
@@ -455,103 +435,79 @@ def _answer(holder: Mapping[str, Any], place: str) -> Answer | None:
     return answer
 
 
-class CorrectionFile:
-    """Raises StopError. A row that has text and no ID gets one made of the file and the line."""
+def _read_file(
+    path: str, given: MessageSettings, cleaning: Cleaning, model: TrainedFields, into: Corrections
+) -> None:
+    """A row that has text and no ID gets one made of the file and the line."""
+    answers = [*filter(None, ["label", "labels", model.label]), *model.heads]
+    needed = "|".join([*answers, *(_HEAD_PREFIX + name for name in model.heads)])
+    others = [one.written for one in (presets.id_path(given), *presets.text_paths(given))]
+    file = RowFile(path, given, needed, "a new heading", [*others, "id", *model.texts])
+    decoder, records, documents = _Decoder(given), list(file.rows()), list[Document]()
+    for record in records:
+        with contextlib.suppress(RefusalError):  # it is counted below, in its turn
+            documents += filter(None, [decoder.document(record)])
+    made = Moment(math.inf if path == "-" else Path(path).stat().st_mtime * 1000, is_exact=False)
+    has_label = file.columns.has("label") if file.columns else any("label" in d for d in documents)
+    label_path = FieldPath("label" if has_label else model.label or "label")
+    usual_id = fields_in_json(documents[:SAMPLE_SIZE], decoder.settings, (), answers).id
+    id_paths = _ID, presets.id_path(given), FieldPath(usual_id or "id")
+    id_path = next((one for one in id_paths if _is_in(one, documents)), _ID)
+    has_fractions = any(FRACTION.fullmatch(str(cell)) for cell in id_path.find_all(documents))
+    reader = _text_reader(documents[:SAMPLE_SIZE], given, cleaning, model.texts, id_path)
 
-    def __init__(
-        self, path: str, settings: MessageSettings, cleaning: Cleaning, model: TrainedFields
-    ) -> None:
-        self._settings, self._model = settings, model
-        self._decoder = CorrectionDecoder(settings)
-        self._labels = [*filter(None, ["label", "labels", model.label])]
-        answers = [*self._labels, *model.heads, *(_HEAD_PREFIX + name for name in model.heads)]
-        paths = [presets.id_path(settings), *presets.text_paths(settings)]
-        others = [*(path.written for path in paths), "id", *model.texts]
-        file = RowFile(path, settings, "|".join(answers), "a new heading", others)
-        self.name = file.name
-        self._rows = list(map(self._row, file.rows()))
-        saved_ms = math.inf if path == "-" else Path(path).stat().st_mtime * 1000
-        self._made = Moment(saved_ms, is_exact=False)
-        documents = [found for _, found in self._rows if isinstance(found, dict)]
-        self._has_label_field = any("label" in document for document in documents)
-        self._id = self._id_path(documents)
-        if file.columns:
-            self._has_label_field = file.columns.has("label")
-            with file.closing_on_error():
-                self._restore_ids()
-        self._text = self._text_reader(documents[:SAMPLE_SIZE], cleaning)
-
-    def __iter__(self) -> Iterator[tuple[int, Correction | Tombstone | Rejection]]:
-        """With each one's line."""
-        for record, found in self._rows:
-            try:
-                if found is None:
-                    yield record.offset, Tombstone(self._decoder.id_of(None, record))
-                elif isinstance(found, Rejection):
-                    yield record.offset, found
-                else:
-                    yield record.offset, self._correction(record, found)
-            except RefusalError as refusal:
-                yield record.offset, Rejection(refusal.reason, refusal.detail)
-
-    def _correction(self, record: Record, document: Document) -> Correction:
-        label, heads = _answers_in(self._in_usual_form(document))
+    def read(record: Record) -> tuple[str, Correction | None]:
+        if (document := decoder.document(record)) is None:
+            return decoder.id_of(None, record), None
+        if isinstance(found := id_path.find(document), str) and file.table:
+            found = restored_id(found, record.offset, among_fractions=has_fractions)
+        label, heads = _answers_in(_in_usual_form(document, label_path, model.heads))
         # Where there is none, the tickets' topic may have it.
-        text = (_texts_in([document], self._text).cleaned[0] or None) if self._text else None
-        found = self._id.find(document)
-        if found is None and text and not record.key:
-            place = f"{self.name}:{record.offset}"
-            return Correction(place, label, heads, text, self._made, has_id=False)
-        return Correction(self._decoder.id_of(found, record), label, heads, text, self._made)
+        text = (_texts_in([document], reader).cleaned[0] or None) if reader else None
+        has_id = found is not None or not text or bool(record.key)
+        key = decoder.id_of(found, record) if has_id else f"{file.name}:{record.offset}"
+        return key, Correction(key, label, heads, text, made, has_id)
 
-    def _in_usual_form(self, document: Document) -> Document:
-        """A table has a column for each head, and may keep the name of the model's label field."""
-        usual = {key: document.get(key) for key in ("label", "labels", "heads")}
-        if self._model.label and not self._has_label_field:
-            usual["label"] = FieldPath(self._model.label).find(document)
-        if usual["heads"] is None:
-            usual["heads"] = {
-                key.removeprefix(_HEAD_PREFIX).removesuffix(".label"): value
-                for key, value in document.items()
-                if key in self._model.heads
-                or (key.startswith(_HEAD_PREFIX) and not key.endswith(".confidence"))
-            }
-        return usual
+    with file.closing_on_error():
+        for record in records:
+            try:
+                into.put(*read(record))
+            except RefusalError as refusal:
+                is_blank = refusal.reason == _NO_ANSWER
+                detail = "Its label is not filled in." if is_blank else refusal.detail
+                into.leave_out(refusal.reason, f"in line {record.offset} of {file.name}", detail)
 
-    def _row(self, record: Record) -> _Row:
-        try:
-            return record, self._decoder.document(record)
-        except RefusalError as refusal:
-            return record, Rejection(refusal.reason, refusal.detail)
 
-    def _restore_ids(self) -> None:
-        rows = [(record.offset, row) for record, row in self._rows if isinstance(row, dict)]
-        cells = [(n, row, cell) for n, row in rows if isinstance(cell := self._id.find(row), str)]
-        spelling = IdSpelling([cell for _, _, cell in cells])
-        for number, row, cell in cells:
-            row["id"] = spelling.restored(cell, number)
-        self._id = _ID
+def _in_usual_form(document: Document, label: FieldPath, heads: Sequence[str]) -> Document:
+    """A table has a column for each head, and may keep the name of the model's label field."""
+    usual = document | {"label": label.find(document)}
+    if usual.get("heads") is None:
+        usual["heads"] = {
+            key.removeprefix(_HEAD_PREFIX).removesuffix(".label"): value
+            for key, value in document.items()
+            if key in heads or (key.startswith(_HEAD_PREFIX) and not key.endswith(".confidence"))
+        }
+    return usual
 
-    def _id_path(self, documents: list[Document]) -> FieldPath:
-        plain = replace(self._settings, preset=None, id_field=None, text_field=())
-        answers = [*self._labels, *self._model.heads]
-        usual = fields_in_json(documents[:SAMPLE_SIZE], plain, (), answers).id
-        paths = [_ID, presets.id_path(self._settings), FieldPath(usual or "id")]
-        return next((path for path in paths if _is_in(path, documents)), _ID)
 
-    def _text_reader(self, documents: list[Document], cleaning: Cleaning) -> TextReader | None:
-        """By the worker's rule. The fields that are named for the topic need not be a file's."""
-        if not documents:
-            return None
-        named, own = named_paths(self._settings), self._model.texts
-        if named and _is_in(named[-1], documents):
-            return TextReader(named, cleaning)
-        reader = TextReader([], cleaning, own)
-        # The columns are a subject and a body, with the model's own fields between them.
-        columns = _texts_in(documents, reader).raw
-        bodies = columns[-2:] if len(columns) > max(2, len(own)) else columns[-1:]
-        # A subject alone is not what the worker read, and an ID finds the whole ticket.
-        return reader if any(map(any, bodies)) or not _is_in(self._id, documents) else None
+def _text_reader(
+    documents: list[Document],
+    settings: MessageSettings,
+    cleaning: Cleaning,
+    own: Sequence[str],
+    id_path: FieldPath,
+) -> TextReader | None:
+    """By the worker's rule. The fields that are named for the topic need not be a file's."""
+    if not documents:
+        return None
+    if (named := named_paths(settings)) and _is_in(named[-1], documents):
+        return TextReader(named, cleaning)
+    reader = TextReader([], cleaning, own)
+    # The columns are a subject and a body, with the model's own fields between them.
+    columns = _texts_in(documents, reader).raw
+    bodies = columns[-2:] if len(columns) > max(2, len(own)) else columns[-1:]
+    # A subject alone is not what the worker read, and an ID finds the whole ticket.
+    return reader if any(map(any, bodies)) or not _is_in(id_path, documents) else None
 
 
 def _texts_in(documents: list[Document], reader: TextReader) -> Texts:
@@ -565,28 +521,21 @@ def _is_in(path: FieldPath, documents: list[Document]) -> bool:
     return any(path.find(document) is not None for document in documents)
 
 
-def _read_file(file: CorrectionFile, into: Corrections) -> None:
-    for line, found in file:
-        if isinstance(found, Rejection):
-            is_blank = found.reason == _NO_ANSWER
-            detail = "Its label is not filled in." if is_blank else found.detail
-            into.leave_out(found.reason, f"in line {line} of {file.name}", detail)
-        else:
-            into.put(found.id, None if isinstance(found, Tombstone) else found)
-
-
 def _read_topic(settings: Settings, cluster: Cluster, topic: str, into: Corrections) -> None:
     if cluster.describe(topic) is None:
         raise StopError(
             f"Kafka at {cluster.brokers} has no topic {topic}. Create it, check "
             "--corrections-topic, or give files with --corrections."
         )
-    decoder, latest = CorrectionDecoder(settings.messages), Latest[Correction]()
+    decoder, latest = _Decoder(settings.messages), Latest[Correction]()
     for record in read_topic(cluster, topic):
-        found = decoder.decode(record)
-        if isinstance(found, Rejection):
-            into.leave_out(found.reason, f"at {record.place}", found.detail)
-        else:
-            latest.put(found.id, record, None if isinstance(found, Tombstone) else found)
+        try:
+            document = decoder.document(record)
+            key = decoder.id_of((document or {}).get("id"), record)
+            made = Moment(record.timestamp_ms or math.inf)
+            one = None if document is None else Correction(key, *_answers_in(document), made=made)
+            latest.put(key, record, one)
+        except RefusalError as refusal:
+            into.leave_out(refusal.reason, f"at {record.place}", refusal.detail)
     for ticket_id, correction in latest.values().items():
         into.put(ticket_id, correction)

@@ -5,14 +5,14 @@ import random
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, compress
 from typing import Any, TypeAlias
 
 from worker.config.commands import NO_FIELD
 from worker.config.settings import MessageSettings
-from worker.errors import UsageError
+from worker.errors import UsageError, first_few
 from worker.files.formats import RowFile
 from worker.messages.jsonvalue import MAX_LABEL_CHARS, to_labels
 from worker.messages.names import FieldPath
@@ -23,13 +23,7 @@ from worker.training.label_cells import Answer, each_label, loose, split_column,
 MAX_CLASSES = 1000
 _LABELS = ("label", "class", "queue", "category", "group", "name")
 _DESCRIPTION = "description"
-
-# From each label to its description, which may be empty.
-Classes: TypeAlias = dict[str, str]
-
 _LISTED = 10
-
-
 FOLDS = 10
 NEVER_HELD_OUT = -1
 FEW_EXAMPLES = 5
@@ -38,6 +32,9 @@ _WORD_BREAKS = re.compile(r"[_/:>-]+|(?<=[a-z])(?=[A-Z])")
 
 # More add little to the picture of a desk's tickets, and each costs a pass of the encoder.
 MOST_UNLABELLED = 20_000
+
+# From each label to its description, which may be empty.
+Classes: TypeAlias = dict[str, str]
 
 
 def read_classes(path: str) -> Classes:
@@ -72,63 +69,53 @@ def checked_classes(rows: Iterable[tuple[int, Any, Any]], source: str) -> Classe
     return classes
 
 
-@dataclass(frozen=True)
-class Field:
-    path: str
-    where: str  # names it in a message, if there are several
-    multi_label: bool
-    answers: list[Answer]  # of each row, sorted and in their usual spelling
-    warnings: list[str]
-
-
 def _read_field(
-    rows: Sequence[Example], number: int, path: str, multi_label: Sequence[str]
-) -> Field:
-    """`multi_label` is as the flag gives it. Where it is silent, the answers decide."""
-    answers = [row.answers[number] for row in rows]
-    where = f" in {path}" if len(rows[0].answers) > 1 else ""
-    warnings: list[str] = []
-    if path in multi_label or NO_FIELD not in multi_label:
-        answers, warnings = split_column(answers, path, is_asked=path in multi_label)
-    usual = usual_spellings(each_label(answers))
+    rows: Sequence[Example], number: int, path: str, multi_label: Sequence[str], warnings: list[str]
+) -> tuple[list[Answer], bool]:
+    """Each row's labels, sorted and in their usual spelling, and whether its head takes several.
+
+    `multi_label` is as the flag gives it. Where it is silent, the answers decide.
+    """
+    answers, is_asked = [row.answers[number] for row in rows], path in multi_label
+    if is_asked or NO_FIELD not in multi_label:
+        answers, doubts = split_column(answers, path, is_asked=is_asked)
+        warnings += doubts
+    usual, where = usual_spellings(each_label(answers)), _where(path, rows[0].answers)
     respelled = [f"Read the label {a!r}{where} as {b!r}." for a, b in usual.items() if a != b]
     warnings += respelled[:_LISTED]
     spelled = {one: one and tuple(sorted({usual[label] for label in one})) for one in set(answers)}
     answers = list(map(spelled.get, answers))
     several = [row.line for row, answer in zip(rows, answers, strict=True) if len(answer or ()) > 1]
-    if several and NO_FIELD in multi_label:
+    if not several:
+        return answers if is_asked else [answer or None for answer in answers], is_asked
+    said = f"Some tickets have several labels in {path} ({list_lines(several)})"
+    if NO_FIELD in multi_label:
         raise UsageError(
-            f"Some tickets have several labels in {path} ({list_lines(several)}). Drop "
-            f"--multi-label {NO_FIELD}, or pick one, such as the first with --label-field {path}.0."
+            f"{said}. Drop --multi-label {NO_FIELD}, or pick one, such as the first with "
+            f"--label-field {path}.0."
         )
-    if several and path not in multi_label:
-        warnings.append(
-            f"Some tickets have several labels in {path} ({list_lines(several)}), so its head is "
-            f"multi-label. --multi-label {NO_FIELD} prevents that."
-        )
-    if several or path in multi_label:
-        return Field(path, where, True, answers, warnings)
-    return Field(path, where, False, [answer or None for answer in answers], warnings)
+    if not is_asked:
+        warnings += [f"{said}, so its head is multi-label. --multi-label {NO_FIELD} prevents that."]
+    return answers, True
 
 
-def _read_listed_field(rows: Sequence[Example], path: str, listed: Iterable[str]) -> Field:
+def _read_listed_field(rows: Sequence[Example], path: str, listed: Iterable[str]) -> list[Answer]:
     """The first field, when its classes are given. A slip of the keys makes no class of its own."""
-    spelling = {loose(label): label for label in listed}
-    answers: list[Answer] = []
-    unknown: Counter[str] = Counter()
-    for row in rows:
-        given = ", ".join(row.answers[0] or ())
-        label = spelling.get(loose(given))
-        answers.append(None if label is None else (label,))
-        unknown.update([given] if given and label is None else [])
-    if unknown:
-        names = ", ".join(f"{label!r} ({n:,})" for label, n in unknown.most_common(_LISTED))
+    spelling = {loose(label): (label,) for label in listed}
+    cells = [", ".join(row.answers[0] or ()) for row in rows]
+    if unknown := Counter(cell for cell in cells if cell and loose(cell) not in spelling):
+        names = first_few([f"{label!r} ({n:,})" for label, n in unknown.most_common()], _LISTED)
         raise UsageError(
-            f"These labels in {path} are not in --classes: {names}"
-            f"{' and more' if len(unknown) > _LISTED else ''}. Correct them, list them or empty "
-            "their cells. If the field holds something else, name a new one with --label-field."
+            f"These labels in {path} are not in --classes: {names}. Correct them, list them or "
+            "empty their cells. If the field holds something else, name a new one with "
+            "--label-field."
         )
-    return Field(path, f" in {path}" if len(rows[0].answers) > 1 else "", False, answers, [])
+    return [spelling.get(loose(cell)) for cell in cells]
+
+
+def _where(path: str, fields: Sized) -> str:
+    """Names a field in a message, if there are several."""
+    return f" in {path}" if len(fields) > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -164,41 +151,34 @@ def prepare(
     listed: Classes | None = None,
 ) -> Dataset:
     """`listed` gives the first head's classes, which then need no tickets."""
+    warnings: list[str] = []
     fields = [
-        _read_listed_field(rows, path, listed)
+        (_read_listed_field(rows, path, listed), False)
         if listed and n == 0
-        else _read_field(rows, n, path, multi_label)
+        else _read_field(rows, n, path, multi_label, warnings)
         for n, path in enumerate(label_fields)
     ]
-    warnings = [line for field in fields for line in field.warnings]
-    by_row = zip(rows, zip(*(field.answers for field in fields), strict=True), strict=True)
+    columns, are_multi_label = zip(*fields, strict=True)
+    by_row = zip(rows, zip(*columns, strict=True), strict=True)
     rows = [row if row.answers == new else row._replace(answers=new) for row, new in by_row]
     backlog = [row.text for row in unlabelled(rows)] if listed else None
     if not listed and (empty := [row.line for row in rows if not _has_answer(row)]):
         warnings.append(f"Left out {len(empty):,} for missing_label ({list_lines(empty)}).")
-    rows = _without_duplicates(list(filter(_has_answer, rows)), fields, warnings)
-    sizes = [
-        Counter(label for row in rows for label in row.answers[number] or ())
-        for number in range(len(fields))
-    ]
+    rows = _without_duplicates(list(filter(_has_answer, rows)), label_fields, warnings)
+    columns = tuple([row.answers[n] for row in rows] for n in range(len(fields)))
+    sizes = [Counter(each_label(column)) for column in columns]
     sizes[0].update(dict.fromkeys(listed or (), 0))
     # A class's name is one more example of it, which counts when there are few.
     names = [(number, label) for number, counts in enumerate(sizes) for label in sorted(counts)]
     tasks = []
-    for number, (field, counts) in enumerate(zip(fields, sizes, strict=True)):
+    for number, path in enumerate(label_fields):
         if number or not listed:
-            _check_classes(counts, field)
-            warnings += _tiny_class_warnings(counts, field)
+            _check_classes(sizes[number], _where(path, fields), warnings)
         named = [(label,) if head == number else None for head, label in names]
-        tasks.append(_task(field, [row.answers[number] for row in rows], named))
+        tasks.append(_task(path, are_multi_label[number], columns[number], named))
     described = [_class_text(label, None if head else listed) for head, label in names]
-    return Dataset(
-        tasks,
-        texts=[row.text for row in rows] + described,
-        folds=_folds(rows, sizes, seed) + [NEVER_HELD_OUT] * len(names),
-        warnings=warnings,
-        backlog=backlog,
-    )
+    folds = _folds(rows, sizes, seed) + [NEVER_HELD_OUT] * len(names)
+    return Dataset(tasks, [row.text for row in rows] + described, folds, warnings, backlog)
 
 
 def _class_text(label: str, listed: Classes | None) -> str:
@@ -210,7 +190,7 @@ def _has_answer(row: Example) -> bool:
     return any(answer is not None for answer in row.answers)
 
 
-def _task(field: Field, of_tickets: list[Answer], of_names: Sequence[Answer]) -> Task:
+def _task(path: str, is_multi: bool, of_tickets: list[Answer], of_names: Sequence[Answer]) -> Task:
     labels = tuple(answer[0] for answer in of_names if answer)
     index = {label: number for number, label in enumerate(labels)}
     numbers = {
@@ -219,24 +199,25 @@ def _task(field: Field, of_tickets: list[Answer], of_names: Sequence[Answer]) ->
     }
     classes = [numbers[answer] for answer in chain(of_tickets, of_names)]
     ticket_count = len(of_tickets) - of_tickets.count(None)
-    return Task(head_name(field.path), labels, field.multi_label, classes, ticket_count)
+    return Task(head_name(path), labels, is_multi, classes, ticket_count)
 
 
 def _without_duplicates(
-    rows: Sequence[Example], fields: Sequence[Field], warnings: list[str]
+    rows: Sequence[Example], fields: Sequence[str], warnings: list[str]
 ) -> list[Example]:
     """A repeated text keeps its commonest answer in each field, and on a tie none."""
     are_copies = are_repeated(loose(row.text) for row in rows)
     copies: dict[str, list[Example]] = defaultdict(list)
     for row in compress(rows, are_copies):
         copies[loose(row.text)].append(row)
+    wheres = [_where(path, fields) for path in fields]
     kept: list[Example] = []
     conflicts: list[str] = []
     for row, is_copy in zip(rows, are_copies, strict=True):
         if not is_copy:
             kept.append(row)
         elif group := copies.pop(loose(row.text), None):
-            answers = tuple(_vote(group, n, field, conflicts) for n, field in enumerate(fields))
+            answers = tuple(_vote(group, n, where, conflicts) for n, where in enumerate(wheres))
             kept.append(row._replace(answers=answers))
     warnings += conflicts[:_LISTED]
     if len(conflicts) > _LISTED:
@@ -246,7 +227,7 @@ def _without_duplicates(
     return list(filter(_has_answer, kept))
 
 
-def _vote(copies: Sequence[Example], number: int, field: Field, conflicts: list[str]) -> Answer:
+def _vote(copies: Sequence[Example], number: int, where: str, conflicts: list[str]) -> Answer:
     given = {
         n: answer for n, row in enumerate(copies) if (answer := row.answers[number]) is not None
     }
@@ -258,38 +239,32 @@ def _vote(copies: Sequence[Example], number: int, field: Field, conflicts: list[
     outcome = "left out" if is_tie else f"kept as {names[0]}"
     lines = list_lines([copies[n].line for n in given])
     conflicts.append(
-        f"Conflict{field.where}: {lines} have one text and labels {', '.join(names)}; {outcome}."
+        f"Conflict{where}: {lines} have one text and labels {', '.join(names)}; {outcome}."
     )
     return None if is_tie else votes[0][0]
 
 
-def _check_classes(counts: Counter[str], field: Field) -> None:
+def _check_classes(counts: Counter[str], where: str, warnings: list[str]) -> None:
     if len(counts) < 2:
         raise UsageError(
-            f"Training needs tickets of at least two classes{field.where}, and found "
+            f"Training needs tickets of at least two classes{where}, and found "
             f"{len(counts)}. Check --label-field, and that no text has two labels."
         )
     if len(counts) > MAX_CLASSES:
         raise UsageError(
-            f"There are {len(counts):,} different labels{field.where}, and the limit is "
+            f"There are {len(counts):,} different labels{where}, and the limit is "
             f"{MAX_CLASSES:,}. Check that --label-field names a category."
         )
     if len(counts) > 20 and counts.total() < 1.1 * len(counts):
         raise UsageError(
-            f"Nearly every ticket has a label of its own{field.where}. Check that --label-field "
+            f"Nearly every ticket has a label of its own{where}. Check that --label-field "
             "names a category."
         )
-
-
-def _tiny_class_warnings(counts: Counter[str], field: Field) -> list[str]:
-    tiny = [f"{label!r} ({n})" for label, n in sorted(counts.items()) if n < FEW_EXAMPLES]
-    if not tiny:
-        return []
-    listed = ", ".join(tiny[:_LISTED]) + (" and more" if len(tiny) > _LISTED else "")
-    return [
-        f"These classes{field.where} have under {FEW_EXAMPLES} examples, and will be weak: "
-        f"{listed}."
-    ]
+    if tiny := [f"{label!r} ({n})" for label, n in sorted(counts.items()) if n < FEW_EXAMPLES]:
+        warnings.append(
+            f"These classes{where} have under {FEW_EXAMPLES} examples, and will be weak: "
+            f"{first_few(tiny, _LISTED)}."
+        )
 
 
 def _folds(rows: Sequence[Example], sizes: Sequence[Counter[str]], seed: int) -> list[int]:

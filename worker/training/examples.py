@@ -1,11 +1,10 @@
 """Labelled tickets from a file, decoded and cleaned exactly as the worker would."""
 
-import dataclasses
 import pickle
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, islice
 from operator import attrgetter, getitem
@@ -15,7 +14,7 @@ import numpy as np
 
 from worker.config.settings import MessageSettings
 from worker.core.records import Cleaning, Decoded, Record, Rejection, Skipped, Ticket, Tombstone
-from worker.errors import UsageError
+from worker.errors import UsageError, first_few
 from worker.files import read_records
 from worker.messages.decode import Decoder
 from worker.messages.envelopes import ValueReader
@@ -30,7 +29,7 @@ _NO_MODEL = TrainedFields()
 _LINES_LISTED = 5
 _NO_ID = "\0"  # no record has this field, or this ID
 _BAD_IDS = ("invalid_id", "missing_id")  # which cost no example
-_CHUNK_SIZE = 256
+_PACK_SIZE = 1000
 _PATHS = {DEFAULT_LABEL_FIELD: "label|annotations.-1.result"}  # or as Label Studio exports it
 # What `classify` writes beside its answer, which is `model_label` if the file had a `label`.
 _GUESS_MARKS = ("confidence", "needs_review", "model_label")
@@ -83,16 +82,13 @@ class LabelledFile:
         self.are_labels_named = label_fields is not None
         fields = label_fields or list(filter(None, [trained_on.label, DEFAULT_LABEL_FIELD]))
         if isinstance(source, str):
-            self.name = "standard input" if source == "-" else source
             tickets = read_records(source, settings, fields, trained_on.texts)
-            settings, self._records = tickets.settings, PackedRecords(tickets)
-            self.text_fields = tickets.fields_to_remember()
+            self.name, self.text_fields = tickets.name, tickets.fields_to_remember()
+            settings, self._packs = tickets.settings, _packed(tickets)
         else:
-            self.name = "<tickets>"
-            numbered = enumerate(source, start=1)
-            self._records = PackedRecords(Record.numbered(n, value) for n, value in numbered)
-            self.text_fields = settings.text_field
-        if not self._records:
+            self.name, self.text_fields = "<tickets>", settings.text_field
+            self._packs = _packed(Record.numbered(*pair) for pair in enumerate(source, start=1))
+        if not self._packs:
             raise UsageError(f"There are no tickets in {self.name}.")
         self._settings, self._trained_texts = settings, trained_on.texts
         self.is_numbered = False  # known once `examples` has run
@@ -177,20 +173,19 @@ class LabelledFile:
             examples.rows[place] = row._replace(id=str(row.line))
         return examples
 
+    def _records(self) -> Iterator[Record]:
+        for pack in self._packs:
+            for line, key, value, headers in pickle.loads(zlib.decompress(pack)):
+                yield Record("", 0, line, None, key, value, headers, fallback_id=_NO_ID)
+
     def _decoded(self, cleaning: Cleaning, paths: Sequence[str]) -> Iterator[tuple[int, Decoded]]:
-        settings = dataclasses.replace(self._settings, copy_field=tuple(paths), tombstones="pass")
+        settings = replace(self._settings, copy_field=tuple(paths), tombstones="pass")
         decoder = partial(Decoder, cleaning=cleaning, trained_on=self._trained_texts)
-        usual = decoder(settings)
-        without_ids = decoder(dataclasses.replace(settings, id_field=_NO_ID))
-        records = iter(self._records)
-        while some := list(islice(records, _CHUNK_SIZE)):
-            keys, values, headers = zip(*((r.key, r.value, r.headers) for r in some), strict=True)
-            chunk = usual.decode_all(keys, values, headers, fallback_ids=[_NO_ID] * len(some))
-            for place, record in enumerate(some):
-                content = chunk[place]
-                if isinstance(content, Rejection) and content.reason in _BAD_IDS:
-                    content = without_ids.decode(None, record.value, _NO_ID, record.headers)
-                yield record.offset, content
+        without_ids = decoder(replace(settings, id_field=_NO_ID))
+        for record, content in decoder(settings).each(self._records()):
+            if isinstance(content, Rejection) and content.reason in _BAD_IDS:
+                [(_, content)] = without_ids.each([replace(record, key=None)])
+            yield record.offset, content
 
     def _on_guesses(self, count: int, need_labels: bool) -> list[str]:
         said = (
@@ -210,7 +205,7 @@ class LabelledFile:
         return fields[0]
 
     def _no_label(self, place: int, field: str) -> str:
-        record = self._records[place - 1]
+        record = next(islice(self._records(), place - 1, None))
         document = ValueReader(self._settings).read(record.value or b"{}")
         flags = [name for name, found in document.items() if {*(to_labels(found) or "?")} <= _FLAGS]
         one_hot = (
@@ -222,6 +217,14 @@ class LabelledFile:
             f"Line {record.offset} has no label of up to {MAX_LABEL_CHARS} characters in {field}; "
             f"set --label-field (fields found: {fields_found(document)}).{one_hot}"
         )
+
+
+def _packed(records: Iterable[Record]) -> list[bytes]:
+    """To be read several times, in less memory than their file takes."""
+    rows, packs = map(attrgetter("offset", "key", "value", "headers"), records), []
+    while pack := list(islice(rows, _PACK_SIZE)):
+        packs.append(zlib.compress(pickle.dumps(pack), 1))
+    return packs
 
 
 def _is_marked_deleted(found: Mapping[str, Any]) -> bool:
@@ -276,9 +279,7 @@ def head_name(label_field: str) -> str:
 
 
 def list_lines(lines: Sequence[int]) -> str:
-    listed = ", ".join(map(str, lines[:_LINES_LISTED]))
-    more = " and more" if len(lines) > _LINES_LISTED else ""
-    return f"line{'s' if len(lines) > 1 else ''} {listed}{more}"
+    return f"line{'s' if len(lines) > 1 else ''} {first_few(lines, _LINES_LISTED)}"
 
 
 def _check_label_fields(fields: Sequence[str]) -> None:
@@ -289,28 +290,3 @@ def _check_label_fields(fields: Sequence[str]) -> None:
         raise UsageError("--label-field is empty. Name a column or a dotted path.")
     if uses > 1:
         raise UsageError(f"--label-field names {name} twice. Name each field once.")
-
-
-_PACK_SIZE = 1000
-
-
-class PackedRecords:
-    """Records to be read several times, in less memory than their file takes."""
-
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._packs: list[bytes] = []
-        self._count = 0
-        rows = map(attrgetter(*Record.__slots__), records)
-        while pack := list(islice(rows, _PACK_SIZE)):
-            self._packs.append(zlib.compress(pickle.dumps(pack), 1))
-            self._count += len(pack)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Record]:
-        for pack in self._packs:
-            yield from (Record(*row) for row in pickle.loads(zlib.decompress(pack)))
-
-    def __getitem__(self, place: int) -> Record:
-        return next(islice(self, place, None))

@@ -59,7 +59,7 @@ def suggest(
     table = [(_id_of(waiting[n]), _shown(masked(texts[n])), picks[n], "") for n in picks]
     if out is not None:
         choices = Choices(COLUMNS.index("label"), model.labels, model.scoring.heads[0].multi_label)
-        write_table(out, COLUMNS, table, choices=choices)
+        write_table(out, [COLUMNS, *table], choices=choices)
     return [dict(zip(COLUMNS, cells, strict=True)) for cells in table]
 
 
