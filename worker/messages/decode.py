@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, count, filterfalse, islice, repeat
 from operator import contains, itemgetter, not_
@@ -20,10 +21,11 @@ from worker.core.records import (
     Ticket,
     Tombstone,
     failures_of,
+    picker,
 )
 from worker.core.scheduler import Lane
 from worker.errors import RefusalError, RetryError, StopError
-from worker.messages import jsonvalue, presets
+from worker.messages import presets
 from worker.messages.envelopes import (
     BINARY_MODE_HEADER,
     Envelopes,
@@ -32,7 +34,7 @@ from worker.messages.envelopes import (
     KeyReader,
     ValueReader,
 )
-from worker.messages.jsonvalue import Document, UnsetNumber, to_deadline_s, to_id
+from worker.messages.jsonvalue import Document, UnsetNumber, strict_objects, to_deadline_s, to_id
 from worker.messages.names import FieldPath, fields_found
 from worker.messages.text import TextReader, named_paths
 from worker.text.automatic import find_automatic
@@ -47,7 +49,6 @@ _CHUNK_SIZE = 256
 _MAIL_HEADERS = frozenset({"auto-submitted", "x-autoreply", "from", "return-path", "precedence"})
 
 Condition = tuple[FieldPath, frozenset[str]]
-_Origin = tuple[bytes | None, Headers | None, str | None]  # a record's key, headers and topic
 
 
 class Decoder:
@@ -106,13 +107,12 @@ class Decoder:
 
     def event_of(self, record: Record) -> tuple[str, Event] | None:
         """With its ticket's ID, also if it has no text or the worker skips it. No deletion."""
-        origin = record.key, record.headers, record.topic
         with contextlib.suppress(RefusalError):
-            event = self._envelopes.read(record.value, *origin[1:]) if record.value else None
+            event = self._envelopes.read(record) if record.value else None
             if event and self._read_event:
                 event = self._read_event(event, self._settings)
             if event and event.kind != "delete":
-                return self._identify(self._id_in(event, origin), event, origin, None), event
+                return self._identify(self._id_in(event, record), event, record), event
         return None
 
     def decode_all(
@@ -125,20 +125,20 @@ class Decoder:
     ) -> DecodedChunk:
         """A column that is left out is all None. The topic says where to seek a record's schema."""
         nothing = [None] * len(values)
-        headers, topics = headers or nothing, topics or nothing
+        headers, topics, fallbacks = headers or nothing, topics or nothing, fallback_ids or nothing
         header_names = set(map(itemgetter(0), chain.from_iterable(filter(None, headers))))
         contents: list[Document] = [{}] * len(values)
         if _FORMAT_HEADERS.isdisjoint(header_names):
             limits = self._settings.max_value_bytes, self._settings.max_depth
-            contents = jsonvalue.strict_objects(values, *limits)
+            contents = strict_objects(values, *limits)
         fields = contents.copy()
         chunk = DecodedChunk(self._plain_ids(contents), list(nothing), {})
         for place in compress(count(), map(not_, chunk.ids)):
-            origin = keys[place], headers[place], topics[place]
-            fallback_id = fallback_ids[place] if fallback_ids else None
+            record = Record(topics[place] or "", 0, 0, None, keys[place], values[place])
+            record.headers, record.fallback_id = headers[place], fallbacks[place]
             parsed, contents[place], fields[place] = contents[place], {}, {}
             try:
-                opened = self._open(origin, values[place], parsed, fallback_id)
+                opened = self._open(record, parsed)
             except RefusalError as refusal:
                 chunk.put(place, Rejection(refusal.reason, refusal.detail))
             except (RetryError, StopError):
@@ -173,19 +173,14 @@ class Decoder:
                 ids[place] = None
         return ids
 
-    def _open(
-        self, origin: _Origin, value: bytes | None, parsed: Document, fallback_id: str | None
-    ) -> tuple[str, Event] | Decoded:
+    def _open(self, record: Record, parsed: Document) -> tuple[str, Event] | Decoded:
         """A ticket's ID and event, or what else the record is. `parsed` may be empty."""
-        if parsed:
-            event = self._envelopes.open(parsed)
-        else:
-            event = None if value is None else self._envelopes.read(value, *origin[1:])
+        event = self._envelopes.open(parsed) if parsed else self._envelopes.read(record)
         if event is None and self._filters_events:
             # It names no table. The delete event before it does, and has the same effect.
             return Skipped("filtered")
         if event is None:
-            return self._deletion(None, None, origin)
+            return self._deletion(None, None, record)
         if self._read_event:
             event = self._read_event(event, self._settings)
         elif not self._names_text and presets.is_zendesk_event(event.content):
@@ -193,15 +188,15 @@ class Decoder:
             raise RefusalError("missing_text", detail)
         if event.kind == "other" or (self._only and not self._is_wanted(event)):
             return Skipped("filtered")
-        ticket_id = self._id_in(event, origin)
+        ticket_id = self._id_in(event, record)
         if event.kind == "delete":
-            return self._deletion(ticket_id, event, origin)
-        return self._identify(ticket_id, event, origin, fallback_id), event
+            return self._deletion(ticket_id, event, record)
+        return self._identify(ticket_id, event, record), event
 
-    def _id_in(self, event: Event, origin: _Origin) -> Any:
+    def _id_in(self, event: Event, record: Record) -> Any:
         has_two = None not in (event.content.get("id"), event.content.get("_id"))
         if has_two and self._is_debezium and not self._names_id:
-            found = presets.primary_key(event.content, self._keys.read(*origin).id)
+            found = presets.primary_key(event.content, self._keys.read(record).id)
         else:
             found = self._id.find(event.fields if self._names_id else event.content)
         return None if type(found) is UnsetNumber else found
@@ -214,17 +209,13 @@ class Decoder:
         fields: list[Document],
         part: slice,
     ) -> None:
-        places = places[part]
-        if len(places) < len(contents):
-            contents, fields = ([column[n] for n in places] for column in (contents, fields))
+        pick = picker(places := places[part])
+        contents, fields = list(pick(contents)), list(pick(fields))
         is_preset = self._named_texts and not self._names_text
         texts = self._text.read(contents, contents if is_preset else fields)
         automatic = find_automatic(contents, texts.raw)
-        if len(places) == len(chunk.texts):
-            chunk.texts[:] = texts.cleaned
-        else:
-            for place, text in zip(places, texts.cleaned, strict=True):
-                chunk.texts[place] = text
+        for place, text in zip(places, texts.cleaned, strict=True):
+            chunk.texts[place] = text
         for n, name in texts.unread.items():
             ticket = chunk.ticket(places[n])
             ticket.doubts, ticket.unread = ("unread_text",), name
@@ -232,14 +223,13 @@ class Decoder:
             chunk.ticket(places[n]).doubts += ("automatic",)
         for n, kinds in find_sensitive(texts.cleaned, texts.raw).items():
             chunk.ticket(places[n]).sensitive = kinds
-        if self._copied or self._lanes or self._deadline:
-            for n, place in enumerate(places):
-                try:
-                    self._add_fields(chunk.ticket(place), fields[n])
-                except RefusalError as refusal:
-                    texts.refusals.setdefault(n, refusal)
-        for n, refused in texts.refusals.items():
-            chunk.put(places[n], Rejection(refused.reason, refused.detail, chunk.ids[places[n]]))
+        for n, place in enumerate(places) if self._copied or self._lanes or self._deadline else ():
+            try:
+                self._add_fields(chunk.ticket(place), fields[n])
+            except RefusalError as refusal:
+                texts.refusals.setdefault(n, Rejection(refusal.reason, refusal.detail))
+        for n, rejection in texts.refusals.items():
+            chunk.put(places[n], replace(rejection, id=chunk.ids[places[n]]))
 
     def _add_fields(self, ticket: Ticket, fields: Document) -> None:
         if self._deadline:
@@ -261,13 +251,13 @@ class Decoder:
             or (self._is_debezium and presets.is_envelope_path(path.written))
         )
 
-    def _identify(self, found: Any, event: Event, origin: _Origin, fallback: str | None) -> str:
+    def _identify(self, found: Any, event: Event, record: Record) -> str:
         if found is not None:
             return to_id(found, self._id)
-        if (key := self._keys.read(*origin)).id is not None:
+        if (key := self._keys.read(record)).id is not None:
             return to_id(key.id, "the key")
-        if fallback is not None:
-            return fallback
+        if record.fallback_id is not None:
+            return record.fallback_id
         detail = (
             f"There is no ID in {self._id} or in the key; send one, or set --id-field or --preset "
             f"(fields found: {fields_found(event.fields)})"
@@ -275,14 +265,14 @@ class Decoder:
         detail += f", or --key-id-field (fields in the key: {key.fields})." if key.fields else "."
         raise RefusalError("missing_id", detail)
 
-    def _deletion(self, found: Any, event: Event | None, origin: _Origin) -> Decoded:
+    def _deletion(self, found: Any, event: Event | None, record: Record) -> Decoded:
         if self._settings.tombstones == "skip":
             return Skipped("tombstone")
         row = event if self._is_debezium else None
         is_filler = bool(row and found in presets.FILLERS and not self._text.is_whole(row.fields))
         if found is not None and not is_filler:
             return Tombstone(to_id(found, self._id))
-        key = self._keys.read(*origin)
+        key = self._keys.read(record)
         # A bare key may be the primary key of a row whose ID is in another column.
         others = {str(value) for value in row.content.values()} - {str(found)} if row else ()
         if key.id is not None and (key.fields or str(key.id) not in others):

@@ -6,14 +6,17 @@ import re
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
+import msgspec
+
 from worker.config.settings import MessageSettings
-from worker.core.records import Headers
+from worker.core.records import Headers, Record
 from worker.errors import RefusalError, UsageError
 from worker.messages import jsonvalue
 from worker.messages.jsonvalue import Document, UnsetNumber
 from worker.messages.names import FieldPath, fields_found, first_steps
 
 Part = Literal["key", "value"]
+Kind = Literal["write", "delete", "other"]
 
 _FRAME_BYTES = 5  # a zero, then the schema's ID
 _GUID_FRAME_BYTES = 17  # a one, then the schema's GUID
@@ -22,6 +25,18 @@ _GLUE_STARTS = (b"\3\0", b"\3\5")  # a version, then whether zlib has compressed
 _GLUE_FRAME_BYTES = 18
 # Confluent's field encryption gives base64 of at least 17 bytes.
 _is_ciphertext = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?:[A-Za-z0-9+/=]{4}){6,}+").fullmatch
+
+BINARY_MODE_HEADER = "ce_specversion"
+_CONNECT_FIELDS = frozenset({"schema", "payload"})
+_DATA_FIELDS = frozenset({"data", "data_base64"})
+_MAX_LAYERS = 4  # of wrappers around a value or a key
+
+# How Java prints Kafka Connect's Struct, and a Map.
+_PRINTED = re.compile(r"(?:Struct)?\{([\w.]+=.*)\}")
+_BETWEEN_FIELDS = re.compile(r", ?(?=[\w.]+=)")
+# Unlike `{3F2504E0-4F89}` and `[urgent]`, which may be IDs.
+_STRUCTURE = re.compile(r'\s*(Struct\{|\{\s*["\'}]|\{[\w.]+=|\[\s*["{])')
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\udc80-\udcff]")
 
 
 class Ciphertext(str):
@@ -41,43 +56,37 @@ class ValueReader:
                 raise UsageError(f"--schema-registry-url needs an extra: {remedy}.") from None
             self._registry = Registry(settings)
 
-    def read(
-        self,
-        data: bytes,
-        headers: Headers | None = None,
-        topic: str | None = None,
-        part: Part = "value",
-    ) -> Any:
-        """Raises RefusalError, or what the registry raises."""
+    def read(self, data: bytes, record: Record | None = None, part: Part = "value") -> Any:
+        """A part of the record, or bare data. Raises RefusalError, or what the registry raises."""
         if len(data) > self._max_bytes:
             detail = (
                 f"The value is over {self._max_bytes} bytes; cut it or raise --max-value-bytes."
             )
             raise RefusalError("too_large", detail)
+        headers, topic = (record.headers, record.topic) if record else (None, None)
         try:
-            return self._read(data, schema_header(headers, part), topic and f"{topic}-{part}", part)
+            return self._read(data, _schema_header(headers, part), topic, part)
         except RefusalError as refusal:
             advice = _of_another_registry(data, headers, part)
             raise RefusalError(refusal.reason, advice or refusal.detail) from None
 
-    def _read(self, data: bytes, header: bytes | None, subject: str | None, part: Part) -> Any:
+    def _read(self, data: bytes, header: bytes | None, topic: str | None, part: Part) -> Any:
         # Without a registry a header cannot help, and JSON is read whatever it says.
-        if header is not None and (self._registry or not (_is_json(data) or is_framed(data))):
+        if header is not None and (self._registry or not (_is_json(data) or _is_framed(data))):
             (schema_id, indexes), skipped = _split_header(header), 0
-        elif is_framed(data):
+        elif _is_framed(data):
             (schema_id, indexes), skipped = _split_header(data[:_FRAME_BYTES]), _FRAME_BYTES
         else:
             return jsonvalue.parse(data, self._max_depth)
-        body = data[skipped:]
-        if not (self._registry or _is_json(body)):
+        body, read, encrypts = data[skipped:], None, False
+        if self._registry:
+            read, encrypts = self._registry.schema(schema_id, topic and f"{topic}-{part}")
+        elif not _is_json(body):
             detail = (
                 f"The value is binary from byte {skipped}, under schema ID {schema_id}; "
                 "set --schema-registry-url if it is Avro or Protobuf."
             )
             raise RefusalError("invalid_encoding", detail)
-        read, encrypts = (
-            self._registry.schema(schema_id, subject) if self._registry else (None, False)
-        )
         if read:
             value = read(indexes + body, self._max_depth)
         else:
@@ -115,12 +124,12 @@ def _is_json(data: bytes) -> bool:
     return data.lstrip().startswith(_JSON_STARTS)
 
 
-def is_framed(data: bytes) -> bool:
+def _is_framed(data: bytes) -> bool:
     # A zero before the brace is UTF-16. As a schema ID it would be over two billion.
     return len(data) > _FRAME_BYTES and data[0] == 0 and data[1] != ord("{")
 
 
-def schema_header(headers: Headers | None, part: Part) -> bytes | None:
+def _schema_header(headers: Headers | None, part: Part) -> bytes | None:
     return dict(headers or ()).get(f"__{part}_schema_id")  # the last, as in Java's deserializers
 
 
@@ -136,22 +145,7 @@ def _split_header(header: bytes) -> tuple[int | UUID, bytes]:
     raise RefusalError("unknown_schema", detail)
 
 
-_CONNECT_FIELDS = frozenset({"schema", "payload"})
-_DATA_FIELDS = frozenset({"data", "data_base64"})
-_MAX_ENVELOPES = 4
-BINARY_MODE_HEADER = "ce_specversion"
-
-Kind = Literal["write", "delete", "other"]
-# How Java prints Kafka Connect's Struct, and a Map.
-_PRINTED = re.compile(r"(?:Struct)?\{([\w.]+=.*)\}")
-_BETWEEN_FIELDS = re.compile(r", ?(?=[\w.]+=)")
-# Unlike `{3F2504E0-4F89}` and `[urgent]`, which may be IDs.
-_STRUCTURE = re.compile(r'\s*(Struct\{|\{\s*["\'}]|\{[\w.]+=|\[\s*["{])')
-_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\udc80-\udcff]")
-_MAX_LAYERS = 4
-
-
-class Event(NamedTuple):
+class Event(msgspec.Struct):
     kind: Kind
     content: Document  # where the default paths look, so that no envelope stands in for it
     fields: Document  # where the paths that a user names look: the content and its envelopes
@@ -172,12 +166,14 @@ class Envelopes:
         counts_from_top = not _DATA_FIELDS.isdisjoint(first_steps(named))
         self._hidden = () if counts_from_top else ("id", "subject")
 
-    def read(self, value: bytes, headers: Headers | None, topic: str | None) -> Event | None:
-        """None for an envelope that stands for a null value."""
-        attributes = _binary_attributes(headers or [])
+    def read(self, record: Record) -> Event | None:
+        """None for a null value, or an envelope that stands for one."""
+        if (value := record.value) is None:
+            return None
+        attributes = _binary_attributes(record.headers or [])
         is_plain_text = attributes.get("ce_datacontenttype", "").lower().startswith("text/")
         try:
-            document = self._values.read(value, headers, topic)
+            document = self._values.read(value, record)
         except RefusalError as refusal:
             if refusal.reason != "invalid_json" or not is_plain_text:
                 raise
@@ -191,13 +187,13 @@ class Envelopes:
         if (event := self.open(document)) and attributes:
             # The paths of the structured mode serve too, where the data has no such field.
             bare = {name[3:]: v for name, v in attributes.items() if name[3:] not in self._hidden}
-            return event._replace(fields=bare | {"data": document} | event.fields | attributes)
+            event.fields = bare | {"data": document} | event.fields | attributes
         return event
 
     def open(self, document: Document) -> Event | None:
         content = fields = document
-        for _ in range(_MAX_ENVELOPES):
-            if is_connect_envelope(content):
+        for _ in range(_MAX_LAYERS):
+            if _is_connect_envelope(content):
                 if content["payload"] is None and "schema" in content:
                     return None
                 if (inner := self._object_in(content["payload"])) is None:
@@ -238,7 +234,7 @@ class Envelopes:
         return {"text": data} if isinstance(data, str) else {}
 
     def _from_bytes(self, data: bytes, media_type: str) -> Any:
-        if is_framed(data) or not media_type.startswith("text/"):
+        if _is_framed(data) or not media_type.startswith("text/"):
             return self._values.read(data)
         try:
             return data.decode()
@@ -262,7 +258,7 @@ def _binary_attributes(headers: Headers) -> dict[str, str]:
     }
 
 
-def is_connect_envelope(document: Document) -> bool:
+def _is_connect_envelope(document: Document) -> bool:
     return "payload" in document and document.keys() <= _CONNECT_FIELDS
 
 
@@ -288,14 +284,16 @@ class KeyReader:
         if "_id" in self._names and settings.preset == "debezium":
             self._names.append("id")  # the MongoDB connector's name for it
 
-    def read(self, key: bytes | None, headers: Headers | None, topic: str | None) -> Key:
-        if not key:
+    def read(self, record: Record) -> Key:
+        if not (key := record.key):
             return Key()
-        has_schema = is_framed(key) or schema_header(headers, "key") is not None
-        found = None if has_schema else _as_text(key)
+        has_schema = _is_framed(key) or _schema_header(record.headers, "key") is not None
+        # A binary integer is often valid UTF-8, but has control bytes.
+        text = key.decode(errors="surrogateescape")
+        found = None if has_schema or _NOT_TEXT.search(text) else text
         if has_schema or (found is None and key.lstrip().startswith(b"{")):  # indented JSON
             with contextlib.suppress(RefusalError):
-                found = self._values.read(key, headers, topic, "key")
+                found = self._values.read(key, record, "key")
         if not isinstance(content := self._opened(found), dict):
             return Key(content)
         found = self._opened(self._id_in(content))
@@ -314,7 +312,7 @@ class KeyReader:
     def _opened(self, value: Any) -> Any:
         """Each converter on the way may have added its quotes or its wrapper."""
         for _ in range(_MAX_LAYERS):
-            if isinstance(value, dict) and is_connect_envelope(value):
+            if isinstance(value, dict) and _is_connect_envelope(value):
                 value = value["payload"]
             elif isinstance(value, str) and (parsed := self._parsed(value)) is not value:
                 value = parsed
@@ -334,9 +332,3 @@ class KeyReader:
             if len(fields := dict(pairs)) == len(pairs):
                 return fields
         return {} if _STRUCTURE.match(text) else text
-
-
-def _as_text(key: bytes) -> str | None:
-    """A binary integer is often valid UTF-8, but has control bytes."""
-    text = key.decode(errors="surrogateescape")
-    return None if _NOT_TEXT.search(text) else text

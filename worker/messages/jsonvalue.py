@@ -170,10 +170,8 @@ def _from_python(value: Any) -> Any:
             return _from_python(value.value)
         case str():  # two halves of an emoji become one, and a lone half U+FFFD
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        case None | bool():
+        case None | int():
             return value
-        case int():
-            return Decimal(value)  # of any length
         case float() if not math.isfinite(value):
             return None
         case float():  # a data frame's column of integers with gaps holds floats

@@ -1,4 +1,4 @@
-"""Where each help desk keeps a ticket, and what its events mean.
+"""Where each help desk, and Debezium, keeps a ticket, and what its events mean.
 
 The worker keeps no state, so an event is skipped only where it shows that it holds no new request.
 """
@@ -23,7 +23,7 @@ _NOT_ABOUT_A_ROW = ("t", "m")  # a truncated table, and a logical-decoding messa
 _CLOUD_EVENTS_PREFIX = "iodebezium"
 
 
-def read_change(event: Event, max_depth: int) -> Event:
+def _read_change(event: Event, max_depth: int) -> Event:
     """Its content is the row's columns, over the fields of the envelope."""
     envelope = _with_attributes(event)
     operation = envelope.get("op")
@@ -180,7 +180,7 @@ def _without_wiki_markup(node: Document) -> Document:
 
 
 def _read_debezium(event: Event, settings: MessageSettings) -> Event:
-    event = read_change(event, settings.max_depth)
+    event = _read_change(event, settings.max_depth)
     if event.kind != "write" or event.content.get("op") != "u":
         return event
     before, after = event.content.get("before"), event.content.get("after")

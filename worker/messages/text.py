@@ -1,36 +1,33 @@
 """The one rule that finds a ticket's text, and the cleaning and joining of what it finds.
 
 Named fields, or a help desk's, win. Otherwise a record is read from the fields that the model was
-trained on, and then from those with the usual names. It all works on columns: a list for each
-field, with an item for each record, so that no record changes how another is read.
+trained on, and then from those with the usual names. Fields are found as columns, with an item for
+each record, so that no record changes how another is read.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import compress, count, repeat
-from operator import add, itemgetter, le, not_
-from types import NoneType
+from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from worker.config.settings import MessageSettings
-from worker.core.records import Cleaning
+from worker.core.records import Cleaning, Rejection
 from worker.errors import RefusalError
 from worker.messages import jsonvalue, names, presets
 from worker.messages.envelopes import Ciphertext
-from worker.messages.jsonvalue import Document
+from worker.messages.jsonvalue import Document, without_surrogates
 from worker.messages.names import FieldPath, Matches, fields_found, leaves
 from worker.text.atlassian import atlassian_to_text
 from worker.text.basic import BasicRules
 from worker.text.email.rules import EmailRules
 
 # Spaces, controls, and Unicode's default-ignorable code points.
-_INVISIBLE = (
-    r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
-    r"\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e0fff"
-)
-_find_visible = re.compile(f"[^{_INVISIBLE}]").search
-_find_invisible = re.compile(f"[{_INVISIBLE}]").finditer
+_find_visible = re.compile(
+    r"[^\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f"
+    r"\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e0fff]"
+).search
 # Four words, of which two in a row have no capital, as those of names and addresses do. Or a
 # clause in a script without capitals.
 _find_four_words = re.compile(r"\S\s+\S+\s+\S+\s+\S").search
@@ -42,6 +39,7 @@ _PROSE_CHARS = 1000  # of a field, that are looked at
 # What is not text in one of these is refused. In any other field that nobody named, it is ignored.
 _SURE_NAMES = ("subject", "text", "description", "body", "message")
 _GRAPH_BODY = frozenset({"content", "contenttype", "@odata.type"})
+# An editor's empty paragraph is no body, and nor is a dash in a required field.
 _BLANK_BODY_CHARS = len("\nN/A")
 
 Column = list[str]  # one field of each record, empty where it has no visible text there
@@ -52,14 +50,14 @@ Clean = Callable[[str, str, bool], str]
 class _Parts(str):
     """The text of a field that is not a plain string. Its parts are cleaned one by one."""
 
-    parts: list[tuple[str, bool]]  # each with whether it is known not to be HTML
-    refusal: RefusalError | None
+    parts: Sequence[tuple[str, bool]] = ()  # each with whether it is known not to be HTML
+    refusal: RefusalError | None = None  # which counts only if this field is read
 
 
 class Texts(NamedTuple):
     cleaned: list[str]  # empty where a record is refused
     raw: list[Column]
-    refusals: dict[int, RefusalError]
+    refusals: dict[int, Rejection]
     unread: dict[int, str]  # where only a subject was read, another field that holds prose
 
 
@@ -89,17 +87,24 @@ class TextReader:
         """The usual names are sought in `contents`, and paths in `wrapped`, if they differ."""
         wrapped = wrapped or contents
         raw, are_subjects = self._columns(contents, wrapped)
-        refusals: dict[int, RefusalError] = {}
-        cleaned = _joined(raw, self._rules.clean, refusals)
-        for place in compress(count(), map(not_, cleaned)):
-            # A ticket that is nothing but a signature or a link is read as it is, not refused.
-            own = [[column[place]] for column in raw]
-            [cleaned[place]] = _joined(own, self._rules.visible, {})
-            if not cleaned[place] and place not in refusals:
-                refusals[place] = self._missing(wrapped[place])
-        for place in refusals:
-            cleaned[place] = ""
-        return Texts(cleaned, raw, refusals, self._unread(raw, are_subjects, cleaned, contents))
+        texts, rules = Texts([], raw, {}, {}), self._rules
+        for place, fields in enumerate(zip(*(list(filter(any, raw)) or raw), strict=True)):
+            try:
+                # A ticket that is nothing but a signature or a link is read as it is, not refused.
+                if not (cleaned := _joined(fields, rules.clean) or _joined(fields, rules.visible)):
+                    raise self._missing(wrapped[place])
+            except RefusalError as refusal:
+                cleaned, texts.refusals[place] = "", Rejection(refusal.reason, refusal.detail)
+            texts.cleaned.append(cleaned)
+        subjects = list(filter(any, compress(raw, are_subjects)))
+        # Whoever names only a subject means that.
+        if subjects and not (self._is_named and all(are_subjects)):
+            for place, subject in enumerate(reduce(_either, subjects)):
+                if subject and len(texts.cleaned[place]) <= len(subject) + _BLANK_BODY_CHARS:
+                    read = [column[place] for column in raw]
+                    if name := self._other_prose(contents[place], read):
+                        texts.unread[place] = name
+        return texts
 
     def is_whole(self, document: Document) -> bool:
         """Whether some field holds text, and none holds Debezium's filler."""
@@ -131,7 +136,7 @@ class TextReader:
         subjects = self._first(fields.usual("subject"), size)
         if titles := list(fields.usual("title")):
             # Beside `text`, which is the worker's own format, a title or a summary is not read.
-            texts = self._texts("text", fields.values("text"))
+            texts = self._first([("text", fields.values("text"))], size)
             subjects = _either(subjects, _unless(texts, self._first(titles, size)))
         return [subjects, bodies]
 
@@ -139,37 +144,24 @@ class TextReader:
         """For each record, the text of the first of these fields that holds any."""
         texts = [""] * size
         for name, values in fields:
-            own = self._texts(name, values)
+            own = ["" if value is None else self._text(name, value) for value in values]
             texts = _either(texts, own) if any(texts) else own
             if all(texts):
                 break
         return texts
 
-    def _texts(self, name: str, values: list[Any]) -> list[str]:
-        if (kinds := set(map(type, values))) == {NoneType}:
-            return [""] * len(values)
-        if kinds != {str} or presets.UNAVAILABLE in values:
-            values = [
-                value
-                if type(value) is str and value != presets.UNAVAILABLE
-                else value is not None and self._structure(name, value)
-                for value in values
-            ]
-        texts = _visible(values)
-        for place in compress(count(), map(not_, map(str.isascii, texts))):
-            if type(text := texts[place]) is str:
-                texts[place] = jsonvalue.without_surrogates(text)
-        return texts
-
-    def _structure(self, name: str, value: Any) -> _Parts:
-        try:
-            parts = [(jsonvalue.without_surrogates(t), p) for t, p in self._parts(name, value)]
-            text, refusal = "\n".join(map(itemgetter(0), parts)), None
-        except RefusalError as error:
-            parts, text, refusal = [], "?", error
-        found = _Parts(text)
-        found.parts, found.refusal = parts, refusal
-        return found
+    def _text(self, name: str, value: Any) -> str:
+        if type(value) is str and value != presets.UNAVAILABLE:
+            text = value if value.isascii() else without_surrogates(value)
+        else:
+            try:
+                parts = [(without_surrogates(t), plain) for t, plain in self._parts(name, value)]
+                text = _Parts("\n".join(map(itemgetter(0), parts)))
+                text.parts = parts
+            except RefusalError as refusal:
+                text = _Parts("?")
+                text.refusal = refusal
+        return text if "!" <= text < "~" or _find_visible(text) else ""  # the first test is quicker
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, bool]]:
         if value == presets.UNAVAILABLE:
@@ -192,22 +184,6 @@ class TextReader:
                 f"--text-field at one{inside}."
             )
             raise RefusalError("invalid_text", detail)
-
-    def _unread(
-        self, raw: list[Column], are_subjects: list[bool], cleaned: Column, contents: list[Document]
-    ) -> dict[int, str]:
-        # Whoever names only a subject means that.
-        subjects = list(filter(any, compress(raw, are_subjects)))
-        if not subjects or (self._is_named and all(are_subjects)):
-            return {}
-        unread, subject = {}, reduce(_either, subjects)
-        # An editor's empty paragraph is no body, and nor is a dash in a required field.
-        lengths = map(add, map(len, subject), repeat(_BLANK_BODY_CHARS))
-        for place in compress(count(), map(le, map(len, cleaned), lengths)):
-            read = [column[place] for column in raw]
-            if subject[place] and (name := self._other_prose(contents[place], read)):
-                unread[place] = name
-        return unread
 
     def _other_prose(self, document: Document, read: list[str]) -> str | None:
         # Jira describes each status and priority in a sentence, and a mail its way in headers.
@@ -305,36 +281,20 @@ def _may_be_prose(text: str) -> bool:
     return not text.isascii() and bool(_find_unspaced(text))
 
 
-def _joined(columns: list[Column], clean: Clean, refusals: dict[int, RefusalError]) -> list[str]:
-    """Each record's fields, cleaned and joined. Adds to `refusals`."""
-    texts = subjects = [""] * len(columns[0])
-    for column in filter(any, columns):
-        structures = {}
-        if _Parts in map(type, column):
-            structures = {n: text for n, text in enumerate(column) if isinstance(text, _Parts)}
-        plain = ["" if type(t) is _Parts else t for t in column] if structures else column
-        parts = list(map(clean, plain, subjects, repeat(False)))
-        for place, found in structures.items():
-            if found.refusal:
-                refusals.setdefault(place, found.refusal)
-            own = (clean(text, subjects[place], is_plain) for text, is_plain in found.parts)
-            parts[place] = "\n".join(own)
-        parts = _visible(parts)
-        if any(subjects):
-            texts = [f"{a}\n{b}" if a and b else a or b for a, b in zip(texts, parts, strict=True)]
-            subjects = _either(subjects, column)
+def _joined(fields: Iterable[str], clean: Clean) -> str:
+    """A record's fields, cleaned and joined. Raises RefusalError."""
+    kept, subject = [], ""
+    for text in fields:
+        if type(text) is not _Parts:
+            cleaned = text and clean(text, subject, False)
+        elif text.refusal:
+            raise text.refusal
         else:
-            texts, subjects = parts, column
-    return texts
-
-
-def _visible(texts: list[Any]) -> list[str]:
-    """With "" for each that shows nothing. One search for a chunk is far quicker than one each."""
-    if not all(texts):
-        return [text if text and _find_visible(text) else "" for text in texts]
-    starts = _find_invisible("".join(map(itemgetter(0), texts)))
-    blank = {found.start() for found in starts if not _find_visible(texts[found.start()])}
-    return ["" if n in blank else text for n, text in enumerate(texts)] if blank else texts
+            cleaned = "\n".join([clean(part, subject, is_plain) for part, is_plain in text.parts])
+        if cleaned and (cleaned is text or _find_visible(cleaned)):
+            kept.append(cleaned)
+        subject = subject or text
+    return "\n".join(kept)
 
 
 def _either(first: list[str], second: list[str]) -> list[str]:

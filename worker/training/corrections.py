@@ -389,16 +389,14 @@ class _Decoder:
 
     def document(self, record: Record) -> Document | None:
         """None for a withdrawal. Raises RefusalError."""
-        if record.value is None:
-            return None
-        event = self._envelopes.read(record.value, record.headers, record.topic)
+        event = self._envelopes.read(record)
         return event.content if event else None
 
     def id_of(self, found: Any, record: Record) -> str:
         """`found`, or else the one in the key. Raises RefusalError."""
         if found is not None:
             return to_id(found, _ID)
-        in_key = self._keys.read(record.key, record.headers, record.topic).id
+        in_key = self._keys.read(record).id
         if in_key is None:
             raise RefusalError("missing_id", "There is no ID in id or the key; send the ticket's.")
         return to_id(in_key, "the key")
