@@ -103,15 +103,15 @@ class _Score(msgspec.Struct, gc=False):
 
 class _Head(msgspec.Struct, gc=False, omit_defaults=True):
     label: str
-    confidence: float
+    confidence: Any = None  # which no reader needs
     labels: list[str] | None = None
 
 
 class _Source(msgspec.Struct, gc=False):
-    topic: str
-    partition: int
-    offset: int
-    timestamp_ms: int | None
+    topic: str | None = None
+    partition: int | None = None
+    offset: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] = 0
+    timestamp_ms: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class _Label(msgspec.Struct, gc=False, omit_defaults=True):
@@ -235,11 +235,6 @@ def _fields_that_fit(fields: Document) -> tuple[dict[str, msgspec.Raw], list[str
     return kept, [name for name in fields if name not in kept] or None
 
 
-class _ReadHead(msgspec.Struct, kw_only=True):
-    label: str
-    labels: list[str] | None = None
-
-
 class _Named(msgspec.Struct, frozen=True):
     name: str
 
@@ -248,20 +243,13 @@ class _Model(_Named, frozen=True):
     digest: Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _ReadSource(msgspec.Struct):
-    topic: str | None = None
-    partition: int | None = None
-    offset: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] = 0
-    timestamp_ms: Annotated[int, msgspec.Meta(ge=0)] | None = None
-
-
-class Answers(_ReadHead, kw_only=True):
+class Answers(_Head, kw_only=True):
     """All that is needed to act on a label."""
 
     id: str
     model: _Named = _Named("")
     needs_review: bool = False
-    heads: dict[str, _ReadHead] = {}
+    heads: dict[str, _Head] = {}
 
     def classes(self) -> dict[str, list[str]]:
         """By head, with the first as `label`."""
@@ -271,7 +259,7 @@ class Answers(_ReadHead, kw_only=True):
 
 class Label(Answers, kw_only=True):
     model: _Model
-    source: _ReadSource
+    source: _Source
     needs_review: bool
     review_reasons: list[str] = []
 
