@@ -1,8 +1,10 @@
-"""The rule set `basic`. Stored models depend on its exact output, so it never changes."""
+"""The rule set `basic`, and the HTML parser that `email-1` shares.
+
+Stored models depend on the exact output of both, so it never changes.
+"""
 
 import re
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from lxml import etree
@@ -19,36 +21,28 @@ INLINE = frozenset(_INLINE_NAMES.split("|"))
 UNSEEN = frozenset({"script", "style", "template", "title", "svg", "xml"})
 _CHUNK_BYTES = 1024
 _MAX_OPEN_ELEMENTS = 256
+_THREAD = threading.local()
 
 
-class HtmlParser(threading.local):
-    """One a thread, since making it costs more than parsing a ticket. It builds no tree.
-
-    The collector is an lxml parser target, with a list `open` of the elements that are open.
-    """
-
-    def __init__(self, new_collector: Callable[[], Any]) -> None:
-        self.collector = new_collector()
-        self._parser = self._new_parser()
-
-    def parse(self, markup: str) -> None:
-        parser, collector = self._parser, self.collector
-        data, start = markup.encode(), 0
-        while start < len(data):
-            end = data.find(b"<", start + _CHUNK_BYTES)
-            end = len(data) if end < 0 else end
-            try:
-                parser.feed(data[start:end])
-                # libxml2 searches all open elements for each stray closing tag: 15 s a megabyte.
-                if end == len(data) or len(collector.open) > _MAX_OPEN_ELEMENTS:
-                    parser.close()
-            except BaseException:
-                self._parser = self._new_parser()  # nothing of this ticket may reach the next
-                raise
-            start = end
-
-    def _new_parser(self) -> Any:
-        return etree.HTMLParser(target=self.collector, encoding="utf-8", huge_tree=True)
+def parse_html(markup: str, collector: Any, **options: bool) -> str:
+    """The `lines` that an lxml parser target collects. It lists the elements that are `open`."""
+    # Making a parser costs more than parsing a ticket, so each thread keeps its own. One that
+    # raises is not put back, since nothing of this ticket may reach the next.
+    idle = vars(_THREAD)
+    parser = idle.pop(collector, None)
+    parser = parser or etree.HTMLParser(target=collector(), encoding="utf-8", huge_tree=True)
+    parser.target.begin(**options)
+    data, start = markup.encode(), 0
+    while start < len(data):
+        end = data.find(b"<", start + _CHUNK_BYTES)
+        end = len(data) if end < 0 else end
+        parser.feed(data[start:end])
+        # libxml2 searches all open elements for each stray closing tag: 15 s a megabyte.
+        if end == len(data) or len(parser.target.open) > _MAX_OPEN_ELEMENTS:
+            parser.close()
+        start = end
+    idle[collector] = parser
+    return "\n".join(parser.target.lines)
 
 
 _QUOTE_CLASSES = re.compile(r"gmail_quote|yahoo_quoted|moz-cite-prefix|freshdesk_quote")
@@ -85,9 +79,7 @@ class BasicRules:
 
     def clean(self, text: str, subject: str = "", is_plain: bool = False) -> str:
         if self._html and "<" in text and not is_plain and _looks_like_html(text):
-            _PARSER.collector.begin(mark_quotes=self._drop_quotes)
-            _PARSER.parse(text)
-            text = "\n".join(_PARSER.collector.lines)
+            text = parse_html(text, _TextCollector, mark_quotes=self._drop_quotes)
         return _without_quotes(text) if self._drop_quotes else text
 
     visible = clean
@@ -144,6 +136,3 @@ class _TextCollector:
         if self._pieces and (line := _SPACES.sub(" ", "".join(self._pieces)).strip()):
             self.lines.append(f"> {line}" if self.open[-1][1] else line)
         self._pieces.clear()
-
-
-_PARSER = HtmlParser(_TextCollector)

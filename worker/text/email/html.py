@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from worker.text.basic import BLOCKS, INLINE, UNSEEN, HtmlParser
+from worker.text.basic import BLOCKS, INLINE, UNSEEN, parse_html
 
 _TAG = re.compile(r"""<(?:(/?)([a-zA-Z][\w:-]*+)(?:[\s/](?:"[^"]*+"|[^<>])*+)?>|(!--|[!?]))?""")
 _OPENS_AS_DOCUMENT = re.compile(
@@ -54,9 +54,8 @@ def html_to_text(text: str, *, mark_quotes: bool) -> str:
     parts[::2] = [_TAG.sub(escape_unless_markup, part) for part in parts[::2]]
     parts[1::2] = [part.replace("<", "&lt;") for part in parts[1::2]]
     # Plain text with a few tags in it still has its own line breaks.
-    _PARSER.collector.begin(mark_quotes, keeps_lines=not is_document and "br" not in names)
-    _PARSER.parse("".join(parts))
-    return "\n".join(_PARSER.collector.lines).strip()
+    options = {"mark_quotes": mark_quotes, "keeps_lines": not is_document and "br" not in names}
+    return parse_html("".join(parts), _TextCollector, **options).strip()
 
 
 class _Context(NamedTuple):
@@ -168,6 +167,3 @@ def _hidden_selectors(style_sheet: str) -> set[str]:
             elif not open_rules:
                 hidden.update(selectors)
     return hidden - shown
-
-
-_PARSER = HtmlParser(_TextCollector)

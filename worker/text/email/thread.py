@@ -1,4 +1,4 @@
-"""Telling a message from the earlier ones that it quotes or forwards."""
+"""Telling a message from the earlier ones that it quotes or forwards, and whether it needs them."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ from worker.text.email.lines import (
     ADDRESS,
     CJK,
     DECORATION,
+    TROUBLE,
     bare,
+    is_contact,
     is_personal,
     is_request,
     is_sentence,
@@ -274,18 +276,14 @@ def _headers(lines: list[str], at: int, is_announced: bool = False) -> Mark | No
             values[kind], end = line, end + 1  # from a table, a cell a line
         else:
             break
-    if "from" not in values or len(values) < 2:
-        return _headers_by_shape(lines, at)
+    sender, recipient = values.get("from", ""), values.get("to", "")
     # A journey and a bank transfer have From, To and Date too, and a web form has From and Subject.
-    has_address = ADDRESS.search(values["from"] + " " + values.get("to", ""))
-    is_mail = "date" in values and (has_address or "subject" in values or is_outlook)
-    if not is_mail and not is_announced:
-        return _headers_by_shape(lines, at)
-    voice = (
-        -1
-        if patterns.DESK.search(values["from"])
-        else int(bool(patterns.DESK.search(values.get("to", ""))))
+    is_mail = "date" in values and (
+        is_outlook or "subject" in values or ADDRESS.search(f"{sender} {recipient}")
     )
+    if "from" not in values or len(values) < 2 or not (is_mail or is_announced):
+        return _headers_by_shape(lines, at)
+    voice = -1 if patterns.DESK.search(sender) else int(bool(patterns.DESK.search(recipient)))
     return Mark(end, subject=values.get("subject", ""), is_reply=False, voice=voice)
 
 
@@ -342,3 +340,60 @@ def _is_attribution(text: str, is_before_quote: bool) -> bool:
     if has_address:
         return has_date or has_time or ">" in text
     return has_date and (has_time or bool(re.match(r"On \w+day, ", text)))
+
+
+_MAX_NOTE_WORDS = 40
+_VOICE_LINES, _VOICE_CHARS = 40, 600  # of the earlier message, that show who wrote it
+_TOPIC = re.compile(rf"\b{any_of(phrases.TOPICS)}(?:s|e?d|ing|y|ies|ments?|ption|[cs]es?|\w?)\b")
+_POINTER = re.compile(
+    rf"(?<![a-z]){any_of(phrases.POINTERS)}(?![a-z])|\bbelow\b(?! (?:the|my|zero|\W?\d))"
+)
+_ANSWERS = re.compile(rf"(?<!your )(?<!quick )\b{any_of(phrases.ANSWERS)}")
+_ANSWERS_WITHIN = re.compile(rf"{_ANSWERS.pattern}[^.?!]{{0,50}}?\b{any_of(phrases.WITHIN)}\b")
+_REPLY_PREFIX = re.compile(rf"(?i){any_of(phrases.REPLY_PREFIXES)} ?:")
+_SAY_NOTHING = phrases.NOTE_WORDS | phrases.THANKS_WORDS
+
+
+def leaves_request_below(own: str, message: Message, is_reply: bool) -> bool:
+    """Whether the words that are left cannot stand alone, so that the earlier message is read.
+
+    A request may be about anything, so it is known by what is left without the words of a note.
+    """
+    own, mark = own[: 20 * _MAX_NOTE_WORDS], message.mark
+    note, lines = folded(own), own.split("\n")
+    found, trouble, topic = words(note), TROUBLE.search(note), _TOPIC.search(note)
+    if _ANSWERS_WITHIN.search(note):
+        return True
+    if len(found) > _MAX_NOTE_WORDS or (len(note) > 60 and CJK.search(note)):
+        return False
+    earlier = split_message("\n".join(message.earlier[:_VOICE_LINES])[:_VOICE_CHARS]).own
+    below = folded("\n".join(earlier)).replace("let me know", "")
+    # A customer writes of "my order", and a company of "your order".
+    customer = sum(word in phrases.FIRST_PERSON or word == "i" for word in words(below))
+    company = sum(word in phrases.COMPANY_VOICE for word in words(below))
+    voice = customer + bool(TROUBLE.search(below)) - company + (mark.voice if mark else 0)
+    if _POINTER.search(note) and not (trouble and topic and voice < 0):
+        return True
+    matter = set(words(patterns.TITLED_NAME.sub("", own).lower())) - _SAY_NOTHING
+    is_answered = company and len(matter) < 3 and patterns.ANSWERED.search(below)
+    if not trouble and (is_answered or ("?" in below and _ANSWERS.search(note))):
+        return True
+    if found and found[0] in phrases.THANKS_WORDS and "?" not in note and len(found) < 8:
+        return False
+    is_signature = len(lines) > 1 and is_contact(own) and not any(map(is_sentence, lines))
+    if is_signature or not (matter or topic):
+        return True
+    if not mark:  # so the sender may be showing what a program or a company said
+        points_at_it = trouble or patterns.THAT.search(note)
+        return not customer and bool(points_at_it and TROUBLE.search(below))
+    is_own = is_personal(own) and bool(trouble or topic or len(matter) > 2)
+    is_reply = is_reply or mark.is_reply
+    is_desks_reply = mark.voice < 0 and (is_reply or _REPLY_PREFIX.match(mark.subject))
+    if is_desks_reply or " ".join(found) in phrases.ACKNOWLEDGEMENTS:
+        return False
+    if patterns.LEAD_IN.search(note) and not (is_own and trouble and topic):
+        return voice >= 0 or not (is_reply or is_own)
+    if voice < 0 or mark.voice < 0 or is_reply:
+        return voice > 0 and not (trouble or topic or is_own or len(matter) > 1)
+    # Below a bare block of headers is another person's mail, unless the words above are a request.
+    return not (trouble and (voice == 0 or (topic and is_own)))
