@@ -264,6 +264,10 @@ def test_a_raw_mail_is_read_below_a_note_or_without_its_headers():
     assert read(part + base64.encodebytes(LONG.encode()).decode()) == LONG
 
 
+def test_words_after_a_raw_mails_last_part_are_read():
+    assert read(f"{with_parts().as_string()}\n{LONG}") == f"Reçu\n{LONG}\n\n{LONG}"
+
+
 def test_a_broken_raw_mail_is_read_as_text():
     start = f"From: {ANN}\nContent-Type: multipart/mixed; boundary=b\n\n"
     assert ASK in read(start + ASK)

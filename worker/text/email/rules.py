@@ -71,7 +71,9 @@ class EmailRules:
         if not mail or not (body := mime.body_of(mail)):
             return "", self._shown(mime.with_stray_encodings_decoded(text), is_plain)
         headers = {name.title(): value for name, value in mime.headers_of(mail).items()}
-        body = f"{self._shown(body, False)}\n{mail.epilogue or ''}".rstrip()
+        # The parser leaves each byte there that is not ASCII as a surrogate.
+        epilogue = (mail.epilogue or "").encode(errors="surrogateescape").decode()
+        body = f"{self._shown(body, False)}\n{epilogue}".rstrip()
         if not before:
             return headers.get("Subject", ""), body
         block = "\n".join(f"{name}: {headers.get(name, '-')}" for name in _SHOWN_HEADERS)
