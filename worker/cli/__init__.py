@@ -1,4 +1,5 @@
 """The command line. A command is a function of its options and the settings, which prints.
+It fails by raising, or by giving a status if it has already said why.
 
 This file imports little, because Ctrl-C gives a traceback until `main` has begun.
 """
@@ -57,8 +58,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     for warning in call.warnings:
         logging.getLogger("worker").warning("%s", warning)
     command = pkgutil.resolve_name(f"worker.cli.{COMMANDS[call.command].function}")
-    status: int = command(call.options, call.settings)
-    return status
+    return command(call.options, call.settings) or 0
 
 
 def _prepare_process() -> None:
@@ -70,6 +70,8 @@ def _prepare_process() -> None:
         if getattr(sys, name) is None:
             null = os.open(os.devnull, os.O_RDWR)
             setattr(sys, name, open(null, mode, closefd=False))  # noqa: SIM115
+    # An ID or a label may hold characters that the locale lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
     from worker.runtime.logs import use_lossy_stderr
 

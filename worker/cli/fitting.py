@@ -43,12 +43,11 @@ _VERDICTS = {
 }
 
 
-def train(options: TrainOptions, settings: Settings) -> int:
+def train(options: TrainOptions, settings: Settings) -> None:
     with showing_progress():
         data, notes = train_to_folder(options, settings)
     _say(_trained(data, notes))
     print(f"Wrote {options.out}. Use it with --model {shlex.quote(options.out)}")
-    return 0
 
 
 def _trained(data: Dataset, notes: dict[str, Any]) -> Iterator[str]:
@@ -89,7 +88,7 @@ def _validation(figures: dict[str, Any] | None) -> str:
     )
 
 
-def suggest(options: SuggestOptions, settings: Settings) -> int:
+def suggest(options: SuggestOptions, settings: Settings) -> None:
     own, out = trained_fields(settings.model), str(options.out)
     check_output(out, [str(options.file), *settings.files], overwrite=options.overwrite)
     file = LabelledFile(options.file, settings.messages, options.named_label_fields, own)
@@ -102,24 +101,22 @@ def suggest(options: SuggestOptions, settings: Settings) -> int:
         f"Wrote {len(rows):,} tickets to {out}. Fill in `label`, even where `suggested` is right, "
         f"then train again with --corrections {shlex.quote(out)}"
     )
-    return 0
 
 
-def learn(options: LearnOptions, settings: Settings) -> int:
+def learn(options: LearnOptions, settings: Settings) -> None:
     from worker.training.learn import NothingToLearnError, learn
 
     try:
         with showing_progress():
             result = learn(options, settings)
     except NothingToLearnError as error:
-        _show_learned(error.result, as_json=options.json)
+        _show_learned(options, error.result)
         raise
-    _show_learned(result, as_json=options.json)
-    return 0
+    _show_learned(options, result)
 
 
-def _show_learned(result: dict[str, Any], *, as_json: bool) -> None:
-    if as_json:
+def _show_learned(options: LearnOptions, result: dict[str, Any]) -> None:
+    if options.json:
         print(json.dumps(result))
     else:
         _say(_learned(result))
@@ -164,28 +161,27 @@ def _change(shares: dict[str, Any]) -> str:
     return f"old {shares['old']:.1%}, new {shares['new']:.1%}"
 
 
-def rollback(options: RollbackOptions, settings: Settings) -> int:
+def rollback(options: RollbackOptions, settings: Settings) -> None:
     taken_out = roll_back(Path(options.folder))["rolled_back"]
     kept = f" The one that was there is in {taken_out}." if taken_out else ""
     _say([f"The previous model is back in {options.folder}.{kept}"])
-    return 0
 
 
-def evaluate(options: EvalOptions, settings: Settings) -> int:
+def evaluate(options: EvalOptions, settings: Settings) -> None:
     with showing_progress():
         figures = evaluation.evaluate(options, settings)
-    return _show_report(options, figures, evaluation.evaluation_blocks(figures))
+    _show_report(options, figures, evaluation.evaluation_blocks(figures))
 
 
-def report(options: ReportOptions, settings: Settings) -> int:
+def report(options: ReportOptions, settings: Settings) -> None:
     with showing_progress():
         figures = build_report(options, settings)
-    return _show_report(options, figures, traffic_blocks(figures))
+    _show_report(options, figures, traffic_blocks(figures))
 
 
 def _show_report(
     options: EvalOptions | ReportOptions, figures: dict[str, Any], blocks: Iterable[Block]
-) -> int:
+) -> None:
     if options.page:
         caution = " It quotes tickets, so share it as you would them." if options.show_text else ""
         print(one_line(f"Wrote {options.page}.{caution}", 1000), file=sys.stderr)
@@ -193,7 +189,6 @@ def _show_report(
         print(json.dumps(figures))
     else:
         print_blocks(blocks)
-    return 0
 
 
 def _say(lines: Iterable[str]) -> None:

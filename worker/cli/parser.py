@@ -192,13 +192,12 @@ def _unexpected(word: str, command: str, options: type[Options], may_be_secret: 
     return unknown_setting(word, own)
 
 
-def completion(options: commands.CompletionOptions, settings: Settings) -> int:
+def completion(options: commands.CompletionOptions, settings: Settings) -> None:
     import shtab
 
     paths = {"FILE": shtab.FILE, "DIR": shtab.DIRECTORY, "NAME[@REVISION]|DIR": shtab.DIRECTORY}
     _describe_values(parser := build_parser(), paths)
     print(shtab.complete(parser, options.shell))
-    return 0
 
 
 def _describe_values(parser: argparse.ArgumentParser, paths: Mapping[str, Any]) -> None:

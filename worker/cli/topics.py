@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import heapq
 import logging
+import math
 import secrets
 import signal
 import sys
@@ -23,13 +24,14 @@ import orjson
 from worker.cli import on_signal
 from worker.config.commands import (
     LETTERS_SHOWN,
+    DlqOptions,
     ExportOptions,
     ListOptions,
     ReplayOptions,
     SendOptions,
     TailOptions,
 )
-from worker.config.settings import KafkaSettings, Settings
+from worker.config.settings import Settings
 from worker.core.records import Record
 from worker.errors import StopError, UsageError
 from worker.files import read_records
@@ -39,14 +41,14 @@ from worker.kafka.client.cluster import Cluster
 from worker.kafka.tools.publisher import Publisher
 from worker.kafka.tools.reader import read_topic
 from worker.kafka.tools.replay import SUPERSEDED, LaterVersions, Replay
-from worker.messages.dead_letters import DeadLetter, Selection
+from worker.messages.dead_letters import DeadLetter
 from worker.messages.labels import require_known_schema
 from worker.reports.blocks import one_line, progress, review_note
 
 _log = logging.getLogger(__name__)
 
 
-def send(options: SendOptions, settings: Settings) -> int:
+def send(options: SendOptions, settings: Settings) -> None:
     if not options.to and len(settings.kafka.input_topic) != 1:
         raise UsageError("There are several input topics. Choose one with --to.")
     topic = options.to or settings.kafka.input_topic[0]
@@ -79,7 +81,6 @@ def send(options: SendOptions, settings: Settings) -> int:
             f"{len(publisher.too_large):,} not sent, being over --max-value-bytes or the topic's "
             f"max.message.bytes (line {lines}). Cut them, or raise the limit."
         )
-    return 0
 
 
 def _with_unique_ids(records: Iterable[Record], path: str, sheet: str | None) -> Iterator[Record]:
@@ -129,114 +130,116 @@ def _finish(publisher: Publisher, topic: str) -> None:
         print(f"Sent {publisher.delivered:,} {noun} to {topic}.", file=sys.stderr)
 
 
-def tail(options: TailOptions, settings: Settings) -> int:
+def tail(options: TailOptions, settings: Settings) -> None:
     as_json = not sys.stdout.isatty() if options.json is None else options.json
-    kafka, start = settings.kafka, options.start_from
-    records = read_topic(Cluster(kafka), kafka.output_topic, start, follow=not options.until)
+    topic, start = settings.kafka.output_topic, options.start_from
+    records = read_topic(Cluster(settings.kafka), topic, start, follow=not options.until)
     with on_signal(signal.SIGTERM, sys.exit):
-        for record, label in islice(_labels(records, kafka.output_topic), options.limit):
-            line = _json_line(record, label) if as_json else _readable_line(record, label).encode()
-            sys.stdout.buffer.write(line + b"\n")
+        for as_stored, readable in islice(_label_lines(records, topic), options.limit):
+            sys.stdout.buffer.write((as_stored if as_json else readable.encode()) + b"\n")
             sys.stdout.buffer.flush()
-    return 0
 
 
-def _labels(records: Iterator[Record], topic: str) -> Iterator[tuple[Record, dict[str, Any]]]:
+def _label_lines(records: Iterator[Record], topic: str) -> Iterator[tuple[bytes, str]]:
     count = others = 0
     for record in records:
         count += 1
-        if record.value is None:
-            yield record, {"id": (record.key or b"").decode(errors="replace"), "deleted": True}
-            continue
         try:
-            label = orjson.loads(record.value)
-            require_known_schema(label["schema"], record)
-            _readable_line(record, label)
+            yield _both_lines(record)
         except (KeyError, TypeError, ValueError):
             if not others:
                 first = {"first": record.place}
                 _log.warning("Passing over records that are not labels", extra=first)
             others += 1
-        else:
-            yield record, label
     if not count:
         print(f"There are no labels in {topic} from that start.", file=sys.stderr)
     elif others == count:
         raise StopError(f"No record in {topic} is a label. Check --output-topic.")
 
 
-def _json_line(record: Record, label: dict[str, Any]) -> bytes:
-    # The record's own bytes, since parsing rounds a long integer among the copied fields.
-    return b" ".join(record.value.splitlines()) if record.value else orjson.dumps(label)
+def _both_lines(record: Record) -> tuple[bytes, str]:
+    """As JSON, and for people."""
 
+    def readable(ticket_id: object, *facts: str) -> str:
+        name = f"{one_line(str(ticket_id), 40):<12}"
+        return "  ".join([_clock(record.timestamp_ms), name, *facts])
 
-def _readable_line(record: Record, label: dict[str, Any]) -> str:
-    clock = datetime.fromtimestamp((record.timestamp_ms or 0) / 1000, UTC)
-    start = f"{clock:%Y-%m-%d %H:%M:%S}Z  {one_line(str(label['id']), 40):<12}"
     if record.value is None:
-        return f"{start}  (deleted)"
+        key = (record.key or b"").decode(errors="replace")
+        return orjson.dumps({"id": key, "deleted": True}), readable(key, "(deleted)")
+    label = orjson.loads(record.value)
+    require_known_schema(label["schema"], record)
     names = ", ".join(label.get("labels") or [label["label"]])
+    facts = [f"{one_line(names, 60):<14} {label['confidence']:4.0%}"]
     heads = dict(label.get("heads") or ())
-    notes = [one_line(f"{name}={head['label']}", 60) for name, head in heads.items()]
+    facts += [one_line(f"{name}={head['label']}", 60) for name, head in heads.items()]
     if label.get("language"):
-        notes.append(one_line(str(label["language"]), 8))
+        facts.append(one_line(str(label["language"]), 8))
     if label.get("needs_review"):
-        notes.append(review_note(label.get("review_reasons") or ()))
+        facts.append(review_note(label.get("review_reasons") or ()))
     if label.get("truncated"):
-        notes.append("truncated")
-    result = f"{one_line(names, 60):<14} {label['confidence']:4.0%}"
-    return "  ".join([start, result, *notes])
+        facts.append("truncated")
+    # The record's own bytes, since parsing rounds a long integer among the copied fields.
+    return b" ".join(record.value.splitlines()), readable(label["id"], *facts)
 
 
-def dlq(options: ListOptions | ExportOptions | ReplayOptions, settings: Settings) -> int:
-    since_ms, until_ms = (ms and max(0, ms) for ms in (options.since, options.until))
-    selection = Selection(options.reason, set(options.id), options.stage, since_ms, until_ms)
-    letters = partial(_selected, settings.kafka, cluster := Cluster(settings.kafka), selection)
+def _clock(timestamp_ms: int | None) -> str:
+    return f"{datetime.fromtimestamp((timestamp_ms or 0) / 1000, UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def dlq(options: ListOptions | ExportOptions | ReplayOptions, settings: Settings) -> None:
+    letters = partial(_selected, cluster := Cluster(settings.kafka), options)
     if isinstance(options, ReplayOptions):
-        return _replay(Replay(options, settings, cluster, letters), options)
+        _replay(Replay(options, settings, cluster, letters), options)
+        return
     with contextlib.closing(letters()) as selected:
         if isinstance(options, ListOptions):
-            return _list(selected, options.limit, options.json)
-        check_output(options.file, settings.files, overwrite=options.overwrite)
-        return _export(selected, options.file)
+            _list(selected, options.limit, options.json)
+        else:
+            check_output(options.file, settings.files, overwrite=options.overwrite)
+            _export(selected, options.file)
 
 
-def _selected(
-    kafka: KafkaSettings, cluster: Cluster, selection: Selection
-) -> Generator[DeadLetter, None, None]:
+def _selected(cluster: Cluster, options: DlqOptions) -> Generator[DeadLetter, None, None]:
+    topic, ids, since_ms = cluster.kafka.dlq_topic, set(options.id), max(0, options.since or 0)
+    until_ms = math.inf if options.until is None else options.until
     others: Counter[str] = Counter()
     found = False
     are_ours: set[bool] = set()
-    records = read_topic(cluster, kafka.dlq_topic, selection.since_ms or "earliest")
+    records = read_topic(cluster, topic, since_ms or "earliest")
     with progress() as bar:
         for letter in map(DeadLetter, bar.track(records, description="Reading dead letters")):
             are_ours.add("reason" in letter.facts)
-            if selection.holds(letter):
+            if (
+                (not options.reason or letter.reason in options.reason)
+                and (not ids or letter.facts.get("id") in ids)
+                and options.stage in (None, letter.facts.get("stage"))
+                and since_ms <= (letter.record.timestamp_ms or 0) < until_ms
+            ):
                 found = True
                 yield letter
             else:
                 others[letter.reason] += 1
     if are_ours == {False}:
-        raise StopError(f"No record in {kafka.dlq_topic} is a dead letter. Check --dlq-topic.")
+        raise StopError(f"No record in {topic} is a dead letter. Check --dlq-topic.")
     if others and not found:
-        _tell(f"The filters match none of these dead letters: {_counted(others)}.")
+        print(f"The filters match none of these dead letters: {_counted(others)}.", file=sys.stderr)
 
 
-def _list(letters: Iterator[DeadLetter], limit: int | None, as_json: bool) -> int:
+def _list(letters: Iterator[DeadLetter], limit: int | None, as_json: bool) -> None:
     counts: Counter[str] = Counter()
     rows = _summaries(letters, counts)
     if as_json:
         for row in rows if limit is None else _newest(rows, limit):
             sys.stdout.buffer.write(orjson.dumps(row) + b"\n")
-        return 0
+        return
     shown = _newest(rows, LETTERS_SHOWN if limit is None else limit)
     for row in shown:
-        _show(_described(row))
+        print(_described(row))
     for reason, count in counts.most_common():
-        _show(f"{count:>9,}  {one_line(reason, 40)}")
+        print(f"{count:>9,}  {one_line(reason, 40)}")
     more = f", of which the newest {len(shown)} are shown" if len(shown) < counts.total() else ""
-    _show(f"{counts.total():>9,}  in all{more}")
-    return 0
+    print(f"{counts.total():>9,}  in all{more}")
 
 
 def _summaries(letters: Iterator[DeadLetter], counts: Counter[str]) -> Iterator[dict[str, Any]]:
@@ -254,10 +257,9 @@ def _newest(rows: Iterator[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
 
 
 def _described(row: dict[str, Any]) -> str:
-    written = datetime.fromtimestamp((row["timestamp_ms"] or 0) / 1000, UTC)
     source = "{topic}:{partition}:{offset}".format_map(row["source"])
     facts = [
-        f"{written:%Y-%m-%d %H:%M:%S}Z",
+        _clock(row["timestamp_ms"]),
         row["reason"],
         row["id"] and f"ID {row['id']}",
         row["source"]["topic"] and f"from {source}",
@@ -268,7 +270,7 @@ def _described(row: dict[str, Any]) -> str:
     return f"{title}\n    {one_line(row['detail'] or '', 600)}\n"
 
 
-def _export(letters: Iterator[DeadLetter], path: str) -> int:
+def _export(letters: Iterator[DeadLetter], path: str) -> None:
     count, refused = 0, Counter[str]()
     with contextlib.nullcontext(sys.stdout.buffer) if path == "-" else writing(path) as file:
         for letter in letters:
@@ -278,38 +280,28 @@ def _export(letters: Iterator[DeadLetter], path: str) -> int:
             file.write(letter.exported())
             count += 1
     next_step = " Fix each `value`, then publish the file with `send`." if count else ""
-    _tell(f"Exported {count:,}.{next_step}")
-    return _report_refused(refused)
+    print(f"Exported {count:,}.{next_step}", file=sys.stderr)
+    _fail_if_refused(refused)
 
 
-def _replay(replay: Replay, options: ReplayOptions) -> int:
+def _replay(replay: Replay, options: ReplayOptions) -> None:
     try:
         (replay.rehearse if options.dry_run else replay.run)()
     finally:
         verb = "Would replay" if options.dry_run else "Replayed"
         reasons = f" ({_counted(replay.sent)})" if replay.sent else ""
-        _show(f"{verb} {replay.sent.total():,} to {options.to}{reasons}.")
+        print(f"{verb} {replay.sent.total():,} to {options.to}{reasons}.")
         if replay.sent_before:
-            _show(f"Passed over {replay.sent_before:,} already replayed there.")
+            print(f"Passed over {replay.sent_before:,} already replayed there.")
         if replay.superseded:
-            _show(f"Skipped {replay.superseded:,} {SUPERSEDED}.")
-    return _report_refused(replay.refused)
+            print(f"Skipped {replay.superseded:,} {SUPERSEDED}.")
+    _fail_if_refused(replay.refused)
 
 
-def _report_refused(refused: Counter[str]) -> int:
+def _fail_if_refused(refused: Counter[str]) -> None:
     if refused:
-        _tell(f"Refused: {_counted(refused)}. `dlq list` shows where each came from.")
-    return 1 if refused else 0
+        raise StopError(f"Refused: {_counted(refused)}. `dlq list` shows where each came from.")
 
 
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} {one_line(name, 300)}" for name, count in counts.most_common(20))
-
-
-def _show(line: str) -> None:
-    """An ID may hold characters that the locale lacks."""
-    print(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-
-
-def _tell(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from worker.config.settings import MessageSettings
@@ -187,25 +185,6 @@ class DeadLetter:
         for part in [*map(str.encode, names), self.record.key or b"", self.record.value or b""]:
             digest.update(b"%d:%b" % (len(part), part))
         return digest.hexdigest()[:32].encode()
-
-
-@dataclass(frozen=True)
-class Selection:
-    reasons: Collection[str] = ()
-    ids: Collection[str] = ()
-    stage: str | None = None
-    since_ms: int | None = None
-    until_ms: int | None = None
-
-    def holds(self, letter: DeadLetter) -> bool:
-        written_ms = letter.record.timestamp_ms or 0
-        return (
-            (not self.reasons or letter.reason in self.reasons)
-            and (not self.ids or letter.facts.get("id") in self.ids)
-            and self.stage in (None, letter.facts.get("stage"))
-            and (self.since_ms is None or written_ms >= self.since_ms)
-            and (self.until_ms is None or written_ms < self.until_ms)
-        )
 
 
 def read_exported(line: bytes) -> Payload | None:
