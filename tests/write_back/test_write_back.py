@@ -15,7 +15,7 @@ from tests.support.rig import free_port, get, wait_until
 from tests.support.schemas import check_dead_letter
 from worker.cli import main
 from worker.config.settings import DeskSettings
-from worker.runtime.desk_client import DeskClient, DeskError
+from worker.runtime.desk import DeskClient, DeskError
 
 TOKEN = "s3cret-token"
 SOON = {"Retry-After": "0.01"}

@@ -21,12 +21,11 @@ from worker.kafka.client.cluster import Cluster, stopping
 from worker.kafka.tools.publisher import Publisher
 from worker.kafka.tools.reader import Follower, group_starts, read_topic
 from worker.messages.dead_letters import DeadLetterWriter
-from worker.messages.desk_fields import desk_fields
 from worker.messages.labels import Answers, read_as
 from worker.metrics import WriteBackMetrics
 from worker.models.folder import BUILTIN_NAMES, is_model_folder, read_manifest
 from worker.models.locate import locate
-from worker.runtime.desk_client import DeskClient, DeskError
+from worker.runtime.desk import DeskClient, DeskError, desk_fields
 from worker.runtime.health import Health, serving
 
 _log = logging.getLogger("worker")
