@@ -27,7 +27,7 @@ def test_the_mean_wait_is_what_queueing_theory_gives():
     """Pollaczek and Khinchine: with a fixed service time s, load / (2 (1 - load)) times s."""
     times_s = np.random.default_rng(0).exponential(0.01 / 0.6, 30_000).cumsum()
     outcome = run(times_s)
-    assert outcome.busy_s == pytest.approx(300)
+    assert outcome.latencies_s.min() == pytest.approx(0.01)
     assert outcome.latencies_s.mean() - 0.01 == pytest.approx(0.0075, rel=0.06)
 
 
@@ -57,5 +57,5 @@ def test_the_tokenizer_takes_a_cpu_s_cores_and_caps_a_gpu():
 
 def test_tickets_that_come_together_share_the_cost_of_a_read():
     profile = profile_of(host=Host(read_cpu_s=0.002))
-    assert run([0, 1, 2], profile=profile).busy_s == pytest.approx(0.036)
-    assert run([0, 0, 0], profile=profile).busy_s == pytest.approx(0.032)
+    assert_ms(run([0, 1, 2], profile=profile), [12, 12, 12])
+    assert_ms(run([0, 0, 0], profile=profile), [12, 22, 32])

@@ -4,7 +4,6 @@ It is a recorded trace, or a table of tickets per minute from a spreadsheet or a
 """
 
 import contextlib
-import itertools
 import logging
 import math
 import re
@@ -14,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -183,8 +182,8 @@ def load_trace(path: str) -> Trace:
 
 def token_counts(model: Model, texts: Iterable[str]) -> Ints:
     remaining = iter(texts)
-    chunks = iter(lambda: list(itertools.islice(remaining, 512)), [])
-    encoded = itertools.chain.from_iterable(map(model.tokenizer.encode, chunks))
+    chunks = iter(lambda: list(islice(remaining, 512)), [])
+    encoded = chain.from_iterable(map(model.tokenizer.encode, chunks))
     return np.fromiter((len(one.token_ids) for one in encoded), np.int64)
 
 
@@ -249,7 +248,7 @@ def read_counts(
     try:
         others = [time_field, _DATE_FIELD]
         file = RowFile(path, settings or MessageSettings(), count_field, "--count-field", others)
-        rows = list(itertools.islice(_rows(file, time_field, count_field), _MAX_ROWS))
+        rows = list(islice(_rows(file, time_field, count_field), _MAX_ROWS))
     except StopError as error:
         raise UsageError(str(error)) from None
     if all(row.count_cell in _GAPS for row in rows):

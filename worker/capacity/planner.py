@@ -19,7 +19,8 @@ from worker.progress import advance
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import Profile, length_class
 
-TRIAL_TICKETS, PEAK_TICKETS = 15_000, 10_000
+PEAK_TICKETS = 10_000
+TRIAL_TICKETS = 15_000
 TICKETS_PER_PLACE = 60  # so that large batches are judged on enough of them
 _LOADS = (0.05, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 _HALVINGS = 3

@@ -35,7 +35,6 @@ class SimulatedRun:
     batches: int
     batched: int  # tickets, which leaves out early answers
     tokens: int  # of those
-    busy_s: float  # as `device_busy_seconds_total` counts it
 
     @property
     def tickets_per_s(self) -> float:
@@ -56,13 +55,13 @@ def simulate(
 ) -> SimulatedRun:
     """Processes take the tickets in turn, and each gets an even share of the device at most."""
     if not len(arrivals.times_s):
-        return SimulatedRun(np.empty(0), 0, 0, 0, 0, 0)
+        return SimulatedRun(np.empty(0), 0, 0, 0, 0)
     # Drawn for each ticket rather than each batch, so that all settings meet the same luck.
     rng, host, tokens = np.random.default_rng(seed), profile.host, arrivals.tokens
     variation = rng.choice(profile.variation, len(tokens))
     shares = np.array([*profile.early_shares, 0]) * (1 - 1 / SAMPLE_ONE_IN)
     is_late = rng.random(len(tokens)) >= shares.take(length_class(tokens), mode="clip")
-    done_s, batches, busy_s = np.empty(len(tokens)), 0, 0.0
+    done_s, batches = np.empty(len(tokens)), 0
     for number in range(processes):
         own = slice(number, None, processes)
         share, late = Arrivals(arrivals.times_s[own], tokens[own]), is_late[own]
@@ -73,16 +72,16 @@ def simulate(
         host_s = np.diff(host_s.cumsum()[late], prepend=0)
         done_s[own] = ready_s = _prepared_s(profile, share)
         columns = ready_s[late], share.tokens[late], variation[own][late], host_s
-        done_s[own][late], own_batches, own_busy_s = _run_process(
+        done_s[own][late], own_batches = _run_process(
             profile, limits, processes, *(column.tolist() for column in columns)
         )
-        batches, busy_s = batches + own_batches, busy_s + own_busy_s / processes
+        batches += own_batches
     seconds = float(done_s.max() - arrivals.times_s[0])
     if interval_s := delivery.transaction_ms / 1000:
         done_s = np.ceil(done_s / interval_s) * interval_s
     latencies_s = done_s - arrivals.times_s + delivery.transit_ms / 1000
     batched = tokens[is_late]
-    return SimulatedRun(latencies_s, seconds, batches, len(batched), int(batched.sum()), busy_s)
+    return SimulatedRun(latencies_s, seconds, batches, len(batched), int(batched.sum()))
 
 
 def _prepared_s(profile: Profile, arrivals: Arrivals) -> Floats:
@@ -101,8 +100,8 @@ def _run_process(
     tokens: list[int],
     variation: list[float],
     host_s: list[float],
-) -> tuple[list[float], int, float]:
-    """When each ticket's batch ends, how many batches there are, and their busy time.
+) -> tuple[list[float], int]:
+    """When each ticket's batch ends, and how many batches there are.
 
     Running batches all move at one speed, which depends on how many they are. So the device has
     a clock of work done, and a batch ends when that clock reaches the batch's mark.
@@ -124,7 +123,7 @@ def _run_process(
     in_flight_limit = default_in_flight_limit(limits, streams)
     running: list[tuple[float, int, MicroBatch[_Ticket]]] = []
     done_s, ready_s = [0.0] * len(tokens), [*ready_s, math.inf]
-    now = work = busy_s = 0.0
+    now = work = 0.0
     read = started = finished = batches = 0
     while finished < len(tokens):
         speed = speeds[len(running)]
@@ -133,7 +132,6 @@ def _run_process(
             next_s = min(next_s, max(now, ready_s[read]))
         if read > started and len(running) < streams:
             next_s = min(next_s, scheduler.next_due_s())
-        busy_s += (next_s - now) * len(running) / streams
         work, now = work + (next_s - now) * speed, next_s
         if now == ends_s:
             for ticket in heapq.heappop(running)[2].jobs:
@@ -145,4 +143,4 @@ def _run_process(
         while read > started and len(running) < streams and (batch := scheduler.next_batch(now)):
             started, batches = started + batch.size, batches + 1
             heapq.heappush(running, (work + work_s(batch), batches, batch))
-    return done_s, batches, busy_s
+    return done_s, batches

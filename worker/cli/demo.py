@@ -32,9 +32,11 @@ _KEPT = 200  # labels and dead letters kept for showing
 # Well inside what the embedded cluster keeps of a partition.
 _ROUND_RECORDS, _ROUND_BYTES = 1000, 1 << 20
 _SILENCE_S = 120
+_SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
+_EXAMPLE_ROUTES = ("billing", "technical", "escalation")
 
 
-class DemoResult:
+class _Outcome:
     def __init__(self, kafka: KafkaSettings, metrics: Metrics) -> None:
         self.metrics = metrics
         self.sent = self.tombstones = 0
@@ -80,7 +82,7 @@ class DemoResult:
         self.sources.add((partition, offset))
 
 
-def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> DemoResult:
+def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> _Outcome:
     """Raises StopError unless every record that was sent came out once, with its copy."""
 
     def catch_up() -> None:
@@ -101,7 +103,7 @@ def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> De
 
     with progress() as bar, embedded_worker(settings, model) as (worker, check_worker):
         task, kafka = bar.add_task("Labelling", total=None), worker.settings.kafka
-        publisher, seen = Publisher(kafka, settings.messages), DemoResult(kafka, worker.metrics)
+        publisher, seen = Publisher(kafka, settings.messages), _Outcome(kafka, worker.metrics)
         reader = TopicReader(Cluster(kafka), kafka.written_topics, "earliest", follow=True)
         with contextlib.closing(reader):
             started_s, size = time.monotonic(), 0
@@ -114,10 +116,6 @@ def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> De
             catch_up()
             seen.seconds = time.monotonic() - started_s
     return seen
-
-
-_SHOWN_LABELS, _SHOWN_LETTERS, _PREVIEWED = 12, 6, 1000
-_EXAMPLE_ROUTES = ("billing", "technical", "escalation")
 
 
 def demo(options: DemoOptions, settings: Settings) -> int:
@@ -171,7 +169,7 @@ def _answers(label: dict[str, Any]) -> list[str]:
     return [label["id"], label["label"], f"{label['confidence']:.2f}", *heads]
 
 
-def _labels(outcome: DemoResult, texts: dict[str, str]) -> Iterator[Block]:
+def _labels(outcome: _Outcome, texts: dict[str, str]) -> Iterator[Block]:
     """The first few, and an example of each reason for review."""
     if labels := outcome.labels[:_SHOWN_LABELS]:
         header = ["ID", "Label", "Confidence", *map(str.capitalize, labels[0].get("heads", ()))]
@@ -186,7 +184,7 @@ def _labels(outcome: DemoResult, texts: dict[str, str]) -> Iterator[Block]:
         yield _with_texts("For review", ["ID", "Why", "Language"], rows, texts)
 
 
-def _topics(outcome: DemoResult, kafka: KafkaSettings) -> Iterator[Block]:
+def _topics(outcome: _Outcome, kafka: KafkaSettings) -> Iterator[Block]:
     rows = []
     for topic in kafka.routed_topics:
         labels = [label for label, to in kafka.route if to == topic]
@@ -199,7 +197,7 @@ def _topics(outcome: DemoResult, kafka: KafkaSettings) -> Iterator[Block]:
         yield Table("Dead letters", "", ["Reason", "Detail"], rows)
 
 
-def _batches(outcome: DemoResult) -> Iterator[Block]:
+def _batches(outcome: _Outcome) -> Iterator[Block]:
     total, rows = outcome.metrics.total, []
     for bucket in BUCKET_NAMES:
         if batches := total("batch_size_count", bucket=bucket):
@@ -213,7 +211,7 @@ def _batches(outcome: DemoResult) -> Iterator[Block]:
         yield f"{useful:,.0f} tokens, {1 - useful / processed:.0%} padding"
 
 
-def _totals(outcome: DemoResult) -> str:
+def _totals(outcome: _Outcome) -> str:
     parts = [f"{outcome.classes.total():,} labels", f"{outcome.reasons.total():,} dead letters"]
     parts += [f"{outcome.tombstones:,} tombstones"] * bool(outcome.tombstones)
     parts += [f"{outcome.skipped:,} skipped"] * bool(outcome.skipped)

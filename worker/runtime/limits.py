@@ -20,6 +20,12 @@ _log = logging.getLogger("worker")
 HEADROOM = 0.2  # of the budget, for the queues that bursts leave
 _WORTH_SHRINKING = 0.9
 _LONGEST_WAIT_MS = 60_000
+_REVIEW_EVERY_S = 5.0
+_REPEAT_WARNING_AFTER_S = 60.0
+_RECENT_BATCHES = 500
+_ENOUGH_BATCHES = 30
+_ENOUGH_LABELS = 100
+_NOTABLE_DRIFT = 1.15
 
 
 class Delivery(NamedTuple):
@@ -103,14 +109,6 @@ _BATCHES_PER_STREAM = 4
 
 def default_in_flight_limit(limits: Limits, concurrency: int) -> int:
     return max(_FEWEST_RECORDS, _BATCHES_PER_STREAM * limits.max_batch_size * concurrency)
-
-
-_REVIEW_EVERY_S = 5.0
-_REPEAT_WARNING_AFTER_S = 60.0
-_RECENT_BATCHES = 500
-_ENOUGH_BATCHES = 30
-_ENOUGH_LABELS = 100
-_NOTABLE_DRIFT = 1.15
 
 
 def _given_limits(given: BatchingSettings, traits: EngineTraits, profile: Profile | None) -> Limits:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress, count
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator, runs_alone
@@ -37,7 +37,7 @@ from worker.messages.decode import Decoder
 from worker.metrics import Metrics
 from worker.runtime.health import Health, Work
 from worker.runtime.limits import SENT_MULTIPLE, Governor, default_in_flight_limit
-from worker.runtime.observer import Observer
+from worker.runtime.observer import Failure, Observer
 from worker.text.language import languages_of
 from worker.threads import Mailbox, Shutdown, Threads
 
@@ -72,11 +72,6 @@ class Source(Protocol):
 
     def exhausted(self) -> bool:
         """Whether nothing more will come."""
-
-
-class _Failure(NamedTuple):
-    cause: str  # holds no ticket text
-    out_of_memory: bool
 
 
 class Pipeline:
@@ -197,34 +192,31 @@ class Pipeline:
             self._device.submit(partial(self._infer, batch), partial(self._inferred, batch))
             self.observer.dispatched(batch, self.coordinator.scheduler.limits.pads, now)
 
-    def _infer(self, batch: MicroBatch[Job]) -> tuple[Predictions | _Failure, float]:
+    def _infer(self, batch: MicroBatch[Job]) -> tuple[Predictions | Failure, float]:
         """On one of the device's threads. A probe tells a ticket's fault from the device's."""
         model = batch.jobs[0].model
         assert model is not None
         if batch.reason == "quarantine":
             with self.health.working():  # a device that is broken must not count against a suspect
                 _probe(model)
-        outcome: Predictions | _Failure
+        outcome: Predictions | Failure
         with self.health.working(batch):
             started_s = time.monotonic()
             try:
                 outcome = model.predict(joined(job.encoded for job in batch.jobs))
             except Exception as error:
-                outcome = _Failure(describe_without_text(error), isinstance(error, SlowDownError))
+                outcome = Failure(describe_without_text(error), isinstance(error, SlowDownError))
             seconds = time.monotonic() - started_s
-            if isinstance(outcome, _Failure) and runs_alone(batch):
+            if isinstance(outcome, Failure) and runs_alone(batch):
                 _probe(model)
         return outcome, seconds
 
-    def _inferred(self, batch: MicroBatch[Job], run: tuple[Predictions | _Failure, float]) -> None:
+    def _inferred(self, batch: MicroBatch[Job], run: tuple[Predictions | Failure, float]) -> None:
         outcome, seconds = run
-        self.observer.ran(seconds, self.coordinator.model.traits.concurrency)
-        if isinstance(outcome, _Failure):
-            self.observer.batch_failed(batch.size, *outcome)
+        self.observer.ran(batch, outcome, seconds, self.coordinator.model.traits.concurrency)
         if batch.reason == "sample":
-            self.observer.sampled(batch.jobs[0], None if isinstance(outcome, _Failure) else outcome)
             self.coordinator.sampled(batch)
-        elif isinstance(outcome, _Failure):
+        elif isinstance(outcome, Failure):
             self.coordinator.failed(batch, outcome.cause, out_of_memory=outcome.out_of_memory)
         else:
             self.governor.ran(batch, seconds, len(self.coordinator.running))

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from itertools import compress
 from operator import itemgetter
+from typing import NamedTuple
 
 from worker.config.settings import Settings
 from worker.core.coordinator import Coordinator
@@ -16,6 +17,13 @@ from worker.metrics import Metrics
 from worker.runtime.logs import Throttle
 
 _log = logging.getLogger("worker")
+
+
+class Failure(NamedTuple):
+    """Of a batch."""
+
+    cause: str  # holds no ticket text
+    out_of_memory: bool
 
 
 class Observer:
@@ -67,19 +75,20 @@ class Observer:
             for bucket, of_bucket in waits_s.items():
                 metrics.queue_wait.labels(batch.lane, bucket).observe_all(of_bucket)
 
-    def ran(self, seconds: float, concurrency: int) -> None:
+    def ran(
+        self, batch: MicroBatch[Job], outcome: Predictions | Failure, seconds: float, streams: int
+    ) -> None:
         self.metrics.stage.labels("inference").observe(seconds)
-        self.metrics.device_busy.inc(seconds / concurrency)
-
-    def sampled(self, job: Job, by_encoder: Predictions | None) -> None:
-        if job.predictions and by_encoder:
-            agreed = job.predictions.names[0][0] == by_encoder.names[0][0]
+        self.metrics.device_busy.inc(seconds / streams)
+        if isinstance(outcome, Failure):
+            kind, cause = "out_of_memory" if outcome.out_of_memory else "error", outcome.cause
+            self.metrics.batch_failures.labels(kind).inc()
+            self.warn(
+                kind, "A batch failed; looking for the cause", tickets=batch.size, error=cause
+            )
+        elif batch.reason == "sample" and (early := batch.jobs[0].predictions):
+            agreed = early.names[0][0] == outcome.names[0][0]
             self.metrics.early_samples.labels("agreed" if agreed else "differed").inc()
-
-    def batch_failed(self, size: int, cause: str, out_of_memory: bool) -> None:
-        kind = "out_of_memory" if out_of_memory else "error"
-        self.metrics.batch_failures.labels(kind).inc()
-        self.warn(kind, "A batch failed; looking for the cause", tickets=size, error=cause)
 
     def finished(self, jobs: Collection[Job]) -> None:
         """The broker has these results."""

@@ -19,7 +19,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple, NoReturn
@@ -53,8 +53,16 @@ def serve(worker: Worker, tell_parent: Callable[[StopError | None], None] | None
     # collector walking torch's heap for nothing.
     gc.set_threshold(100_000)
     never_wait_for_reader(worker.metrics.log_lines_dropped.inc)
-    with _Watchdog(worker):
-        status, error = _run(worker)
+    status, error = 0, None
+    with _Watchdog(worker).watching():
+        try:
+            worker.run()
+        except StopError as stop:
+            status, error = stop.exit_status, stop
+        except Exception:
+            # The formatter leaves out the error's message, which could quote a ticket.
+            _log.exception("Unexpected failure. Unfinished tickets stay in their topic")
+            status = 1
         if tell_parent:
             tell_parent(error)
         elif error:
@@ -62,18 +70,6 @@ def serve(worker: Worker, tell_parent: Callable[[StopError | None], None] | None
         if not worker.threads_ended:
             _exit(status)  # finalising Python under a thread in native code can abort
     return status
-
-
-def _run(worker: Worker) -> tuple[int, StopError | None]:
-    try:
-        worker.run()
-    except StopError as error:
-        return error.exit_status, error
-    except Exception:
-        # The formatter leaves out the error's message, which could quote a ticket.
-        _log.exception("Unexpected failure. Unfinished tickets stay in their topic")
-        return 1, None
-    return 0, None
 
 
 def show_error(error: StopError, telemetry: TelemetrySettings) -> int:
@@ -98,29 +94,31 @@ class _Watchdog:
         self._worker = worker
         self._exit_by_s = math.inf
         self._stuck_ticks = 0
-        self._signals, self._sender = socket.socketpair()
-        self._signals.settimeout(_WATCH_EVERY_S)
-        self._sender.setblocking(False)
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
-    def __enter__(self) -> None:
-        signal.set_wakeup_fd(self._sender.fileno())
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        signals, sender = socket.socketpair()
+        signals.settimeout(_WATCH_EVERY_S)
+        sender.setblocking(False)
+        signal.set_wakeup_fd(sender.fileno())
         for number in SIGNALS:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        self._thread.start()
+        thread = threading.Thread(target=self._watch, args=[signals], name="watchdog", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(-1)
+            sender.close()
+            thread.join()
+            signals.close()
+            faulthandler.cancel_dump_traceback_later()
 
-    def __exit__(self, *_: object) -> None:
-        signal.set_wakeup_fd(-1)
-        self._sender.close()
-        self._thread.join()
-        self._signals.close()
-        faulthandler.cancel_dump_traceback_later()
-
-    def _watch(self) -> None:
+    def _watch(self, signals: socket.socket) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                if not (heard := self._signals.recv(1)):
+                if not (heard := signals.recv(1)):
                     return
                 self._on_signal(heard[0])
             if self._worker.started:

@@ -35,8 +35,15 @@ from worker.files.samples import CORPUS
 from worker.messages.decode import Decoder
 from worker.progress import advance
 
+_log = logging.getLogger("worker")
+
 VERSION = 1
 _MADE_BY = {"profile": "tune", "trace": "record"}
+KNEE_WITHIN = 0.03  # of the best throughput
+_SHORTEST = 16
+_LARGEST_SIZE = 1024
+_SLOWEST_BATCH_S = 1.0  # no budget is helped by knowing about slower ones
+_VARIATION_SLICES = 100
 
 T = TypeVar("T")
 
@@ -76,8 +83,6 @@ def save_stored(path: str, content: bytes) -> None:
     with writing(path, private=False) as file:
         file.write(content)
 
-
-KNEE_WITHIN = 0.03  # of the best throughput
 
 # What a stored profile may hold.
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=1_000_000)]
@@ -238,13 +243,6 @@ def load_profile(path: str) -> Profile:
     return load_stored("profile", path, Profile)
 
 
-_log = logging.getLogger("worker")
-_SHORTEST = 16
-_LARGEST_SIZE = 1024
-_SLOWEST_BATCH_S = 1.0  # no budget is helped by knowing about slower ones
-_VARIATION_SLICES = 100
-
-
 @dataclass(frozen=True)
 class Effort:
     step: int  # between one size or length and the next
@@ -361,7 +359,7 @@ class _Bench:
         middles = (np.arange(_VARIATION_SLICES) + 0.5) / _VARIATION_SLICES
         variation = np.quantile(ratios, middles, weights=weights, method="inverted_cdf")
         speed = np.median(ratios) / np.median([ratio for ratio, _ in alone or together])
-        return dataclasses.replace(
+        return replace(
             profile,
             variation=tuple(float(f"{ratio:.4g}") for ratio in variation),
             speed_alone=round(float(np.clip(speed, 1, self.streams)), 3),

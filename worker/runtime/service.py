@@ -45,6 +45,12 @@ _log = logging.getLogger("worker")
 
 _WATCH_EVERY_S = 2.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
+# Shares of --drain-timeout-s: labelling what was read, the last commit, and closing each part.
+_DRAIN_SHARE, _COMMIT_SHARE, _CLOSE_SHARE = 0.6, 0.25, 0.05
+# A dead letter with no payload cannot be replayed, so a wrong setting must not make them all.
+_UNREPLAYABLE_SHARE = 0.5
+_KEYS_CHECKED = 100
+UNFINISHED = "Stopped before --until was reached. Run it again, in the same group, for the rest."
 
 
 def load_model(settings: ModelSettings) -> Classifier:
@@ -79,72 +85,6 @@ class FolderWatch:
         return {(path, stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in found}
 
 
-class Reloader:
-    def __init__(
-        self, load: Callable[[], Governor], pipeline: Pipeline, watch: FolderWatch | None
-    ) -> None:
-        self.loading = self._ended = False
-        self._watch = watch
-        self._load = load
-        self._pipeline = pipeline
-        self._reloads = pipeline.observer.metrics.model_reloads
-        self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()  # safe in a signal handler
-
-    def request(self) -> None:
-        """Requests that come during a load add up to one more, which sees the newest files."""
-        if self._requests.empty():
-            self._requests.put(True)
-
-    def start(self) -> None:
-        threading.Thread(target=self._serve, name="reload", daemon=True).start()
-
-    def stop(self) -> None:
-        self._ended = True
-        self.request()
-
-    def _serve(self) -> None:
-        retry_at_s, backoff_s = math.inf, _FIRST_RETRY_S
-        while not self._ended:
-            try:
-                asked = self._requests.get(timeout=_WATCH_EVERY_S)
-            except queue.Empty:
-                asked = bool(self._watch and self._watch.has_changed())
-            if not self._ended and (asked or time.monotonic() >= retry_at_s):
-                backoff_s = _FIRST_RETRY_S if asked else min(2 * backoff_s, _LONGEST_RETRY_S)
-                self.loading = True
-                retry_at_s = math.inf if self._reload() else time.monotonic() + backoff_s
-                self.loading = False
-
-    def _reload(self) -> bool:
-        """False if another try may help: a copy may end, a volume return or memory be freed."""
-        _log.info("Loading the model again")
-        if self._watch:
-            self._watch.mark_loaded()
-        gc.collect()  # a model that was replaced earlier may still be held by its own cycles
-        try:
-            self._pipeline.mailbox.post(partial(self._switch, self._load()))
-        except Exception as error:
-            cause = str(error) if isinstance(error, StopError) else describe_without_text(error)
-            _log.error("The new model is refused, and the old one goes on: %s", cause)
-            self._reloads.labels("failed").inc()
-            return isinstance(error, RouteError)
-        return True
-
-    def _switch(self, governor: Governor) -> None:
-        self._pipeline.use_model(governor)
-        self._reloads.labels("ok").inc()
-        identity = governor.model.identity
-        _log.info("Switched model", extra={"model": identity.name, "digest": identity.digest})
-
-
-# Shares of --drain-timeout-s: labelling what was read, the last commit, and closing each part.
-_DRAIN_SHARE, _COMMIT_SHARE, _CLOSE_SHARE = 0.6, 0.25, 0.05
-# A dead letter with no payload cannot be replayed, so a wrong setting must not make them all.
-_UNREPLAYABLE_SHARE = 0.5
-_KEYS_CHECKED = 100
-UNFINISHED = "Stopped before --until was reached. Run it again, in the same group, for the rest."
-
-
 class Worker:
     """`run` blocks. `stop` and `reload` may be called from any thread or a signal handler."""
 
@@ -161,8 +101,9 @@ class Worker:
         self.started = False  # it may hold partitions, so ending the process is not harmless
         self.threads_ended = True  # false if one hung, and only ending the process can stop it
         self._load_model = load
-        watch = FolderWatch(settings.model.model) if settings.run.watch_model else None
-        self._reloader = Reloader(self._load, self._pipeline, watch)
+        self._watch = FolderWatch(settings.model.model) if settings.run.watch_model else None
+        self._reloads: queue.SimpleQueue[bool] = queue.SimpleQueue()  # safe in a signal handler
+        self._is_reloading = False
 
     def run(self) -> bool:
         """Label tickets until `stop` or --until. False if `stop` came before --until was reached.
@@ -190,10 +131,12 @@ class Worker:
         """Finish what was read, commit, and make `run` return."""
         self._pipeline.shutdown.request(self.settings.run.drain_timeout_s * _DRAIN_SHARE)
         self.health.ready = False
+        self.reload()  # which wakes that thread, to end
 
     def reload(self) -> None:
         """Load the model again beside the running one, and switch to it if it passes its checks."""
-        self._reloader.request()
+        if self._reloads.empty():  # those during a load add up to one, which sees the newest files
+            self._reloads.put(True)
 
     def _load(self) -> Governor:
         path, wanted = self.settings.batching.profile, self.settings.model
@@ -207,6 +150,40 @@ class Worker:
             _log.warning("%s", gaps)
         profile = profile_for(model, self.settings, saved, old.profile if old else None)
         return Governor(model, profile, self.settings, self.metrics)
+
+    def _serve_reloads(self) -> None:
+        retry_at_s, backoff_s, shutdown = math.inf, _FIRST_RETRY_S, self._pipeline.shutdown
+        while not shutdown.requested:
+            try:
+                asked = self._reloads.get(timeout=_WATCH_EVERY_S)
+            except queue.Empty:
+                asked = bool(self._watch and self._watch.has_changed())
+            if not shutdown.requested and (asked or time.monotonic() >= retry_at_s):
+                backoff_s = _FIRST_RETRY_S if asked else min(2 * backoff_s, _LONGEST_RETRY_S)
+                self._is_reloading = True
+                retry_at_s = math.inf if self._load_again() else time.monotonic() + backoff_s
+                self._is_reloading = False
+
+    def _load_again(self) -> bool:
+        """False if another try may help: a copy may end, a volume return or memory be freed."""
+        _log.info("Loading the model again")
+        if self._watch:
+            self._watch.mark_loaded()
+        gc.collect()  # a model that was replaced earlier may still be held by its own cycles
+        try:
+            self._pipeline.mailbox.post(partial(self._switch, self._load()))
+        except Exception as error:
+            cause = str(error) if isinstance(error, StopError) else describe_without_text(error)
+            _log.error("The new model is refused, and the old one goes on: %s", cause)
+            self.metrics.model_reloads.labels("failed").inc()
+            return isinstance(error, RouteError)
+        return True
+
+    def _switch(self, governor: Governor) -> None:
+        self._pipeline.use_model(governor)
+        self.metrics.model_reloads.labels("ok").inc()
+        identity = governor.model.identity
+        _log.info("Switched model", extra={"model": identity.name, "digest": identity.digest})
 
     def _checked_cluster(self) -> Cluster:
         """Before the model loads, so that a wrong address or topic is found at once."""
@@ -236,8 +213,8 @@ class Worker:
             # Lanes' topics first, so that they have the first claim on --max-rate.
             topics = sorted(settings.input_topics, key=settings.kafka.input_topic.__contains__)
             sources = [KafkaSource(t, committer, hanging, pipeline.shutdown) for t in topics]
-            self._reloader.start()
-            stack.callback(self._reloader.stop)
+            threading.Thread(target=self._serve_reloads, name="reload", daemon=True).start()
+            stack.callback(self.stop)
             self._announce()
             try:
                 for _ in pipeline.turns(sources):
@@ -249,25 +226,22 @@ class Worker:
                 raise
             finished = not pipeline.shutdown.requested
             self._last_commit(committer, settings.run.drain_timeout_s * _COMMIT_SHARE)
-        self.threads_ended &= not self._reloader.loading
+        self.threads_ended &= not self._is_reloading
         _log.info("Stopped")
         return finished
 
     def _announce(self) -> None:
-        model, limits = self._pipeline.coordinator.model, self._pipeline.governor.limits
+        model, limits = self._pipeline.governor.model, self._pipeline.governor.limits
         self.health.ready = not self._pipeline.shutdown.requested
-        _log.info(
-            "Ready",
-            extra={
-                "topics": list(self.settings.input_topics),
-                "guarantee": self.settings.run.guarantee,
-                "model": model.identity.name,
-                "digest": model.identity.digest,
-                "engine": model.identity.engine,
-                "device": model.traits.device,
-                **limits.as_settings(),
-            },
-        )
+        fields = {
+            "topics": list(self.settings.input_topics),
+            "guarantee": self.settings.run.guarantee,
+            "model": model.identity.name,
+            "digest": model.identity.digest,
+            "engine": model.identity.engine,
+            "device": model.traits.device,
+        }
+        _log.info("Ready", extra=fields | limits.as_settings())
 
     def _last_commit(self, committer: Committer, wait_s: float) -> None:
         self.stop()
