@@ -286,13 +286,9 @@ class Truncations:
 
     def take_finished(self) -> list[tuple[Ledger, int]]:
         """Ledgers to start again, and from where. Each first finishes what it read before."""
-        finished = [
-            ledger
-            for ledger in self._cut_at
-            if not ledger.owned or not (ledger.open_count or ledger.sent_count)
-        ]
-        cuts = [(ledger, self._cut_at.pop(ledger)) for ledger in finished]
-        return [(ledger, offset) for ledger, offset in cuts if ledger.owned]
+        self._cut_at = {ledger: at for ledger, at in self._cut_at.items() if ledger.owned}
+        finished = [a for a in self._cut_at if not (a.open_count or a.sent_count)]
+        return [(ledger, self._cut_at.pop(ledger)) for ledger in finished]
 
     def _start_holds(self, consumer: Consumer, ledger: Ledger, first: Message) -> bool:
         same_log = _epoch_of(first) == ledger.leader_epoch

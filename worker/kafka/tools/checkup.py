@@ -50,21 +50,15 @@ def attempt(check: str, look: Callable[[], Iterable[Finding]]) -> Iterator[Findi
 
 
 def check_cluster(settings: Settings, replicas: int | None) -> Iterator[Finding]:
-    try:
-        client_config("consumer", settings.kafka)
-        client_config("producer", settings.kafka)
-        cluster = Cluster(settings.kafka)
-        cluster.connect()
-    except StopError as error:
-        yield Finding("connection", "fail", str(error))
-        return
-    yield from _Checkup(cluster, settings, replicas).findings()
+    return attempt("connection", lambda: _Checkup(settings, replicas).findings())
 
 
 class _Checkup:
-    def __init__(self, cluster: Cluster, settings: Settings, replicas: int | None) -> None:
-        self._cluster, self._settings, self._replicas = cluster, settings, replicas
-        self._kafka = settings.kafka
+    def __init__(self, settings: Settings, replicas: int | None) -> None:
+        self._settings, self._kafka, self._replicas = settings, settings.kafka, replicas
+        client_config("consumer", settings.kafka)
+        client_config("producer", settings.kafka)
+        self._cluster = Cluster(settings.kafka)
         self._inputs: dict[str, int] = {}  # the topics that were found, and their partitions
         self._outputs: dict[str, int] = {}
 
@@ -313,13 +307,11 @@ def _committed(cluster: Cluster) -> dict[Place, int]:
 
 
 def _describe_group(cluster: Cluster) -> ConsumerGroupDescription:
-    def describe() -> ConsumerGroupDescription:
-        asked = cluster.admin.describe_consumer_groups([name], include_authorized_operations=True)
-        return cast(ConsumerGroupDescription, asked[name].result(REQUEST_TIMEOUT_S))
-
     cluster.connect()
     name = cluster.kafka.group
-    return ask(f"describe the group {name}", describe)
+    send = partial(cluster.admin.describe_consumer_groups, include_authorized_operations=True)
+    group = ask(f"describe the group {name}", lambda: send([name])[name].result(REQUEST_TIMEOUT_S))
+    return cast(ConsumerGroupDescription, group)
 
 
 def _owners(group: ConsumerGroupDescription) -> dict[Place, str]:
