@@ -9,7 +9,6 @@ import numpy as np
 
 from worker.capacity.planner import Hour, Offer, Option, Plan, ReplicaCapacity
 from worker.config.settings import CLEANING_SETTINGS, ENGINES
-from worker.core.scheduler import Limits
 from worker.reports.blocks import Axes, Block, Chart, Report, Table, tabulate
 
 _BUDGETS_SHOWN = 2
@@ -47,7 +46,7 @@ def as_config(plan: Plan) -> str:
         "commit_interval_ms": settings.run.commit_interval_ms,
         "delivery_ms": settings.batching.delivery_ms,
         "latency_budget_ms": plan.budget_ms,
-        **({} if subject.batches_itself else _limits(plan.chosen.capacity.limits)),
+        **({} if subject.batches_itself else plan.chosen.capacity.limits.as_settings()),
         "topic_partitions": min(10_000, plan.chosen.partitions),
     }
     lines = [
@@ -125,7 +124,7 @@ def _comparison(plan: Plan) -> Table:
 def _settings_tried(plan: Plan) -> Table:
     rows = [
         [
-            *(f"{value:,.0f}" for value in _limits(capacity.limits).values()),
+            *(f"{value:,.0f}" for value in capacity.limits.as_settings().values()),
             f"{capacity.max_per_s:,.0f}",
             f"{capacity.safe_per_s:,.0f}" if capacity.safe_per_s else "-",
             f"{capacity.p99_ms:,.0f}",
@@ -160,7 +159,7 @@ def _option(plan: Plan, option: Option) -> Report:
 
 def _capacity(capacity: ReplicaCapacity) -> Report:
     return {
-        "settings": _limits(capacity.limits),
+        "settings": capacity.limits.as_settings(),
         "capacity_per_s": capacity.max_per_s,
         "within_budget_per_s": capacity.safe_per_s,
         "p99_ms": capacity.p99_ms,
@@ -178,10 +177,6 @@ def _hour(plan: Plan, hour: Hour) -> Report:
         "p99_ms": hour.replay.p99_ms if replayed else None,
         "mean_batch_size": hour.replay.batched / batches if batches else None,
     }
-
-
-def _limits(limits: Limits) -> dict[str, float]:
-    return {name: value for name, value in vars(limits).items() if name != "pads"}
 
 
 def _price(amount: float) -> str:
