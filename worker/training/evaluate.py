@@ -1,7 +1,7 @@
 """`eval`: score a file with a model, through the engine that the worker would use."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, product
@@ -20,7 +20,7 @@ from worker.progress import begin, warn
 from worker.training import metrics
 from worker.training.dataset import MAX_CLASSES
 from worker.training.examples import DEFAULT_LABEL_FIELD, Example, Examples, LabelledFile, head_name
-from worker.training.label_cells import loose, split_cells
+from worker.training.label_cells import Answer, loose, split_cells
 
 SCHEMA = 1
 THRESHOLDS = (0.0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -98,9 +98,12 @@ def _score(
         classifier.cleaning, need_labels=has_truth, additional=additional, classes=classes
     )
     rows, fields = examples.rows, [*given, *additional]
-    matched: Mapping[int, int | None] = dict.fromkeys(range(len(heads)))
+    matched: dict[int, int | None] = dict.fromkeys(range(len(heads)))
     if has_truth:
-        matched = _matched(classifier.identity.name, heads, given, additional, rows, is_old=is_old)
+        matched = {**match_fields(classifier.identity.name, heads, given, rows, is_old=is_old)}
+        for number, own in enumerate(additional, start=1):  # each is used if it fits
+            if _claims([heads[number]], [own], [{row.answers[number] for row in rows}]):
+                matched.setdefault(number, number)
     encoded = classifier.encode([row.text for row in rows])
     begin(f"Scoring with {classifier.identity.name}", len(rows))
     tokens = TokenBatch.of([ticket.token_ids for ticket in encoded])
@@ -238,69 +241,58 @@ def _truth(
     return labels, truth
 
 
-def _matched(
+def match_fields(
     model: str,
     heads: Sequence[NamedHead],
-    given: Sequence[str],
-    additional: Sequence[str],
+    fields: Sequence[str],
     rows: Sequence[Example],
     *,
-    is_old: bool,
+    is_old: bool = False,
 ) -> dict[int, int]:
-    """Each `given` field needs a head, and an `additional` head's own field is used if it fits."""
-    matched = match_fields(heads, given, rows)
-    for number in sorted(set(range(len(given))) - set(matched.values())):
-        if not is_old:
-            free = [head for n, head in enumerate(heads) if n not in matched]
-            labels = dict.fromkeys(label for row in rows for label in row.answers[number] or ())
-            raise no_match(model, free, given[number], list(labels))
-        matched.setdefault(0, number)  # an old model may have had other classes altogether
-    for number, field in enumerate(additional, start=1):
-        answers = [row._replace(answers=(row.answers[number],)) for row in rows]
-        if match_fields([heads[number]], [field], answers):
-            matched.setdefault(number, number)
-    return matched
+    """From a head's number to its field's. It refuses a field that no head is left for.
 
-
-def match_fields(
-    heads: Sequence[NamedHead], fields: Sequence[str], rows: Sequence[Example]
-) -> dict[int, int]:
-    """From a head's number to its field's: by name, else by the labels, else in order.
-
-    The first head has no name. A field that shares no label with any free head has no match.
+    The first head has no name.
     """
-    names = [loose(head.name) for head in heads]
-    classes = [set(map(loose, head.labels)) for head in heads]
-    claims = []
-    for number, field in enumerate(fields):
-        answers = {row.answers[number] for row in rows} - {None}
-        cells = [label for answer in answers for label in answer or ()]
-        for head, known in enumerate(classes):
-            shared = len(known.intersection(map(loose, split_cells(cells, known))))
-            is_named = loose(head_name(field)) == names[head]
-            if shared or (answers == {()} and (is_named or head == number)):
-                claims.append((not is_named, -shared, number, head))
+    answers = [dict.fromkeys(row.answers[n] for row in rows) for n in range(len(fields))]
     matched: dict[int, int] = {}
-    for *_, number, head in sorted(claims):
+    for *_, number, head in sorted(_claims(heads, fields, answers)):
         if head not in matched and number not in matched.values():
             matched[head] = number
-    return matched
+    if not (unmatched := set(range(len(fields))) - set(matched.values())):
+        return matched
+    number = min(unmatched)
+    if is_old:  # it may have had other classes altogether
+        return {0: number} | matched
+    free, field = [head for n, head in enumerate(heads) if n not in matched], fields[number]
+    if not free:
+        raise UsageError(f"{model} has no head left for {field}. Check --model and --label-field.")
+    labels = dict.fromkeys(label for answer in answers[number] for label in answer or ())
+    known = "; ".join(f"{h.name}: {_some(h.labels)}" if h.name else _some(h.labels) for h in free)
+    raise UsageError(
+        f"The file's labels in {field} ({_some(list(labels))}) are not those of {model} ({known}). "
+        "Check --model and --label-field."
+    )
+
+
+def _claims(
+    heads: Sequence[NamedHead], fields: Sequence[str], answers: Sequence[Collection[Answer]]
+) -> list[tuple[bool, int, int, int]]:
+    """A field claims each head that it shares a label with. They sort by name, labels and order."""
+    claims = []
+    for number, (field, own) in enumerate(zip(fields, answers, strict=True)):
+        cells = [label for answer in own for label in answer or ()]
+        for place, head in enumerate(heads):
+            known = set(map(loose, head.labels))
+            shared = len(known.intersection(map(loose, split_cells(cells, known))))
+            is_named = loose(head_name(field)) == loose(head.name)
+            if shared or (not cells and () in own and (is_named or place == number)):
+                claims.append((not is_named, -shared, number, place))
+    return claims
 
 
 def own_field(head: NamedHead) -> str:
     """Where an export, a label or a correction holds an additional head's answer."""
     return f"{head.name}|heads.{head.name}.label|heads.{head.name}"
-
-
-def no_match(model: str, heads: Sequence[NamedHead], field: str, labels: list[str]) -> UsageError:
-    """`heads` are those that no other field has taken."""
-    if not heads:
-        return UsageError(f"{model} has no head left for {field}. Check --model and --label-field.")
-    known = "; ".join(f"{h.name}: {_some(h.labels)}" if h.name else _some(h.labels) for h in heads)
-    return UsageError(
-        f"The file's labels in {field} ({_some(labels)}) are not those of {model} ({known}). Check "
-        "--model and --label-field."
-    )
 
 
 def _some(labels: Sequence[str]) -> str:

@@ -46,7 +46,7 @@ from worker.training.corrections import (
     respelled,
 )
 from worker.training.embeddings import embedded
-from worker.training.evaluate import match_fields, no_match, own_field
+from worker.training.evaluate import match_fields, own_field
 from worker.training.examples import LabelledFile
 from worker.training.familiarity import with_centres_for
 from worker.training.head import LinearHead, Truth, stacked
@@ -225,9 +225,7 @@ def _read_test(
     examples = file.examples(model.cleaning, additional=list(map(own_field, manifest.heads)))
     warn(examples.warnings())
     first = NamedHead("", (*manifest.labels, *new_classes))
-    if not match_fields([first], file.label_fields, examples.rows):
-        labels = {label for row in examples.rows for label in row.answers[0] or ()}
-        raise no_match(model.name, [first], file.label_fields[0], sorted(labels))
+    match_fields(model.name, [first], file.label_fields, examples.rows)  # or it refuses the file
     return {row.text: row.answers for row in examples.rows}
 
 
