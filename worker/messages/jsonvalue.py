@@ -34,6 +34,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _GAPS = ("NAType", "NaTType")  # pandas's, which as text would read "<NA>" and "NaT"
 _parse_strictly = msgspec.json.Decoder().decode
 
+MAX_ID_BYTES = 256
+MAX_LABEL_CHARS = 200
+_EPOCH = re.compile(r"\d{1,20}(\.\d{1,9})?", re.ASCII)
+# As seconds this is the year 5138, and as milliseconds 1973.
+_MAX_EPOCH_S = 1e11
+_MAX_SCALE = 10_000
+_BSON_TYPES = ("$oid", "$numberLong", "$numberInt", "$uuid", "string", "long", "int")
+
 
 def parse(data: bytes, max_depth: int, skipped_bytes: int = 0) -> Any:
     """The value in `data`, which follows `skipped_bytes` of its record. Raises RefusalError."""
@@ -188,15 +196,6 @@ def _from_python(value: Any) -> Any:
         return _from_python(value.tolist())
     # A date, a UUID or the like is fine as an ID or a label.
     return None if type(value).__name__ in _GAPS else _from_python(str(value))
-
-
-MAX_ID_BYTES = 256
-MAX_LABEL_CHARS = 200
-_EPOCH = re.compile(r"\d{1,20}(\.\d{1,9})?", re.ASCII)
-# As seconds this is the year 5138, and as milliseconds 1973.
-_MAX_EPOCH_S = 1e11
-_MAX_SCALE = 10_000
-_BSON_TYPES = ("$oid", "$numberLong", "$numberInt", "$uuid", "string", "long", "int")
 
 
 class UnsetNumber(int):

@@ -35,6 +35,14 @@ REASONS = ("low_confidence", "language", "unfamiliar", "truncated", "unread_text
 # The detector gives the second code for the first.
 NAMED_AS = {"id": "ms", "nb": "no", "nn": "no", "bs": "hr"}
 
+LABEL_SCHEMA = 1
+# With these two limits no ticket can make its label too large for an ordinary topic.
+MAX_FIELDS_BYTES = 64 * 1024
+MAX_TRACE_HEADER_BYTES = 2048
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_language_code = cache(language_code)
+_encode = msgspec.json.Encoder().encode
+
 
 class Review:
     def __init__(self, settings: MessageSettings) -> None:
@@ -85,15 +93,6 @@ def _readable(languages: tuple[str, ...]) -> frozenset[str | None]:
 def _unrounded(threshold: float) -> float:
     """The least score that is written, to six decimals, as `threshold` or more; none for 1."""
     return math.inf if threshold >= 1 else (math.ceil(round(threshold * 1e6, 3)) - 0.5) / 1e6
-
-
-LABEL_SCHEMA = 1
-# With these two limits no ticket can make its label too large for an ordinary topic.
-MAX_FIELDS_BYTES = 64 * 1024
-MAX_TRACE_HEADER_BYTES = 2048
-_TRACE_HEADERS = ("traceparent", "tracestate")
-_language_code = cache(language_code)
-_encode = msgspec.json.Encoder().encode
 
 
 class _Score(msgspec.Struct, gc=False):

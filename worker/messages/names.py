@@ -21,7 +21,7 @@ from worker.messages.jsonvalue import Document
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _FIELD_NAME = re.compile(r"[A-Za-z_$@][\w$.-]{0,39}", re.ASCII)
-_MAX_NAMES_LISTED = 20
+_MAX_LISTED = 20
 _MAX_OBJECTS_VISITED = 200
 
 
@@ -105,9 +105,9 @@ def leaves(document: Document, items: int = _MAX_OBJECTS_VISITED) -> Iterator[tu
 def fields_found(document: Document) -> str:
     """The paths in a document. A key that could be prose is left out."""
     paths = (path for path, _ in leaves(document, items=1) if "?" not in path)
-    names = list(islice(paths, _MAX_NAMES_LISTED + 1))
-    more = " and more" if len(names) > _MAX_NAMES_LISTED else ""
-    return ", ".join(names[:_MAX_NAMES_LISTED]) + more if names else "none"
+    names = list(islice(paths, _MAX_LISTED + 1))
+    more = " and more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + more if names else "none"
 
 
 def _steps(choice: str) -> list[str]:
@@ -158,7 +158,6 @@ _QUALIFIERS = re.compile(  # as in "Description (plain text)"
     re.IGNORECASE,
 )
 _NAME = re.compile(r"(?=.{1,40}$)([^\W\d]|#)[\w.#°/()-]*(\s+[\w#/().-]+){0,2}")
-_LISTED = 20
 
 
 def loose(name: str) -> str:
@@ -221,4 +220,4 @@ def looks_like_a_name(cell: str) -> bool:
 
 
 def listed(names: Iterable[str]) -> str:
-    return ", ".join([repr(" ".join(name.split())[:40]) for name in names][:_LISTED]) or "none"
+    return ", ".join([repr(" ".join(name.split())[:40]) for name in names][:_MAX_LISTED]) or "none"

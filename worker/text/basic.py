@@ -23,28 +23,6 @@ _CHUNK_BYTES = 1024
 _MAX_OPEN_ELEMENTS = 256
 _THREAD = threading.local()
 
-
-def parse_html(markup: str, collector: Any, **options: bool) -> str:
-    """The `lines` that an lxml parser target collects. It lists the elements that are `open`."""
-    # Making a parser costs more than parsing a ticket, so each thread keeps its own. One that
-    # raises is not put back, since nothing of this ticket may reach the next.
-    idle = vars(_THREAD)
-    parser = idle.pop(collector, None)
-    parser = parser or etree.HTMLParser(target=collector(), encoding="utf-8", huge_tree=True)
-    parser.target.begin(**options)
-    data, start = markup.encode(), 0
-    while start < len(data):
-        end = data.find(b"<", start + _CHUNK_BYTES)
-        end = len(data) if end < 0 else end
-        parser.feed(data[start:end])
-        # libxml2 searches all open elements for each stray closing tag: 15 s a megabyte.
-        if end == len(data) or len(parser.target.open) > _MAX_OPEN_ELEMENTS:
-            parser.close()
-        start = end
-    idle[collector] = parser
-    return "\n".join(parser.target.lines)
-
-
 _QUOTE_CLASSES = re.compile(r"gmail_quote|yahoo_quoted|moz-cite-prefix|freshdesk_quote")
 _ELEMENTS = "|".join(sorted(BLOCKS | INLINE | UNSEEN))
 # An opening tag within a sentence is not enough: `if a <b and c> d` and `the <div> is empty`.
@@ -70,6 +48,27 @@ _ATTRIBUTION = re.compile(
     re.MULTILINE,
 )
 _QUOTED_LINE = re.compile(r"^[ \t]{0,8}>.*\n?", re.MULTILINE)
+
+
+def parse_html(markup: str, collector: Any, **options: bool) -> str:
+    """The `lines` that an lxml parser target collects. It lists the elements that are `open`."""
+    # Making a parser costs more than parsing a ticket, so each thread keeps its own. One that
+    # raises is not put back, since nothing of this ticket may reach the next.
+    idle = vars(_THREAD)
+    parser = idle.pop(collector, None)
+    parser = parser or etree.HTMLParser(target=collector(), encoding="utf-8", huge_tree=True)
+    parser.target.begin(**options)
+    data, start = markup.encode(), 0
+    while start < len(data):
+        end = data.find(b"<", start + _CHUNK_BYTES)
+        end = len(data) if end < 0 else end
+        parser.feed(data[start:end])
+        # libxml2 searches all open elements for each stray closing tag: 15 s a megabyte.
+        if end == len(data) or len(parser.target.open) > _MAX_OPEN_ELEMENTS:
+            parser.close()
+        start = end
+    idle[collector] = parser
+    return "\n".join(parser.target.lines)
 
 
 class BasicRules:

@@ -30,6 +30,14 @@ _BANNER_TERMS = frozenset(phrases.BANNER_TERMS)
 _ALL = _SIGNS | _LEGAL_TERMS | _BANNER_TERMS | {*phrases.ABOUT_THIS_MESSAGE}
 _find_phrases = AhoCorasick(_ALL, implementation=Implementation.DFA).find_matches_as_strings
 
+_LINK = re.compile(r"(<?)(https?://[!#-'*-;=?-Z\\^-~]++)(>?)")
+_BLOB = re.compile(
+    r"(?<![\w+/-])[\w+/-]{60,}+={0,2}(?:\n(?:[\w+/]{2,}+={1,2}|(?=[A-Za-z]*+[\d+/])[\w+/]{12,}+)$)?",
+    re.ASCII | re.MULTILINE,
+)
+_BLOB_BYTES = bytes(chr(byte).isalnum() or byte in b"_+/-" for byte in range(256))
+_find_clues = AhoCorasick(phrases.REFERENCE_CLUES).find_matches_as_indexes
+
 
 def without_external_tag(text: str) -> str:
     return _EXTERNAL_TAG.sub("", text[:200]) + text[200:]
@@ -103,15 +111,6 @@ def _is_notice(plain: str, found: set[str], follows_words: bool) -> bool:
     ):
         return True
     return len(plain) > 40 and not found.isdisjoint(phrases.NOTICES)
-
-
-_LINK = re.compile(r"(<?)(https?://[!#-'*-;=?-Z\\^-~]++)(>?)")
-_BLOB = re.compile(
-    r"(?<![\w+/-])[\w+/-]{60,}+={0,2}(?:\n(?:[\w+/]{2,}+={1,2}|(?=[A-Za-z]*+[\d+/])[\w+/]{12,}+)$)?",
-    re.ASCII | re.MULTILINE,
-)
-_BLOB_BYTES = bytes(chr(byte).isalnum() or byte in b"_+/-" for byte in range(256))
-_find_clues = AhoCorasick(phrases.REFERENCE_CLUES).find_matches_as_indexes
 
 
 def without_machine_text(text: str) -> str:
