@@ -1,7 +1,7 @@
 """The Python API. Settings are keyword arguments, named as in the config file."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -53,23 +53,18 @@ __all__ = [
 FilePath: TypeAlias = str | os.PathLike[str]
 Tickets: TypeAlias = FilePath | Iterable[Mapping[str, Any]]
 
-_CLASSIFY_SETTINGS = {
-    *settings_of(ModelSettings),
-    "preset",
-    "id_field",
-    "text_field",
-    "min_confidence",
-    "review_on",
-    "max_value_bytes",
-    "max_depth",
-    "max_batch_size",
-    "max_batch_tokens",
-    "max_attempts",
-}
-
 _OF_THE_TERMINAL = {"json"}  # options that a function has no use for
 
+
 _O = TypeVar("_O", bound=Options)
+
+
+class _ClassifierOptions(Options):
+    settings = (
+        *(*settings_of(ModelSettings), "preset", "id_field", "text_field"),
+        *("min_confidence", "review_on", "max_value_bytes", "max_depth"),
+        *("max_batch_size", "max_batch_tokens", "max_attempts"),
+    )
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,7 @@ class TextClassifier:
     """Loads a model once, and gives tickets the answers that the worker would."""
 
     def __init__(self, **settings: Any) -> None:
-        self._settings = _settings(settings, _CLASSIFY_SETTINGS, "classifying in Python")
+        _, self._settings = _call(_ClassifierOptions, "classifying in Python", **settings)
         self._text_name = presets.text_paths(self._settings.messages)[-1].choices[0]
         self._model = classifier = load_model(self._settings.model)
         self._labeller = Labeller(self._settings, classifier)
@@ -100,15 +95,12 @@ class TextClassifier:
         # The key stands in for a missing ID.
         records = [Record("", 0, n, None, b"text", self._value(t)) for n, t in enumerate(texts)]
         done = self._labeller.label(records)
-        if explain:
-            labelled = [(c.text, label.label) for _, c, label in done if isinstance(c, Ticket)]
-            reasons = explaining.explain(cast(Any, self._model), labelled)
-            for place, result in enumerate(done):
-                if result.answer:
-                    done[place] = result._replace(
-                        answer=replace(result.answer, because=next(reasons))
-                    )
-        return list(map(_result, done))
+        answers = list(map(_result, done))
+        if not explain:
+            return answers
+        labelled = [(c.text, label.label) for _, c, label in done if isinstance(c, Ticket)]
+        reasons = explaining.explain(cast(Any, self._model), labelled)
+        return [replace(a, because=next(reasons)) if isinstance(a, Label) else a for a in answers]
 
     def _is_ticket(self, mapping: Mapping[Any, Any]) -> bool:
         decoder = Decoder(self._settings.messages, trained_on=self.model.text_fields)
@@ -160,8 +152,7 @@ def learn(out: FilePath, *, test: Tickets | None = None, **options: Any) -> dict
     from worker.training.learn import learn
 
     source = None if test is None else _source(test)
-    call = _call(LearnOptions, "learning", out=out, test=source, **options)
-    return learn(*call)
+    return learn(*_call(LearnOptions, "learning", out=out, test=source, **options))
 
 
 def rollback(folder: FilePath) -> dict[str, Any]:
@@ -175,8 +166,7 @@ def evaluate(tickets: Tickets, **options: Any) -> dict[str, Any]:
     """As `ticket-worker eval --json`, on a file or on mappings."""
     from worker.reports.evaluation import evaluate
 
-    call = _call(EvalOptions, "evaluating", file=_source(tickets), **options)
-    return evaluate(*call)
+    return evaluate(*_call(EvalOptions, "evaluating", file=_source(tickets), **options))
 
 
 def report(**options: Any) -> dict[str, Any]:
@@ -195,16 +185,12 @@ def _call(command: type[_O], purpose: str, /, **given: Any) -> tuple[_O, Setting
     """A command's options and its settings, from keywords."""
     names = settings_of(command).keys() - _OF_THE_TERMINAL
     own = {name: given.pop(name, None) for name in names}
-    settings = _settings(given, {*command.settings, *names}, purpose)
-    return command.of(own), settings
-
-
-def _settings(given: Mapping[str, Any], known: Collection[str], purpose: str) -> Settings:
-    for name in given.keys() - set(known):
+    for name in given.keys() - command.settings:
         if name in SETTINGS:
             raise UsageError(f"The setting {name} does not apply to {purpose}.")
-        raise unknown_setting(name, known)
-    return load_settings(given)
+        raise unknown_setting(name, [*command.settings, *names])
+    settings = load_settings(given)
+    return command.of(own), settings
 
 
 def _result(result: Result) -> Label | Refused:

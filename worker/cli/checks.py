@@ -13,6 +13,7 @@ from rich.text import Text
 from worker.config.commands import DoctorOptions, StatusOptions
 from worker.config.settings import Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
+from worker.errors import UsageError
 from worker.kafka.tools.checkup import (
     Finding,
     Status,
@@ -93,12 +94,14 @@ def _show_finding(finding: Finding) -> None:
     console().print(line, soft_wrap=True)
 
 
-def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
+def dry_run(settings: Settings, count: int, *, show_text: bool) -> None:
+    if settings.run.skip or settings.run.until is not None:
+        raise UsageError("--dry-run reads the next N records. Drop --skip and --until.")
     settings.check_topics()
     sample, routes = sample_records(settings, count), Routes(settings.kafka)
     if not sample.records:
         print(f"There are no records in {', '.join(settings.input_topics)}.")
-        return 0
+        return
     if not sample.pending:
         print(f"Group {settings.kafka.group} has nothing left to read. These are recent records.")
     counts: Counter[str] = Counter()
@@ -117,7 +120,6 @@ def dry_run(settings: Settings, count: int, *, show_text: bool = False) -> int:
         print(f"{number:>8}  {one_line(kind)}")
     if advice := advice_on_fields(sample.records, decoded, settings.messages):
         print(f"\n{one_line(advice, 1000)}")
-    return 0
 
 
 def _previews(
@@ -157,13 +159,12 @@ def _describe(result: Result, routes: Routes) -> tuple[str, str]:
     return f"label {label.label}", ", ".join(details)
 
 
-def status(options: StatusOptions, settings: Settings) -> int:
+def status(options: StatusOptions, settings: Settings) -> None:
     now = group_status(settings, options.interval_s)
     if options.json:
         print(orjson.dumps({"schema": 1, **asdict(now)}).decode())
     else:
         _print_tables(now)
-    return 0
 
 
 def _print_tables(now: Status) -> None:

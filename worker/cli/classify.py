@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from rich.progress import Progress
 from worker.cli import on_signal
 from worker.config.commands import ClassifyOptions
 from worker.config.settings import Settings
-from worker.core.records import Classifier, Job, Record, Rejection, Skipped, Ticket, Tombstone
+from worker.core.records import Job, Record, Rejection, Skipped, Ticket, Tombstone
 from worker.engines.explain import explain
 from worker.errors import StopError
 from worker.files import TicketFile, read_records
@@ -34,46 +34,26 @@ from worker.text.sensitive import masked
 
 _EXPLAINED_AT_ONCE = 256
 
-# Takes each entry of the file in order, with its line of JSON unless it is no record.
-Output = Callable[[Entry, bytes | None], None]
+# An entry of the file, with its line of JSON unless it is no record.
+Answered = tuple[Entry, bytes | None]
 
 
-def classify(options: ClassifyOptions, settings: Settings) -> int:
+def classify(options: ClassifyOptions, settings: Settings) -> None:
     check_output(options.out, [options.file, *settings.files], overwrite=options.overwrite)
-    out = None if options.out == "-" else options.out
-    if out:
-        format_of(out)
+    if options.out != "-":
+        format_of(options.out)
     # A file that cannot be read says so before the model loads.
-    tickets = read_records(
-        options.file, settings.messages, (), trained_fields(settings.model).texts
-    )
+    trained_on = trained_fields(settings.model).texts
+    tickets = read_records(options.file, settings.messages, (), trained_on)
     settings = replace(settings, messages=tickets.settings)
     entries, ahead = itertools.tee(tickets.entries())
     has_records = any(record for _, record in ahead)
     del ahead
     if not has_records:
         print("ticket-worker: the input holds no records.", file=sys.stderr)
-    model = load_model(settings.model) if has_records else None
-    refused: Counter[str] = Counter()
-    with _opened_output(out, tickets) as output:
-        if model:
-            refused = _label(entries, tickets, settings, model, output, options)
-    if refused:
-        reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
-        print(f"ticket-worker: refused {reasons}.", file=sys.stderr)
-    return 1 if refused else 0
-
-
-def _label(
-    entries: Iterable[Entry],
-    tickets: TicketFile,
-    settings: Settings,
-    model: Classifier,
-    output: Output,
-    options: ClassifyOptions,
-) -> Counter[str]:
-    """Gives the number of refusals for each reason."""
-    writer = LabelWriter(settings.messages)
+        _write(options.out, tickets, ())
+        return
+    model, writer = load_model(settings.model), LabelWriter(settings.messages)
     refused: Counter[str] = Counter()
     waiting: deque[Entry] = deque()  # from the thread that reads
 
@@ -86,32 +66,37 @@ def _label(
     def convert(jobs: list[Job], records: list[Record]) -> list[bytes]:
         return writer.values(jobs, [{"line": record.offset} for record in records])
 
-    def explained(source: Iterator[Record]) -> Iterator[Result]:
-        """In rounds, since an engine takes only so many batches at once."""
-        size = 1 if tickets.is_slow else _EXPLAINED_AT_ONCE
-        for first in source:
-            done: list[Result] = []
-            some = itertools.chain([first], itertools.islice(source, size - 1))
-            try:
-                done.extend(label_records(some, settings, model, convert))
-            except StopError:
-                yield from _with_reasons(model, done)  # those before a fault in the file
-                raise
-            yield from _with_reasons(model, done)
+    def answered(results: Iterable[Result]) -> Iterator[Answered]:
+        for result in results:
+            while (entry := waiting.popleft())[1] is None:
+                yield entry, None
+            yield entry, _line(result, show_text=options.show_text)
+            if isinstance(result.content, Rejection):
+                refused[result.content.reason] += 1
+        yield from ((entry, None) for entry in waiting)
 
-    plain = partial(label_records, settings=settings, model=model, convert=convert)
-    for result in explained(records()) if options.explain else plain(records()):
-        line = result.answer or _line(result.record.offset, result)
-        if options.show_text and isinstance(result.content, Ticket):
-            line = _with_key(line, "text", masked(result.content.text))
-        while (entry := waiting.popleft())[1] is None:
-            output(entry, None)
-        output(entry, line)
-        if isinstance(result.content, Rejection):
-            refused[result.content.reason] += 1
-    for entry in waiting:
-        output(entry, None)
-    return refused
+    label = partial(label_records, settings=settings, model=model, convert=convert)
+    at_once = 1 if tickets.is_slow else _EXPLAINED_AT_ONCE
+    results = _explained(records(), label, model, at_once) if options.explain else label(records())
+    with contextlib.closing(results):
+        _write(options.out, tickets, answered(results))
+    if refused:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in refused.most_common())
+        raise StopError(f"refused {reasons}.")
+
+
+def _explained(
+    records: Iterator[Record], label: Callable[..., Iterable[Result]], model: Any, at_once: int
+) -> Generator[Result, None, None]:
+    """In rounds, since an engine takes only so many batches at once."""
+    for first in records:
+        done: list[Result] = []
+        try:
+            done.extend(label(itertools.chain([first], itertools.islice(records, at_once - 1))))
+        except StopError:
+            yield from _with_reasons(model, done)  # those before a fault in the file
+            raise
+        yield from _with_reasons(model, done)
 
 
 def _with_reasons(model: Any, done: list[Result]) -> Iterator[Result]:
@@ -128,54 +113,58 @@ def _with_key(line: bytes, key: str, value: object) -> bytes:
     return b"%b,%b" % (line[:-1], orjson.dumps({key: value})[1:])
 
 
-def _line(line: int, result: Result) -> bytes:
+def _line(result: Result, *, show_text: bool) -> bytes:
+    place = {"line": result.record.offset}
     match result.content:
         case Rejection(reason, detail):
-            return orjson.dumps({"line": line, "error": reason, "detail": detail})
+            return orjson.dumps(place | {"error": reason, "detail": detail})
         case Skipped(reason):
-            return orjson.dumps({"line": line, "skipped": reason})
+            return orjson.dumps(place | {"skipped": reason})
         case Tombstone(ticket_id):
-            return orjson.dumps({"line": line, "tombstone": ticket_id})
-    raise AssertionError("a ticket has no prediction")
+            return orjson.dumps(place | {"tombstone": ticket_id})
+    label: bytes = result.answer
+    return _with_key(label, "text", masked(result.content.text)) if show_text else label
 
 
-@contextlib.contextmanager
-def _opened_output(path: str | None, tickets: TicketFile) -> Iterator[Output]:
+def _write(path: str, tickets: TicketFile, answers: Iterable[Answered]) -> None:
     def stop() -> None:
         """By an error, or a draft with tickets in it would stay behind."""
         raise StopError(f"Stopped before the end, so {path} was not written.")
 
-    with progress() as bar, contextlib.ExitStack() as stack:
-        task = bar.add_task("Labelling", total=None, visible=bool(path) or not sys.stdout.isatty())
-        put: Output = partial(_put_line, sys.stdout.buffer)
-        if path:
-            stack.enter_context(on_signal(signal.SIGTERM, stop))
-            if format_of(path) == "jsonl":
-                put = partial(_put_line, stack.enter_context(writing(path)))
-            else:
-                put = stack.enter_context(_table(path, tickets, bar))
-
-        def output(entry: Entry, line: bytes | None) -> None:
-            put(entry, line)
+    def counted() -> Iterator[Answered]:
+        task = bar.add_task("Labelling", total=None, visible=path != "-" or not sys.stdout.isatty())
+        for answer in answers:
+            yield answer
             if not bar.disable:
                 bar.update(task, advance=1, total=tickets.expected_count())
 
-        yield output
+    with progress() as bar:
+        if path == "-":
+            _write_lines(sys.stdout.buffer, counted())
+        elif format_of(path) == "jsonl":
+            with on_signal(signal.SIGTERM, stop), writing(path) as file:
+                _write_lines(file, counted())
+        else:
+            with on_signal(signal.SIGTERM, stop):
+                _write_table(path, tickets, counted(), bar)
 
 
-def _put_line(file: BinaryIO, _: Entry, line: bytes | None) -> None:
-    if line:
-        file.write(line + b"\n")
-        file.flush()
+def _write_lines(file: BinaryIO, answers: Iterable[Answered]) -> None:
+    for _, line in answers:
+        if line:
+            file.write(line + b"\n")
+            file.flush()
 
 
-@contextlib.contextmanager
-def _table(path: str, tickets: TicketFile, bar: Progress) -> Iterator[Output]:
+def _write_table(
+    path: str, tickets: TicketFile, answers: Iterable[Answered], bar: Progress
+) -> None:
     try:
         # Beside the result, which shows at once whether that can be written.
         with tempfile.TemporaryFile(dir=Path(path).parent) as spool:
             copy = LabelledCopy(tickets, path, spool)
-            yield lambda entry, line: copy.add(*entry, orjson.loads(line) if line else {})
+            for entry, line in answers:
+                copy.add(*entry, orjson.loads(line) if line else {})
             task = bar.add_task("Writing", total=copy.row_count)
             renamed = copy.write(partial(bar.advance, task))
     except OSError as error:

@@ -10,38 +10,33 @@ from signal import SIG_BLOCK, SIGHUP, SIGINT, SIGTERM, pthread_sigmask
 from worker.cli import on_signal
 from worker.config.commands import IncidentsOptions, RunOptions, WriteBackOptions
 from worker.config.settings import Settings
-from worker.errors import StopError, UsageError
+from worker.errors import StopError
 
 _WRITE_BACK_PORT, _INCIDENTS_PORT = 9465, 9466  # beside a worker's
 
 
-def run(options: RunOptions, settings: Settings) -> int:
-    if options.dry_run is None:
-        # Held back through the slow imports, until `serve` can answer them.
-        pthread_sigmask(SIG_BLOCK, (SIGTERM, SIGINT, SIGHUP))
+def run(options: RunOptions, settings: Settings) -> int | None:
+    if options.dry_run:
+        from worker.cli.checks import dry_run
 
-        from worker.runtime.process import serve
-        from worker.runtime.service import Worker, load_model
+        dry_run(settings, options.dry_run, show_text=options.show_text)
+        return None
+    # Held back through the slow imports, until `serve` can answer them.
+    pthread_sigmask(SIG_BLOCK, (SIGTERM, SIGINT, SIGHUP))
 
-        if settings.run.until is not None and settings.run.must_finish is None:
-            # A job runner takes status 0 for a backfill that is complete.
-            settings = replace(settings, run=replace(settings.run, must_finish=True))
-        make_worker = partial(Worker, load=load_model)
-        if settings.run.processes == 1:
-            return serve(make_worker(settings))
+    from worker.runtime.process import Supervisor, serve
+    from worker.runtime.service import Worker, load_model
 
-        from worker.runtime.process import Supervisor
-
-        return Supervisor(settings, make_worker).run()
-
-    from worker.cli.checks import dry_run
-
-    if settings.run.skip or settings.run.until is not None:
-        raise UsageError("--dry-run reads the next N records. Drop --skip and --until.")
-    return dry_run(settings, options.dry_run, show_text=options.show_text)
+    if settings.run.until is not None and settings.run.must_finish is None:
+        # A job runner takes status 0 for a backfill that is complete.
+        settings = replace(settings, run=replace(settings.run, must_finish=True))
+    make_worker = partial(Worker, load=load_model)
+    if settings.run.processes == 1:
+        return serve(make_worker(settings))
+    return Supervisor(settings, make_worker).run()
 
 
-def write_back(options: WriteBackOptions, settings: Settings) -> int:
+def write_back(options: WriteBackOptions, settings: Settings) -> None:
     from worker.runtime.write_back import WriteBack
 
     ends = options.until or options.dry_run
@@ -54,16 +49,14 @@ def write_back(options: WriteBackOptions, settings: Settings) -> int:
     finally:
         if writer.outcomes:
             logging.getLogger("worker").info("Labels by outcome", extra=writer.outcomes)
-    return 0
 
 
-def incidents(options: IncidentsOptions, settings: Settings) -> int:
+def incidents(options: IncidentsOptions, settings: Settings) -> None:
     stop = threading.Event()
     with on_signal(SIGTERM, stop.set), on_signal(SIGINT, stop.set):
         from worker.reports.incidents import IncidentWatch
 
         IncidentWatch(options, _with_default_port(settings, _INCIDENTS_PORT), stop).run()
-    return 0
 
 
 def _with_default_port(settings: Settings, port: int) -> Settings:

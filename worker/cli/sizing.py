@@ -24,28 +24,18 @@ from worker.reports import capacity_plan as report
 from worker.reports.blocks import Table, one_line, print_blocks, progress, showing_progress
 from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery, derive
-from worker.runtime.profile import (
-    KNEE_WITHIN,
-    Profile,
-    encode_stored,
-    load_profile,
-    mark_of,
-    measure_engine,
-    sample_texts,
-    save_stored,
-    subject_of,
-)
+from worker.runtime.profile import Profile, encode_stored, load_profile, mark_of, save_stored
 from worker.runtime.service import load_model
 
 
-def tune(options: TuneOptions, settings: Settings) -> int:
+def tune(options: TuneOptions, settings: Settings) -> None:
     inputs = [options.sample, *settings.files]
     check_output(options.out, inputs, overwrite=options.overwrite, mark=mark_of("profile"))
-    sample = sample_texts(options.sample, settings.messages, settings.model.cleaning())
+    sample = profiling.sample_texts(options.sample, settings.messages, settings.model.cleaning())
     model = load_model(settings.model)
-    subject = subject_of(model, settings.model.threads)
+    subject = profiling.subject_of(model, settings.model.threads)
     with showing_progress("Timing batches"):
-        profile = measure_engine(model, subject, sample, profiling.FULL)
+        profile = profiling.measure_engine(model, subject, sample, profiling.FULL)
     profile = with_host(profile, model, sample)
     save_stored(options.out, profile.encode())
     _show_profile(profile, settings)
@@ -56,7 +46,6 @@ def tune(options: TuneOptions, settings: Settings) -> int:
             f"The first stage answers {share:.0%} of the sample, which `plan` allows for.{advice}"
         )
     print(f"Saved {options.out}.")
-    return 0
 
 
 def _show_profile(profile: Profile, settings: Settings) -> None:
@@ -79,11 +68,11 @@ def _rates(profile: Profile) -> Table:
         [str(size), *(cells.get((size, length), "-") for length in profile.lengths)]
         for size in sorted({size for size, _ in cells})
     ]
-    note = f"* is the smallest batch within {KNEE_WITHIN:.0%} of the best."
+    note = f"* is the smallest batch within {profiling.KNEE_WITHIN:.0%} of the best."
     return Table("Tickets a second", note, ["batch", *(f"{n} tok" for n in profile.lengths)], rows)
 
 
-def record(options: RecordOptions, settings: Settings) -> int:
+def record(options: RecordOptions, settings: Settings) -> None:
     start, until = options.start_from, options.until
     check_output(options.out, settings.files, overwrite=options.overwrite, mark=mark_of("trace"))
     cluster = Cluster(settings.kafka)
@@ -105,7 +94,6 @@ def record(options: RecordOptions, settings: Settings) -> int:
         f"Saved {options.out}: {len(trace.tokens):,} tickets over {trace.seconds / 3600:.1f} h, "
         f"of {statistics.fmean(trace.tokens):.0f} tokens on average."
     )
-    return 0
 
 
 def _records(
@@ -119,7 +107,7 @@ def _records(
             yield record
 
 
-def plan(options: PlanOptions, settings: Settings) -> int:
+def plan(options: PlanOptions, settings: Settings) -> None:
     if settings.batching.latency_budget_ms is None:
         raise UsageError("Give the p99 to plan for, with --latency-budget-ms.")
     inputs = [options.file, options.sample, *settings.files, *options.profile]
@@ -149,7 +137,6 @@ def plan(options: PlanOptions, settings: Settings) -> int:
         sys.stdout.write(encode_stored("plan", report.as_json(best)).decode())
     else:
         print_blocks(report.plan_blocks(best))
-    return 0
 
 
 def _recorded(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
@@ -170,5 +157,5 @@ def _counted(options: PlanOptions, settings: Settings) -> tuple[Day, str]:
     starts_at_s, per_second = _read_counts(options, settings)
     model = open_model(settings.model)
     messages = replace(settings.messages, sheet=None)  # that one is the counts'
-    sample = sample_texts(options.sample, messages, model.cleaning, model.text_fields)
+    sample = profiling.sample_texts(options.sample, messages, model.cleaning, model.text_fields)
     return Day(starts_at_s, per_second * options.scale, token_counts(model, sample)), model.digest

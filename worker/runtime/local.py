@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -75,7 +75,7 @@ def label_records(
     model: Classifier,
     convert: Convert | None = None,
     metrics: Metrics | None = None,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Through one partition, whose commits go nowhere.
 
     An error from `records` is raised once the records before it are done.
