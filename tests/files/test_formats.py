@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.files.helpers import table, workbook
+from tests.files.helpers import table, with_shared_strings, workbook
 from worker.config.settings import MessageSettings
 from worker.core.records import Cleaning, Record, Ticket
 from worker.errors import StopError, UsageError
 from worker.files import jsontext, read_records
 from worker.messages.dead_letters import DeadLetter
+from worker.messages.decode import Decoder
 from worker.training.examples import LabelledFile
 
 HEADER = ["id", "subject", "text"]
@@ -43,6 +44,7 @@ SAVED = {
     "joined.csv": table([HEADER, ROWS[0], [], HEADER, ROWS[1]]),
     "broken-header.csv": table([[*HEADER, "Two\nlines"], *ROWS]),
     "book.xlsx": workbook([["Notes"]], [["March"], [], ["ID", "Subject", "Text"], *ROWS]),
+    "excel.xlsx": with_shared_strings(workbook([HEADER, *ROWS])),
 }
 
 
@@ -115,6 +117,12 @@ def test_columns_for_presets_and_copied_fields(read):
 
 def test_numbers_in_a_workbook(read):
     assert read(workbook([["id", "text"], [1042.0, 404]])) == [Ticket("1042", "404")]
+
+
+def test_a_long_workbook_is_read_to_its_end(run, save):
+    book = with_shared_strings(workbook([["id", "text"], *([f"T-{n}", "Hi"] for n in range(1500))]))
+    labels = map(json.loads, run("classify", save(book)).out.splitlines())
+    assert [label["id"] for label in labels] == [f"T-{n}" for n in range(1500)]
 
 
 @pytest.mark.parametrize(
@@ -246,6 +254,18 @@ def test_a_slow_pipe_gives_each_line_as_it_comes(monkeypatch, writes):
             sink.write(data)
             records = records or iter(read_records("-", MessageSettings()))
             assert next(records).value == b'{"text":"a"}'
+
+
+def test_a_damaged_row_in_a_slow_pipe_is_refused_alone(monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as source:
+        monkeypatch.setattr(sys, "stdin", source)
+        os.write(writing, b"id,text\n,a\n")
+        tickets = read_records("-", MessageSettings())
+        os.write(writing, b",caf\xe9\n7,b\n")
+        os.close(writing)
+        first, damaged, last = (found for _, found in Decoder(tickets.settings).each(tickets))
+    assert (first, damaged.reason, last) == (Ticket("2", "a"), "invalid_encoding", Ticket("7", "b"))
 
 
 @given(st.none() | st.binary(), st.none() | st.binary(), st.none() | st.binary())

@@ -441,10 +441,11 @@ def _read_file(
     needed = "|".join([*answers, *(_HEAD_PREFIX + name for name in model.heads)])
     others = [one.written for one in (presets.id_path(given), *presets.text_paths(given))]
     file = RowFile(path, given, needed, "a new heading", [*others, "id", *model.texts])
-    decoder, records, documents = _Decoder(given), list(file.rows()), list[Document]()
+    decoder, records, parsed = _Decoder(given), list(file.rows()), {}
     for record in records:
-        with contextlib.suppress(RefusalError):  # it is counted below, in its turn
-            documents += filter(None, [decoder.document(record)])
+        with contextlib.suppress(RefusalError):  # it is raised again below, in its turn
+            parsed[record.offset] = decoder.document(record)
+    documents = list(filter(None, parsed.values()))
     made = Moment(math.inf if path == "-" else Path(path).stat().st_mtime * 1000, is_exact=False)
     has_label = file.columns.has("label") if file.columns else any("label" in d for d in documents)
     label_path = FieldPath("label" if has_label else model.label or "label")
@@ -455,7 +456,7 @@ def _read_file(
     reader = _text_reader(documents[:SAMPLE_SIZE], given, cleaning, model.texts, id_path)
 
     def read(record: Record) -> tuple[str, Correction | None]:
-        if (document := decoder.document(record)) is None:
+        if (document := parsed.get(record.offset) or decoder.document(record)) is None:
             return decoder.id_of(None, record), None
         if isinstance(found := id_path.find(document), str) and file.table:
             found = restored_id(found, record.offset, among_fractions=has_fractions)
