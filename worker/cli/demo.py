@@ -118,7 +118,7 @@ def _run(records: Iterable[Record], settings: Settings, model: Classifier) -> _O
     return seen
 
 
-def demo(options: DemoOptions, settings: Settings) -> int:
+def demo(options: DemoOptions, settings: Settings) -> None:
     out, path = console(), options.file or str(SAMPLE_TICKETS)
     trained_on = trained_fields(settings.model).texts if options.file else ()
     tickets = read_records(path, settings.messages, (), trained_on)
@@ -141,7 +141,6 @@ def demo(options: DemoOptions, settings: Settings) -> int:
     if outcome.too_large:
         lines = ", ".join(map(str, outcome.too_large[:10]))
         raise StopError(f"Not sent, as over --max-value-bytes: line {lines}.")
-    return 0
 
 
 def _with_routes(kafka: KafkaSettings, labels: Collection[str]) -> KafkaSettings:

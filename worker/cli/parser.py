@@ -141,11 +141,9 @@ def _add_arguments(parser: argparse.ArgumentParser, options: type[Options]) -> N
     if options.settings:
         text = "A TOML file of settings. Flags and TICKET_WORKER_* variables override it."
         parser.add_argument("--config", metavar="FILE", help=text)
-    for group in GROUPS.values():
-        section = parser.add_argument_group(group.__doc__)
-        for name, setting in settings_of(group).items():
-            if name in options.settings:
-                _add_flag(section, setting, can_negate=True)  # a file may have turned it on
+    sections = {group: parser.add_argument_group(group.__doc__) for group in GROUPS.values()}
+    for setting in (SETTINGS[name] for name in SETTINGS if name in options.settings):
+        _add_flag(sections[setting.group], setting, can_negate=True)  # a file may have turned it on
 
 
 def _add_flag(section: Any, setting: Setting, *, can_negate: bool) -> None:
