@@ -19,10 +19,9 @@ from benchmarks.engines.measure import measure, say
 from benchmarks.engines.random_model import write_random_model
 from benchmarks.engines.task import Task
 from worker.config.settings import ModelSettings
-from worker.engines.hardware import usable_cores
+from worker.engines.hardware import limited_threads, usable_cores
 from worker.errors import StopError
 from worker.models.model import open_model
-from worker.models.tokenizing import limit_tokenizer_threads
 
 _CALIBRATION_TICKETS = 128
 _BUILTIN = "built-in"
@@ -66,12 +65,11 @@ def run_model(name: str, texts: list[str], args: argparse.Namespace) -> dict:
 
 def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
-    limit_tokenizer_threads(args.threads)
     needed = max(args.tickets, args.scored_tickets) + _CALIBRATION_TICKETS
     texts = read_corpus(args.corpus)
     if len(texts) < needed:
         raise SystemExit(f"This needs {needed} tickets, and {args.corpus} has {len(texts)}.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, limited_threads(args.threads):
         names = args.model or [SST2, _BUILTIN]
         if args.random_weights:
             names = [str(write_random_model(Path(scratch) / "random-distilbert", texts))]

@@ -30,7 +30,7 @@ class LeakyLayout(RunsLayout):
             q, k[:, : self._tokens], v[:, : self._tokens]
         )
         context = mixed.transpose(0, 1).flatten(1)
-        return self.first(context) if first_only else context
+        return context[self.first_rows] if first_only else context
 
 
 def test_auto_falls_back_from_a_planted_attention_leak(fp32_only, monkeypatch, caplog):

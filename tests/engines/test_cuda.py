@@ -95,7 +95,8 @@ def weights(request, tiny):
 @pytest.fixture(scope="module")
 def rig(weights):
     runtime = CpuRuntime()
-    engine = CudaEngine(weights, "fp16", runtime, token_capacities=(64, 256), piece_tokens=32)
+    with mock.patch.multiple("worker.engines.cuda", TOKEN_CAPACITIES=(64, 256), PIECE_TOKENS=32):
+        engine = CudaEngine(weights, "fp16", runtime)
     return engine, runtime, PackedEngine(weights, "fp32", 1)
 
 
@@ -159,8 +160,8 @@ def test_the_check_passes_real_weights_rounding_and_catches_one_leaking_token():
         return cpu_varlen(q, k, v, *pieces._replace(key_counts=counts, most_keys=len(k)))
 
     runtime.attention = attention
-    with SumsByShape():
-        engine = CudaEngine(model.weights, "fp16", runtime, token_capacities=(64, 256))
+    with SumsByShape(), mock.patch("worker.engines.cuda.TOKEN_CAPACITIES", (64, 256)):
+        engine = CudaEngine(model.weights, "fp16", runtime)
         alone = one_by_one(engine.run, tickets)
         assert not np.array_equal(alone, engine.run(tickets))
         check_engine(engine, tickets, model.scoring, exact.run(tickets))
@@ -269,7 +270,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def test_on_a_gpu_graphs_match_fp32_at_every_capacity_and_repeat(weights, as_on_a_t4):
     runtime = CudaRuntime("cuda:0")
     runtime.attention = efficient_attention if as_on_a_t4 else runtime.attention
-    engine = CudaEngine(weights, "fp16", runtime, piece_tokens=32)
+    with mock.patch("worker.engines.cuda.PIECE_TOKENS", 32):
+        engine = CudaEngine(weights, "fp16", runtime)
     exact = PackedEngine(weights, "fp32", 1)
     batches = [random_tickets(n, seed=n) for n in (1, 10, 30, 70, 110, 150, 220, 300, 700, 2)]
     with ThreadPoolExecutor(2) as pool:

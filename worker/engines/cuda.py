@@ -26,6 +26,7 @@ from worker.models.tokens import TokenBatch
 from worker.models.weights import Weights
 
 TOKEN_CAPACITIES = (256, 1024, 2048, 4096, 6144, 8192, 12_288, 16_384)
+PIECE_TOKENS = 128  # the queries that one block of the attention kernel takes
 _SLOTS = 2
 _TOKENS_PER_TICKET = 16  # a graph has room for one ticket in this many tokens
 _WARM_UP_RUNS = 2
@@ -190,15 +191,13 @@ class OffsetsLayout:
         sections = torch.split(buffer, list(capacity.sections))
         self.token_ids, self.positions, self._offsets, queries, key_starts, key_counts = sections
         self._pieces = Pieces(queries, key_starts, key_counts, capacity.piece_tokens, longest)
+        self.first_rows = self._offsets[:-1].clamp(max=capacity.tokens - 1)
         self._attention = attention
 
     def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
         q, k, v = qkv.unbind(1)
         context = self._attention(q, k, v, self._pieces).flatten(1)
-        return self.first(context) if first_only else context
-
-    def first(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._offsets[:-1].clamp(max=len(x) - 1))
+        return context.index_select(0, self.first_rows) if first_only else context
 
     def mean(self, x: Tensor) -> Tensor:
         # It adds a ticket's rows in order. Atomic additions would round differently each time.
@@ -253,14 +252,7 @@ class _Slot:
 
 
 class CudaEngine:
-    def __init__(
-        self,
-        weights: Weights,
-        precision: str,
-        runtime: CudaRuntime,
-        token_capacities: Sequence[int] = TOKEN_CAPACITIES,
-        piece_tokens: int = 128,  # the queries that one block of the attention kernel takes
-    ) -> None:
+    def __init__(self, weights: Weights, precision: str, runtime: CudaRuntime) -> None:
         dtype, head_size = DTYPES[precision], weights.encoder.head_size
         if dtype == torch.float32 or head_size % 8 or head_size > 256:
             raise EngineUnavailableError(
@@ -272,8 +264,8 @@ class CudaEngine:
         if weights.encoder.pre_norm or any(x.reach is not None for x in weights.encoder.layers):
             raise EngineUnavailableError("on a GPU it has neither pre-norm nor local attention")
         self._longest = weights.encoder.max_tokens
-        sizes = sorted({*token_capacities, max(*token_capacities, self._longest)})
-        piece = min(piece_tokens, self._longest)
+        sizes = sorted({*TOKEN_CAPACITIES, max(*TOKEN_CAPACITIES, self._longest)})
+        piece = min(PIECE_TOKENS, self._longest)
         self._capacities = [Capacity(size, size // _TOKENS_PER_TICKET, piece) for size in sizes]
         largest = self._capacities[-1]
         self.name = f"packed-{precision}"

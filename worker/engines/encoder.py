@@ -45,6 +45,7 @@ class Layout(Protocol):
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    first_rows: Tensor  # [tickets]
 
     def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
         """[tokens, 3, heads, head size] to [tokens, hidden], or to [tickets, hidden].
@@ -52,8 +53,6 @@ class Layout(Protocol):
         With a `reach`, a token attends only to those up to that many places before or after it.
         """
         ...
-
-    def first(self, x: Tensor) -> Tensor: ...
 
     def mean(self, x: Tensor) -> Tensor: ...
 
@@ -196,7 +195,7 @@ class PackedEncoder:
             first_only = self._reads_first and layer is self._layers[-1]
             context = layout.attend(qkv, first_only=first_only, reach=layer.reach)
             del qkv  # the products that follow can reuse its memory
-            stream = layout.first(stream) if first_only else stream
+            stream = stream.index_select(0, layout.first_rows) if first_only else stream
             x, stream = self._normed(layer.attention_out(stream, context), layer.attention_norm)
             x = layer.up(x).mul_(layer.gate(x)) if layer.gate else layer.up(x)
             x, stream = self._normed(layer.down(stream, x), layer.output_norm)

@@ -84,10 +84,10 @@ class RunsLayout:
         token_ids[: self._tokens] = batch.ids
         positions[: self._tokens] = np.arange(self._tokens) - np.repeat(starts, lengths)
         self.token_ids, self.positions = torch.from_numpy(token_ids), torch.from_numpy(positions)
-        self._first_rows = torch.from_numpy(np.resize(starts, _whole_blocks(len(batch))))
+        self.first_rows = torch.from_numpy(np.resize(starts, _whole_blocks(len(batch))))
 
     def attend(self, qkv: Tensor, *, first_only: bool, reach: int | None) -> Tensor:
-        rows = len(self._first_rows) if first_only else len(qkv)
+        rows = len(self.first_rows) if first_only else len(qkv)
         context = qkv.new_empty(rows, *qkv.shape[2:])
         done = 0
         for run in self._split(qkv):
@@ -98,9 +98,6 @@ class RunsLayout:
             done += count
         context[done:] = 0
         return context.flatten(1)
-
-    def first(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._first_rows)
 
     def mean(self, x: Tensor) -> Tensor:
         return torch.cat([run.mean(dim=1) for run in self._split(x)])

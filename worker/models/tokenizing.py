@@ -4,7 +4,6 @@ import enum
 import hashlib
 import itertools
 import logging
-import os
 import re
 from array import array
 from collections.abc import Sequence
@@ -117,11 +116,6 @@ _CHARACTERS_PER_TOKEN = 6  # English has four to five
 _STEP_CHARACTERS = 32_768
 _KEPT_WORD_BYTES = 30 * 2**20
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def limit_tokenizer_threads(threads: int) -> None:
-    """`tokenizers` sizes its pool once, at the first batch that this process gives it."""
-    os.environ["RAYON_NUM_THREADS"] = str(threads)
 
 
 class TicketTokenizer:

@@ -59,6 +59,18 @@ INLINE float pack_values(Rows values, int width, int16_t *panels) {
     return scale;
 }
 
+/* 2 to the power of x <= 0, within 3e-6 of the result, and never under 2^-60. */
+INLINE Lanes power_of_two(Lanes x) {
+    static const float fit[] = {0.00957012071f, 0.0559179167f, 0.240247449f, 0.693121808f,
+                                0.999999261f};
+    /* Adding this rounds to an integer, and leaves its biased exponent in the lowest bits. */
+    Lanes rounder = splat(0x1.8p23f + 127);
+    x = maximum(x, splat(-60));
+    Lanes whole = add(x, rounder);
+    Lanes fraction = subtract(x, subtract(whole, rounder));
+    return multiply(polynomial(fraction, fit, 5), low_bits_to_exponent(whole));
+}
+
 #define EACH_ROW UNROLL for (int row = 0, at = 0; row < rows; row++, at += stride)
 
 /* Softmax of a few rows of scores, as 16-bit shares, and the worth of one share in each. The rows
@@ -166,10 +178,10 @@ static void attend_head(const Pass *pass, Rows queries, Rows keys, Rows values, 
                               column / LANES * blending.panel_stride;
             attention_tile(&blending);
             for (int row = 0; row < height; row++) {
-                UNROLL for (int i = 0; i < COLUMNS; i += LANES) {
-                    store(row_of(out, first + row) + column + i,
-                          multiply(load_sums(sums + row * COLUMNS + i), splat(value_scale * worths[row])));
-                }
+                float *to = row_of(out, first + row) + column;
+                Lanes worth = splat(value_scale * worths[row]);
+                UNROLL for (int i = 0; i < COLUMNS; i += LANES)
+                    store(to + i, multiply(load_sums(sums + row * COLUMNS + i), worth));
             }
         }
     }

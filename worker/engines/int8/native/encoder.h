@@ -2,7 +2,6 @@
 #pragma once
 
 #include "tile.h"
-#include "functions.h"
 #include "quantize.h"
 #include "linear.h"
 #include "attention.h"
@@ -47,9 +46,27 @@ static void project_qkv(const Pass *pass, int first, int last, Rows in, Rows out
     }
 }
 
-static void normalize_rows(Rows from, Rows to, int width, const Norm *norm) {
-    for (int row = 0; row < from.count; row++)
-        normalize(row_of(from, row), row_of(to, row), width, norm);
+static void normalize_rows(Rows from, Rows out, int width, const Norm *norm) {
+    for (int number = 0; number < from.count; number++) {
+        float *row = row_of(from, number), *to = row_of(out, number);
+        Lanes even = splat(0), odd = splat(0); /* two chains, so that neither waits on itself */
+        for (int i = 0; i < width; i += 2 * LANES) {
+            even = add(even, load(row + i));
+            odd = add(odd, load(row + i + LANES));
+        }
+        Lanes mean = splat(sum_of(add(even, odd)) / width);
+        even = odd = splat(0);
+        for (int i = 0; i < width; i += 2 * LANES) {
+            Lanes a = subtract(load(row + i), mean), b = subtract(load(row + i + LANES), mean);
+            even = multiply_add(a, a, even);
+            odd = multiply_add(b, b, odd);
+        }
+        Lanes scale = splat(1 / __builtin_sqrtf(sum_of(add(even, odd)) / width + norm->epsilon));
+        for (int i = 0; i < width; i += LANES) {
+            Lanes unit = multiply(subtract(load(row + i), mean), scale);
+            store(to + i, multiply_add(unit, load(norm->weight + i), load(norm->bias + i)));
+        }
+    }
 }
 
 /* The gate's columns follow the activations', and read the rows that were quantised for those. */
@@ -107,13 +124,14 @@ static void run_layer(Pass *pass, bool first_only) {
 
 static void embed(const Pass *pass) {
     const Encoder *encoder = pass->encoder;
+    const float *positions = encoder->positions;
     ptrdiff_t hidden = encoder->hidden;
     EACH_TICKET (ticket, first) {
         for (int position = 0; position < pass->lengths[ticket]; position++) {
             const float *word = encoder->words + pass->token_ids[first + position] * hidden;
             for (int i = 0; i < hidden; i += LANES) {
                 Lanes x = load(word + i);
-                if (encoder->positions) x = add(x, load(encoder->positions + position * hidden + i));
+                if (positions) x = add(x, load(positions + position * hidden + i));
                 store(row_of(pass->x, first + position) + i, x);
             }
         }

@@ -16,7 +16,11 @@ typedef struct {
 
 /* What C has no operator for. The stores round and saturate, and `store_bytes` adds INPUT_ZERO. */
 #if REGISTER_BYTES == 64
-#define X86(name) _mm512_##name
+#define MAXIMUM _mm512_max_ps
+#define MINIMUM _mm512_min_ps
+#define MULTIPLY_ADD _mm512_fmadd_ps
+#define ROUND (Ints) _mm512_cvtps_epi32
+#define TO_FLOATS(x) _mm512_cvtepi32_ps((__m512i)x)
 
 INLINE void store_words(int16_t *to, Lanes x) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x.part[0])));
@@ -28,7 +32,11 @@ INLINE void store_bytes(uint8_t *to, Lanes a, Lanes b) {
     _mm256_storeu_si256((__m256i *)to, bytes ^ _mm256_set1_epi8(-INPUT_ZERO));
 }
 #elif REGISTER_BYTES == 32
-#define X86(name) _mm256_##name
+#define MAXIMUM _mm256_max_ps
+#define MINIMUM _mm256_min_ps
+#define MULTIPLY_ADD _mm256_fmadd_ps
+#define ROUND (Ints) _mm256_cvtps_epi32
+#define TO_FLOATS(x) _mm256_cvtepi32_ps((__m256i)x)
 
 INLINE __m256i round_to_words(Lanes x) {
     return _mm256_packs_epi32(_mm256_cvtps_epi32(x.part[0]), _mm256_cvtps_epi32(x.part[1]));
@@ -44,6 +52,12 @@ INLINE void store_bytes(uint8_t *to, Lanes a, Lanes b) {
     _mm256_storeu_si256((__m256i *)to, bytes ^ _mm256_set1_epi8(-INPUT_ZERO));
 }
 #else
+#define MAXIMUM vmaxq_f32
+#define MINIMUM vminq_f32
+#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define ROUND vcvtnq_s32_f32
+#define TO_FLOATS vcvtq_f32_s32
+
 INLINE int16x8_t round_to_words(Lanes x, int half) {
     return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x.part[2 * half])),
                            vcvtnq_s32_f32(x.part[2 * half + 1]));
@@ -60,18 +74,6 @@ INLINE void store_bytes(uint8_t *to, Lanes a, Lanes b) {
 }
 #endif
 
-#ifdef X86
-#define MAXIMUM X86(max_ps)
-#define MINIMUM X86(min_ps)
-#define MULTIPLY_ADD X86(fmadd_ps)
-#define ROUND (Ints) X86(cvtps_epi32)
-#else
-#define MAXIMUM vmaxq_f32
-#define MINIMUM vminq_f32
-#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
-#define ROUND (Ints) vcvtnq_s32_f32
-#endif
-
 #define EACH_PART UNROLL for (int i = 0; i < PARTS; i++)
 /* The lanes whose part `i` is `value`. */
 #define LANES_OF(value)                            \
@@ -85,6 +87,7 @@ INLINE Ints load_ints(const void *x) { return *(const UnalignedInts *)x; }
 INLINE void store_ints(void *to, Ints x) { *(UnalignedInts *)to = x; }
 INLINE Lanes splat(float x) { return LANES_OF(x - (Floats){0}); }
 INLINE Lanes load(const float *x) { return LANES_OF(((const UnalignedFloats *)x)[i]); }
+INLINE Lanes load_sums(const int32_t *x) { return LANES_OF(TO_FLOATS(((UnalignedInts *)x)[i])); }
 INLINE void store(float *to, Lanes x) { EACH_PART((UnalignedFloats *)to)[i] = x.part[i]; }
 INLINE Lanes add(Lanes a, Lanes b) { return LANES_OF(a.part[i] + b.part[i]); }
 INLINE Lanes subtract(Lanes a, Lanes b) { return LANES_OF(a.part[i] - b.part[i]); }
@@ -99,8 +102,11 @@ INLINE Lanes multiply_add(Lanes a, Lanes b, Lanes c) {
     return LANES_OF(MULTIPLY_ADD(a.part[i], b.part[i], c.part[i]));
 }
 
-INLINE Lanes load_sums(const int32_t *x) {
-    return LANES_OF(__builtin_convertvector(load_ints(x + i * PART_LANES), Floats));
+/* The coefficients run from the highest power down. */
+INLINE Lanes polynomial(Lanes x, const float *coefficients, int count) {
+    Lanes y = splat(coefficients[0]);
+    UNROLL for (int i = 1; i < count; i++) y = multiply_add(y, x, splat(coefficients[i]));
+    return y;
 }
 
 /* a[0], b[0], a[1], b[1] and so on */

@@ -1,4 +1,4 @@
-/* What ../encoder.py calls, through ctypes. It checks every size and index, and this trusts them. */
+/* What ../encoder.py calls, through ctypes. This trusts the sizes and indexes that it checks. */
 #include <sys/mman.h>
 
 #include "model.h"
@@ -24,7 +24,7 @@ EXPORT Encoder *new_encoder(int hidden, int inner, int heads, int depth, int win
     size_t weights = (outputs - hidden + inner) * hidden;
     size_t header = sizeof(Encoder) + depth * sizeof(Layer);
     size_t bytes = header + LINE_BYTES + depth * (2 * weights + 2 * outputs * sizeof(float));
-    Encoder *encoder = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    Encoder *encoder = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (encoder == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
     madvise(encoder, bytes, MADV_HUGEPAGE); /* every batch reads all of it */

@@ -22,6 +22,17 @@ static void quantize_rows(const Pass *pass, const Linear *linear, Rows rows) {
     }
 }
 
+/* max(x, 0) - |x| * Phi(-|x|), within 4e-6. The polynomial is a minimax fit of the eighth root
+ * of Phi(-t) for t from 0 to 5, which needs neither an exponential nor a division. */
+INLINE Lanes gelu(Lanes x) {
+    static const float fit[] = {-0.000185544514f, 0.00190019309f, -0.00100520527f,
+                                -0.0318384166f,   -0.0914358081f, 0.916995416f};
+    Lanes t = minimum(splat(5), magnitude(x));
+    Lanes tail = polynomial(t, fit, 6);
+    UNROLL for (int i = 0; i < 3; i++) tail = multiply(tail, tail);
+    return multiply_add(negative(t), tail, maximum(splat(0), x));
+}
+
 INLINE void finish_tile(const Tile *tile, const float *input_scales, const Linear *linear,
                         int column, Rows out, Finish finish) {
     for (int i = 0; i < tile->sum_stride; i += LANES) {

@@ -24,29 +24,22 @@ INLINE void mix(Lanes span[MIX_WIDTH / LANES], float *to) {
     UNROLL for (int i = 0; i < MIX_WIDTH / LANES; i++) store(to + i * LANES, span[i]);
 }
 
-/* In lanes 0 and 2, the squared lengths of the two halves of a group: values 0 and 1 of every step
- * meet in one 16-bit lane, and values 2 and 3 in the next. */
-INLINE Lanes group_squares(const Lanes *group) {
-    Lanes squares = multiply(group[0], group[0]);
-    UNROLL for (int i = 1; i < GROUP_WIDTH / LANES; i++) {
-        squares = multiply_add(group[i], group[i], squares);
-    }
-    squares = add(squares, swapped(squares, 8));
-    squares = add(squares, swapped(squares, 1));
-    return add(squares, swapped(squares, 4));
-}
-
 /* The smallest scale that keeps every value in a byte and every group within `limit`. */
 INLINE float narrow_scale(const float *row, int width, float limit) {
     Lanes peak = splat(0), longest = splat(0);
     for (int i = 0; i < width; i += GROUP_WIDTH) {
-        Lanes group[GROUP_WIDTH / LANES], group_peak = splat(0);
-        UNROLL for (int j = 0; j < GROUP_WIDTH / LANES; j++) {
-            group[j] = load(row + i + j * LANES);
-            group_peak = j ? maximum(group_peak, magnitude(group[j])) : magnitude(group[j]);
+        Lanes x = load(row + i), group_peak = magnitude(x), squares = multiply(x, x);
+        UNROLL for (int j = LANES; j < GROUP_WIDTH; j += LANES) {
+            x = load(row + i + j);
+            group_peak = maximum(group_peak, magnitude(x));
+            squares = multiply_add(x, x, squares);
         }
         peak = maximum(peak, group_peak);
-        longest = maximum(longest, group_squares(group));
+        /* Values 0 and 1 of every step meet in one 16-bit lane, and values 2 and 3 in the next.
+         * This leaves the squared lengths of those two halves in lanes 0 and 2. */
+        squares = add(squares, swapped(squares, 8));
+        squares = add(squares, swapped(squares, 1));
+        longest = maximum(longest, add(squares, swapped(squares, 4)));
     }
     /* Rounding moves each value by a half at most. The last term covers float error. */
     float room = limit - __builtin_sqrtf(GROUP_WIDTH / 2) / 2 - 0.01f;
