@@ -140,6 +140,13 @@ def test_a_failed_write_leaves_the_earlier_model(cli, encoder, few_tickets, tmp_
     assert contents(tmp_path) == earlier != {}
 
 
+def test_an_encoder_that_overflows_writes_nothing(cli, make_checkpoint, few_tickets, tmp_path):
+    encoder = make_checkpoint(initializer_range=1e30)
+    status, _, err = cli("train", few_tickets, "--encoder", encoder, "--out", tmp_path / "model")
+    assert (status, "gives values that overflow" in err) == (1, True)
+    assert not (tmp_path / "model").exists()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

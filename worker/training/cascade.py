@@ -1,8 +1,8 @@
 """Fit a first stage, join it to the encoder's heads, and choose which tickets it may answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,22 +66,12 @@ def _shared_ngrams(tickets: TokenBatch, unknown_id: int | None, most: int) -> tu
     return keys[kept], counts[kept]
 
 
-@dataclass(frozen=True)
-class _Sparse:
-    columns: Tensor
-    values: Tensor
-    offsets: Tensor
-
-    @classmethod
-    def of(cls, rows: Array, columns: Array, values: Array, count: int) -> "_Sparse":
-        order = np.argsort(rows, kind="stable")
-        offsets = rows[order].searchsorted(np.arange(count))
-        return cls(*map(torch.tensor, (columns[order], values[order], offsets)))
-
-    def times(self, dense: Tensor) -> Tensor:
-        return functional.embedding_bag(
-            self.columns, dense, self.offsets, mode="sum", per_sample_weights=self.values
-        )
+def _sparse(rows: Array, columns: Array, values: Array, count: int) -> Callable[[Tensor], Tensor]:
+    """What multiplies a dense matrix by the one of `count` rows with these entries."""
+    order = np.argsort(rows, kind="stable")
+    offsets = torch.tensor(rows[order].searchsorted(np.arange(count)))
+    bags = partial(functional.embedding_bag, torch.tensor(columns[order]), offsets=offsets)
+    return partial(bags, mode="sum", per_sample_weights=torch.tensor(values[order]))
 
 
 def fitted(
@@ -92,20 +82,20 @@ def fitted(
     The tensors are [tickets, classes]. A target is the chance that the ticket has the class.
     """
     rows, columns, values, _ = stage.features(tickets)
-    matrix = _Sparse.of(rows, columns, values * _WEIGHT_SCALE, len(tickets))
-    transposed = _Sparse.of(columns, rows, values * _WEIGHT_SCALE, len(stage.keys))
-    start = matrix.times(torch.tensor(stage.weights / _WEIGHT_SCALE)) + torch.tensor(stage.bias)
+    matrix = _sparse(rows, columns, values * _WEIGHT_SCALE, len(tickets))
+    transposed = _sparse(columns, rows, values * _WEIGHT_SCALE, len(stage.keys))
+    start = matrix(torch.tensor(stage.weights / _WEIGHT_SCALE)) + torch.tensor(stage.bias)
     change, shift = torch.zeros(stage.weights.shape), torch.zeros(len(stage.bias))
     if_yes, if_no = targets * weights, (1 - targets) * weights
 
     def loss() -> Tensor:
         with torch.no_grad():  # torch's own gradient would sort the features at every step
-            logits = matrix.times(change).add_(start).add_(shift)
+            logits = matrix(change).add_(start).add_(shift)
             short, over = (1 - logits).relu_(), (1 + logits).relu_()
             up, down = if_yes * short, if_no * over
             hinges, slopes = (up * short).sum() + (down * over).sum(), (down - up).mul_(2)
         # This has the hinges' gradient, and no part in the value.
-        tangent = (transposed.times(slopes) * change).sum() + slopes.sum(dim=0) @ shift
+        tangent = (transposed(slopes) * change).sum() + slopes.sum(dim=0) @ shift
         size = _WEIGHT_SCALE**2 * change.square().sum() + shift.square().sum()
         return (hinges + (tangent - tangent.detach()) + size / (2 * looseness)) / len(tickets)
 
