@@ -14,6 +14,7 @@ from worker.capacity.simulate import simulate
 from worker.config.settings import ModelSettings, Settings
 from worker.core.scheduler import Limits
 from worker.engines.load import load_classifier
+from worker.models.folder import read_folder
 from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery
 
@@ -163,6 +164,21 @@ def test_learn_teaches_both_stages_a_class_with_new_words(trained, write_rows, t
     assert np.mean([label.label == row["label"] for label, row in pairs]) > 0.95
     assert {label.label for label, _ in pairs if label.stage == "linear"} == set(legal)
     assert all(sorted(label.heads["tags"].labels) == sorted(row["tags"]) for label, row in pairs)
+
+
+def test_a_correction_of_two_heads_is_one_ticket_to_the_exits(trained, write_rows, tmp_path):
+    rows = tickets(320, 4, TOPICS | {"legal": "lawyer court legal complaint action letter"})
+    margins = []
+    for name, heads in (("one", []), ("two", ["tags"])):
+        corrections = write_rows(
+            {key: row[key] for key in ("id", "text", "label", *heads)} for row in rows
+        )
+        options = {"model": trained[0], "corrections": [corrections], "threads": 1}
+        result = api.learn(tmp_path / name, new_class=["legal"], **options)
+        assert result["heads"]["tags"]["corrections"] == len(rows) * len(heads)
+        assert result["heads"]["tags"]["reason"] != "better"
+        margins.append(read_folder(tmp_path / name).first_stage.min_margin)
+    assert margins[0] == margins[1]
 
 
 def test_a_plan_sends_early_answers_past_the_engine(trained):

@@ -414,7 +414,7 @@ class _Learner:
             no_label = Truth(scores, torch.zeros(len(scores), dtype=torch.bool), head.multi_label)
             stages.append(stage)
             held_out.append(HeldOut(layer, linear, scores, no_label, any(stage.joined_scale)))
-        corrected = self._of(key for given in self.by_head for key in given.answers)
+        corrected = self._of({key for given in self.by_head for key in given.answers})
         shares = torch.zeros(len(self._places))
         shares[others], shares[corrected] = self.tickets.uncorrected_count / max(1, len(others)), 1
         is_fair = len(others) >= max(cascade.ENOUGH_TICKETS, len(corrected))
