@@ -228,13 +228,13 @@ def _labels(review: Review, jobs: list[Job], _: Sequence[Record]) -> Iterator[La
             yield Label(
                 *top[0],
                 top,
-                needs_review=bool(reasons),
-                truncated=job.encoded[n].truncated,
-                labels=_at(found.labels, n),
-                language=language_code(job.languages[n]),
-                review_reasons=reasons,
-                heads=heads,
-                sensitive=job.sensitive[n] if job.sensitive else (),
+                bool(reasons),
+                job.encoded[n].truncated,
+                _at(found.labels, n),
+                language_code(job.languages[n]),
+                reasons,
+                heads,
+                job.sensitive[n] if job.sensitive else (),
                 stage=STAGES[bool(found.linear and found.linear[n])],
             )
 
