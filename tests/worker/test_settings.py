@@ -209,3 +209,10 @@ def test_a_workers_file_and_variables_set_no_option_of_a_command(config):
 def test_an_unknown_flag_is_answered_with_one_that_the_command_takes(call, hint):
     with pytest.raises(UsageError, match=hint):
         parse(call.split(), {})
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda:1"])
+def test_a_torch_device_names_the_device(name):
+    import torch
+
+    assert load_settings({"device": torch.device(name)}).model.device == name

@@ -236,7 +236,12 @@ _ENGINE_HELP = f"What runs the model: {', '.join(ENGINES)}, or your own as packa
 _engine = matching(
     "|".join([*ENGINES, r"\w+(?:\.\w+)*:\w+"]), f"{', '.join(ENGINES)} or package.module:Class"
 )
-_device = matching(r"auto|cpu|cuda(?::\d{1,2})?", "auto, cpu, cuda or cuda:N")
+_device_name = matching(r"auto|cpu|cuda(?::\d{1,2})?", "auto, cpu, cuda or cuda:N")
+
+
+def _device(raw: object) -> object:
+    """From Python, a `torch.device` serves too."""
+    return _device_name(str(raw))
 
 
 def _digest(raw: object) -> str:
