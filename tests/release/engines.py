@@ -7,8 +7,7 @@ import time
 import numpy as np
 
 from worker.engines.plugin import EngineContext, WrappedEngine
-from worker.engines.protocol import Batch
-from worker.models.scores import Logits
+from worker.engines.protocol import Batch, Logits
 
 # Far from where six decimals round, so that every CPU writes the same digits.
 _SCORES = (0.7, 0.2, 0.075, 0.025)
