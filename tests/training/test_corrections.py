@@ -69,6 +69,14 @@ def test_later_rows_and_files_win_and_bad_ones_are_named(tmp_path):
     )
 
 
+def test_a_repeated_id_column_serves_where_its_cells_agree(tmp_path):
+    path = tmp_path / "joined.csv"
+    path.write_text("Ref,text,label,Ref\n7.0,One,a,7.0\n,Two,b,8\n9,Three,c,10\n")
+    found = read(path, id_field="Ref")
+    assert answers(found) == {"7": (("a",), {}, "One"), "8": (("b",), {}, "Two")}
+    assert found.left_out == {"invalid_id": 1}
+
+
 def test_an_export_without_ids_serves_under_the_models_own_fields(tmp_path):
     path = tmp_path / "export.csv"
     path.write_text("Story,Group\nIt broke,technical\n")

@@ -458,7 +458,10 @@ def _read_file(
     def read(record: Record) -> tuple[str, Correction | None]:
         if (document := parsed.get(record.offset) or decoder.document(record)) is None:
             return decoder.id_of(None, record), None
-        if isinstance(found := id_path.find(document), str) and file.table:
+        found = id_path.find(document)
+        if file.table and isinstance(found, list) and len(set(found)) == 1:
+            found = found[0]  # from a repeated column, as a join of two tables gives
+        if file.table and isinstance(found, str):
             found = restored_id(found, record.offset, among_fractions=has_fractions)
         label, heads = _answers_in(_in_usual_form(document, label_path, model.heads))
         # Where there is none, the tickets' topic may have it.
