@@ -24,7 +24,7 @@ from worker.files.output import check_output
 from worker.messages import presets
 from worker.messages.decode import Decoder
 from worker.messages.jsonvalue import as_value
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.progress import warn
 from worker.runtime.local import HeadLabel, Label, Labeller, Result
 from worker.runtime.service import Worker, load_model

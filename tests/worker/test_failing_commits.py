@@ -13,7 +13,8 @@ from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, C
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker
 from tests.support.rig import GUARANTEES, ticket, tickets, wait_until
-from worker.kafka.commit.committer import CallTimeoutError, CommitFailures, call_within
+from worker.core.commit_failures import CommitFailures
+from worker.threads import CallTimeoutError, call_within
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_a_producer_that_idled_until_its_id_expired_is_replaced(broker, make_rig
 
 @pytest.mark.parametrize("ending", ["recovers", "stops"])
 def test_a_worker_whose_commits_are_refused_is_unhealthy(broker, make_rig, monkeypatch, ending):
-    monkeypatch.setattr("worker.kafka.commit.committer.UNHEALTHY_AFTER_S", 0.5)
+    monkeypatch.setattr("worker.core.commit_failures.UNHEALTHY_AFTER_S", 0.5)
     rigs = {guarantee: make_rig(broker.bootstrap) for guarantee in GUARANTEES}
     workers = [rig.start(guarantee=guarantee) for guarantee, rig in rigs.items()]
     for rig in rigs.values():
@@ -114,7 +115,7 @@ def test_the_producers_replaced_in_a_long_outage_are_freed(broker, make_rig, mon
 
 
 def test_an_abandoned_call_that_fails_later_frees_its_client(monkeypatch):
-    monkeypatch.setattr("worker.kafka.commit.committer.GRACE_S", 0)
+    monkeypatch.setattr("worker.threads.GRACE_S", 0)
     given_up, alive = threading.Event(), weakref.WeakSet()
 
     class Client:

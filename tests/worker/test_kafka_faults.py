@@ -187,7 +187,7 @@ def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, f
 
     monkeypatch.setattr("worker.kafka.commit.exactly_once.Producer", Unlucky)
     if fault == "hangs":
-        monkeypatch.setattr("worker.kafka.commit.committer.GRACE_S", 0.5)
+        monkeypatch.setattr("worker.threads.GRACE_S", 0.5)
     rig.send(tickets(600))
     brief = ["transaction.timeout.ms=2000"] * (fault == "overdue")
     worker = rig.drain(guarantee="exactly-once", kafka_property=brief)

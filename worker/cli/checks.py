@@ -25,7 +25,7 @@ from worker.kafka.tools.checkup import (
 from worker.kafka.tools.reader import sample_records
 from worker.messages.decode import Decoder
 from worker.messages.routing import Routes
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.progress import advance
 from worker.reports.blocks import (
     Table,

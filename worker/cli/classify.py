@@ -26,7 +26,7 @@ from worker.files.output import check_output, writing
 from worker.files.tickets import Entry
 from worker.files.writer import LabelledCopy, format_of
 from worker.messages.labels import LabelWriter
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.reports.blocks import one_line, progress
 from worker.runtime.local import Result, label_records
 from worker.runtime.service import load_model

@@ -23,7 +23,7 @@ from worker.kafka.tools.reader import TopicReader
 from worker.messages.decode import Decoder
 from worker.messages.routing import Routes
 from worker.metrics import Metrics
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.reports.blocks import Block, Table, console, one_line, print_blocks, progress
 from worker.runtime.service import embedded_worker, load_model
 from worker.text.sensitive import masked

@@ -17,7 +17,7 @@ from worker.config.commands import (
 )
 from worker.config.settings import Settings
 from worker.files.output import check_output
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.models.rollback import rollback as roll_back
 from worker.reports import evaluation
 from worker.reports.blocks import Block, one_line, print_blocks, showing_progress

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
+from worker.config.settings import ModelSettings
 from worker.errors import StopError, UsageError
 from worker.models.files import ENCODER_FOLDER, brief
 from worker.models.folder import (
@@ -16,7 +17,9 @@ from worker.models.folder import (
     DELTA_FILE,
     HEAD_FILE,
     MANIFEST_FILE,
+    TrainedFields,
     is_model_folder,
+    read_manifest,
 )
 
 TOKENIZER_FILES = (
@@ -126,3 +129,11 @@ def _in_cache(name: str, revision: str) -> Path | None:
     needed = ["config.json"], ["model.safetensors"], ["tokenizer.json", "vocab.txt", "vocab.json"]
     is_whole = all(any((snapshot / file).is_file() for file in files) for files in needed)
     return snapshot if is_whole else None
+
+
+def trained_fields(settings: ModelSettings) -> TrainedFields:
+    """Without loading the model, since a file that cannot be read should say so first."""
+    if not settings.model:
+        return TrainedFields()
+    path = locate(settings.model, allow_pickle=settings.allow_pickle).path
+    return read_manifest(path).fields if is_model_folder(path) else TrainedFields()

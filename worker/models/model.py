@@ -16,15 +16,7 @@ from worker.errors import StopError, UsageError
 from worker.models.checkpoint import Checkpoint, open_checkpoint
 from worker.models.files import ENCODER_FOLDER, naming_failures, unchanged
 from worker.models.first_stage import FirstStage
-from worker.models.folder import (
-    BUILTIN_FOLDER,
-    Delta,
-    TrainedFields,
-    flatten_delta,
-    is_model_folder,
-    read_folder,
-    read_manifest,
-)
+from worker.models.folder import BUILTIN_FOLDER, Delta, flatten_delta, is_model_folder, read_folder
 from worker.models.locate import Location, locate
 from worker.models.scores import FIRST_HEAD, NamedHead, Scoring
 from worker.models.tokenizing import TicketTokenizer
@@ -211,11 +203,3 @@ def _labels(config: dict[str, Any], model: str) -> tuple[str, ...]:
                 "its config.json, give each a name of its own."
             )
     return tuple(labels)
-
-
-def trained_fields(settings: ModelSettings) -> TrainedFields:
-    """Without loading the model, since a file that cannot be read should say so first."""
-    if not settings.model:
-        return TrainedFields()
-    path = locate(settings.model, allow_pickle=settings.allow_pickle).path
-    return read_manifest(path).fields if is_model_folder(path) else TrainedFields()

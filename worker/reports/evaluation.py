@@ -10,7 +10,7 @@ from markupsafe import Markup
 from worker.config.commands import EvalOptions
 from worker.config.settings import Settings
 from worker.files.output import check_output
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 from worker.reports.blocks import (
     MARK,
     Axes,

@@ -22,7 +22,8 @@ from worker.kafka.client.reading import as_the_worker_reads
 from worker.kafka.tools.reader import read_topic
 from worker.messages.labels import Label, read_label
 from worker.models.folder import TrainedFields
-from worker.models.model import Model, open_model, trained_fields
+from worker.models.locate import trained_fields
+from worker.models.model import Model, open_model
 from worker.progress import begin
 from worker.reports.blocks import Report
 from worker.reports.surges import HISTORY, Sampled, emerging_topics, iso, plain_encoder

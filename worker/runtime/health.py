@@ -16,10 +16,10 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from worker.config.settings import TelemetrySettings
+from worker.core.commit_failures import CommitFailures
 from worker.core.records import Job
 from worker.core.scheduler import MicroBatch
 from worker.errors import StopError
-from worker.kafka.commit.committer import CommitFailures
 
 # Longer than any wait inside a rebalance.
 LOOP_STUCK_AFTER_S = 60.0

@@ -1,20 +1,16 @@
-"""What the two guarantees share: when to commit, what a refusal means, and the last commit.
-
-Also the streaks of refusals that make a worker unhealthy, and a time limit for a call that hangs.
-"""
+"""What the two guarantees share: when to commit, what a refusal means, and the last commit."""
 
 import contextlib
-import queue
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from worker.config.settings import Settings
+from worker.core.commit_failures import STOP_AFTER_S, CommitFailures
 from worker.core.coordinator import Coordinator
 from worker.core.ledger import Commit, Ledger
 from worker.errors import StopError
@@ -23,43 +19,6 @@ from worker.kafka.client.config import client_config
 from worker.kafka.client.positions import TopicWatch
 from worker.kafka.commit.outputs import Outputs, Reporter
 from worker.threads import Mailbox, Threads
-
-UNHEALTHY_AFTER_S = 10.0  # longer than a rebalance refuses commits for
-STOP_AFTER_S = 120.0
-# Longer than a transaction can hang. After it nothing is being tried, or Kafka is away.
-_FORGET_AFTER_S = 30.0
-
-
-class _Streak(NamedTuple):
-    first_s: float
-    last_s: float
-    cause: str
-
-
-class CommitFailures:
-    def __init__(self) -> None:
-        self._streaks: dict[str, _Streak] = {}
-
-    def refused(self, topic: str, cause: str, now: float) -> float:
-        """For how many seconds this topic's commits have been refused."""
-        streak = self._ongoing(now).get(topic)
-        first_s = streak.first_s if streak else now
-        self._streaks[topic] = _Streak(first_s, now, cause)
-        return now - first_s
-
-    def committed(self, topic: str) -> None:
-        self._streaks.pop(topic, None)
-
-    def problem(self, now: float) -> str | None:
-        for topic, (first_s, last_s, cause) in self._ongoing(now).items():
-            if last_s - first_s >= UNHEALTHY_AFTER_S:
-                return f"commits for {topic} have failed for {now - first_s:.0f} s ({cause})"
-        return None
-
-    def _ongoing(self, now: float) -> dict[str, _Streak]:
-        streaks = self._streaks.copy()  # probes read it from another thread
-        return {topic: s for topic, s in streaks.items() if now - s.last_s < _FORGET_AFTER_S}
-
 
 _MIN_RETRY_S, _MAX_RETRY_S = 0.05, 2.0
 # What a commit fails with while a broker is away, or its work is moving to another.
@@ -78,8 +37,6 @@ OUTAGE = (
     KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
     KafkaError.REQUEST_TIMED_OUT,
 )
-GRACE_S = 3
-_TICK_S = 0.25
 
 
 @dataclass(eq=False)
@@ -282,32 +239,3 @@ def offsets_by_topic(commit: Commit) -> dict[str, list[TopicPartition]]:
         place = ledger.topic, ledger.partition, point.offset, metadata, point.leader_epoch
         offsets.setdefault(ledger.topic, []).append(TopicPartition(*place))
     return offsets
-
-
-class CallTimeoutError(Exception):
-    """A call got no answer in time, and may still be running. Its client is of no more use."""
-
-
-def call_within(call: Callable[[float], object], timeout_s: float) -> None:
-    """For librdkafka, which may ignore its timeout: after a coordinator has restarted,
-    `send_offsets_to_transaction` sometimes never returns (2.16)."""
-    outcome: queue.Queue[list[Exception]] = queue.Queue()
-
-    def run() -> None:
-        try:
-            call(timeout_s)
-            outcome.put([])
-        except Exception as error:
-            # Its traceback leads back to `outcome`: a cycle, if the caller has stopped waiting.
-            outcome.put([error.with_traceback(None)])
-
-    threading.Thread(target=run, name="transaction", daemon=True).start()
-    # Counted in ticks, so that time for which the whole process was frozen counts as one.
-    for _ in range(int((timeout_s + GRACE_S) / _TICK_S)):
-        with contextlib.suppress(queue.Empty):
-            if errors := outcome.get(timeout=_TICK_S):
-                # Held by a name here, it would form a cycle with this frame, and keep the client
-                # with its threads and sockets until a garbage collection.
-                raise errors.pop()
-            return
-    raise CallTimeoutError

@@ -17,14 +17,9 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 from worker.core.ledger import MAX_TRANSACTION_WRITES, Commit
 from worker.errors import StopError
 from worker.kafka.client.cluster import explain
-from worker.kafka.commit.committer import (
-    OUTAGE,
-    CallTimeoutError,
-    Committer,
-    call_within,
-    offsets_by_topic,
-)
+from worker.kafka.commit.committer import OUTAGE, Committer, offsets_by_topic
 from worker.kafka.commit.outputs import JobOutput
+from worker.threads import CallTimeoutError, call_within
 
 # The broker's default of 60 s is how long a killed worker's transaction would block readers.
 _DEFAULTS = {"transaction.timeout.ms": 10_000, "retry.backoff.ms": 10}

@@ -27,7 +27,7 @@ from worker.kafka.tools.reader import sample_records
 from worker.messages import names
 from worker.messages.decode import Decoder
 from worker.messages.jsonvalue import strict_objects
-from worker.models.model import trained_fields
+from worker.models.locate import trained_fields
 
 # About what our own headers add to a dead letter.
 _DEAD_LETTER_HEADER_BYTES = 1024

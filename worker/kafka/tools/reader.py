@@ -18,7 +18,7 @@ from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster, ask, failure, stopping
 from worker.kafka.client.fetching import consumer_config, is_lasting, to_record
 from worker.kafka.client.positions import Backfill, TopicWatch, committed, offsets_at
-from worker.kafka.commit.committer import CallTimeoutError, call_within
+from worker.threads import CallTimeoutError, call_within
 
 T = TypeVar("T")
 Offsets: TypeAlias = dict[tuple[str, int], int]  # by topic and partition
