@@ -18,6 +18,7 @@ from worker.config.load import SETTINGS, load_settings
 from worker.config.settings import ModelSettings, Settings
 from worker.core.records import ModelIdentity, Record, Rejection, Ticket
 from worker.engines import explain as explaining
+from worker.engines import load_model
 from worker.engines.explain import Passage
 from worker.errors import StopError, UsageError
 from worker.files.output import check_output
@@ -27,7 +28,7 @@ from worker.messages.jsonvalue import as_value
 from worker.models.locate import trained_fields
 from worker.progress import warn
 from worker.runtime.local import HeadLabel, Label, Labeller, Result
-from worker.runtime.service import Worker, load_model
+from worker.runtime.service import Worker
 from worker.training.dataset import checked_classes
 from worker.training.examples import LabelledFile
 

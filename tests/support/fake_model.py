@@ -91,8 +91,8 @@ def load(_):
 if __name__ == "__main__":
     # `ticket-worker`, with this model in place of a real one.
     from tests.support import fake_model  # by the name that a child process can import
+    from worker import engines
     from worker.cli import main
-    from worker.runtime import service
 
-    service.load_model = fake_model.load
+    engines.load_model = fake_model.load
     raise SystemExit(main())

@@ -13,6 +13,7 @@ from rich.text import Text
 from worker.config.commands import DoctorOptions, StatusOptions
 from worker.config.settings import Settings
 from worker.core.records import Decoded, Record, Rejection, Skipped, Ticket
+from worker.engines import load_model
 from worker.errors import UsageError
 from worker.kafka.tools.checkup import (
     Finding,
@@ -36,7 +37,6 @@ from worker.reports.blocks import (
     showing_progress,
 )
 from worker.runtime.local import Result, label_records
-from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red"}

@@ -19,6 +19,7 @@ from worker.cli import on_signal
 from worker.config.commands import ClassifyOptions
 from worker.config.settings import Settings
 from worker.core.records import Job, Record, Rejection, Skipped, Ticket, Tombstone
+from worker.engines import load_model
 from worker.engines.explain import explain
 from worker.errors import StopError
 from worker.files import TicketFile, read_records
@@ -29,7 +30,6 @@ from worker.messages.labels import LabelWriter
 from worker.models.locate import trained_fields
 from worker.reports.blocks import one_line, progress
 from worker.runtime.local import Result, label_records
-from worker.runtime.service import load_model
 from worker.text.sensitive import masked
 
 _EXPLAINED_AT_ONCE = 256

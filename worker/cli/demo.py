@@ -14,6 +14,7 @@ from worker.config.commands import DemoOptions
 from worker.config.settings import KafkaSettings, Settings
 from worker.core.records import Classifier, Record, Ticket
 from worker.core.scheduler import BUCKET_NAMES
+from worker.engines import load_model
 from worker.errors import StopError
 from worker.files import read_records
 from worker.files.samples import SAMPLE_TICKETS
@@ -25,7 +26,7 @@ from worker.messages.routing import Routes
 from worker.metrics import Metrics
 from worker.models.locate import trained_fields
 from worker.reports.blocks import Block, Table, console, one_line, print_blocks, progress
-from worker.runtime.service import embedded_worker, load_model
+from worker.runtime.service import embedded_worker
 from worker.text.sensitive import masked
 
 _KEPT = 200  # labels and dead letters kept for showing

@@ -24,8 +24,9 @@ def run(options: RunOptions, settings: Settings) -> int | None:
     # Held back through the slow imports, until `serve` can answer them.
     pthread_sigmask(SIG_BLOCK, (SIGTERM, SIGINT, SIGHUP))
 
+    from worker.engines import load_model
     from worker.runtime.process import Supervisor, serve
-    from worker.runtime.service import Worker, load_model
+    from worker.runtime.service import Worker
 
     if settings.run.until is not None and settings.run.must_finish is None:
         # A job runner takes status 0 for a backfill that is complete.

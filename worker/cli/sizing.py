@@ -13,6 +13,7 @@ from worker.capacity.planner import Offer, make_plan
 from worker.config.commands import COUNT_FIELD, TIME_FIELD, PlanOptions, RecordOptions, TuneOptions
 from worker.config.settings import Settings
 from worker.core.records import Record
+from worker.engines import load_model
 from worker.errors import StopError, UsageError
 from worker.files.output import check_output
 from worker.kafka.client.cluster import Cluster
@@ -25,7 +26,6 @@ from worker.reports.blocks import Table, one_line, print_blocks, progress, showi
 from worker.runtime import profile as profiling
 from worker.runtime.limits import Delivery, derive
 from worker.runtime.profile import Profile, encode_stored, load_profile, mark_of, save_stored
-from worker.runtime.service import load_model
 
 
 def tune(options: TuneOptions, settings: Settings) -> None:

@@ -26,6 +26,7 @@ from worker.config.settings import (
     TelemetrySettings,
 )
 from worker.core.records import Classifier
+from worker.engines import load_model
 from worker.errors import RetryError, StopError, UsageError, describe_without_text
 from worker.kafka.client.cluster import CORRECTIONS, ERASABLE, Cluster, embedded_cluster, sized
 from worker.kafka.commit.at_least_once import AtLeastOnce
@@ -51,13 +52,6 @@ _DRAIN_SHARE, _COMMIT_SHARE, _CLOSE_SHARE = 0.6, 0.25, 0.05
 _UNREPLAYABLE_SHARE = 0.5
 _KEYS_CHECKED = 100
 UNFINISHED = "Stopped before --until was reached. Run it again, in the same group, for the rest."
-
-
-def load_model(settings: ModelSettings) -> Classifier:
-    """The engines are slow to import, so that waits for this call."""
-    from worker.engines.load import load_classifier
-
-    return load_classifier(settings)
 
 
 class FolderWatch:
