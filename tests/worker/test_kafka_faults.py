@@ -7,13 +7,14 @@ import threading
 
 import pytest
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, NewPartitions
 
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker, make_topic, read_topic, recreate_topic
 from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
+from worker.kafka.client.positions import TopicWatch
 from worker.kafka.tools import reader
 
 
@@ -196,18 +197,53 @@ def test_a_transaction_that_goes_wrong_is_written_again_once(rig, monkeypatch, f
     rig.assert_labelled_once(tickets(600))
 
 
-def test_an_offset_that_a_transaction_holds_keeps_only_its_partition_waiting(brokers, make_rig):
-    rig = make_rig(brokers, partitions=2)
-    rig.send([{"value": ticket(f"{p}-{n}")[1], "partition": p} for p in (0, 1) for n in range(3)])
-    producer = Producer({"bootstrap.servers": brokers, "transactional.id": rig.kafka.group})
+def transaction_with_offset(rig, partition, offset):
+    producer = Producer({"bootstrap.servers": rig.brokers, "transactional.id": rig.kafka.group})
     producer.init_transactions(60)
     producer.begin_transaction()
     with contextlib.closing(Consumer({"group.id": rig.kafka.group, "log_level": 0})) as outsider:
-        offsets = [TopicPartition(rig.topic, 0, 2)]
+        offsets = [TopicPartition(rig.topic, partition, offset)]
         producer.send_offsets_to_transaction(offsets, outsider.consumer_group_metadata(), 60)
+    return producer
+
+
+def test_an_offset_that_a_transaction_holds_keeps_only_its_partition_waiting(brokers, make_rig):
+    rig = make_rig(brokers, partitions=2)
+    rig.send([{"value": ticket(f"{p}-{n}")[1], "partition": p} for p in (0, 1) for n in range(3)])
+    producer = transaction_with_offset(rig, 0, 2)
     worker = rig.start()
     worker.wait_for("labels_total", 3)
     assert sorted(rig.label_counts()) == ["1-0", "1-1", "1-2"]
     producer.commit_transaction(60)
     wait_until(lambda: rig.lag() == 0)
     assert sorted(rig.label_counts()) == ["0-2", "1-0", "1-1", "1-2"]
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+def test_a_partition_whose_offset_comes_late_is_read_whole(rig, monkeypatch, guarantee):
+    """Its start is learned while the idle partition's fetch holds up the broker's other answers."""
+    records, backlog_is_in, starts = tickets(6000), threading.Event(), TopicWatch.starts
+    failures = [KafkaException(KafkaError(KafkaError._TIMED_OUT))]
+
+    def times_out_once(watch, consumer, numbers, *rest):
+        if 1 in numbers and failures and backlog_is_in.wait(60):
+            raise failures.pop()
+        return starts(watch, consumer, numbers, *rest)
+
+    monkeypatch.setattr(TopicWatch, "starts", times_out_once)
+    properties = ["fetch.wait.max.ms=2000", "topic.metadata.refresh.interval.ms=300"]
+    worker = rig.start(guarantee=guarantee, kafka_property=properties)
+    worker.wait_for("assigned_partitions")
+    admin = AdminClient({"bootstrap.servers": rig.brokers})
+    admin.create_partitions([NewPartitions(rig.topic, 2)])[rig.topic].result(60)
+    wait_until(lambda: len(admin.list_topics(rig.topic, 60).topics[rig.topic].partitions) == 2)
+    rig.send([{"key": key, "value": value, "partition": 1} for key, value in records])
+    transaction_with_offset(rig, 1, 100).commit_transaction(60)
+    # Offset 0 is gone, so a fetch from there would start the partition again.
+    for deleted in admin.delete_records([TopicPartition(rig.topic, 1, 50)]).values():
+        deleted.result(60)
+    backlog_is_in.set()
+    wait_until(lambda: rig.lag() == 0)
+    assert not failures
+    assert len(rig.output()) == len(records) - 100
+    rig.assert_labelled_once(records[100:])

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from confluent_kafka import (
-    OFFSET_END,
     Consumer,
     KafkaError,
     KafkaException,
@@ -295,11 +294,17 @@ class KafkaSource:
         ledgers = self._read_starts(numbers) if numbers and not self._committer.closed else []
         self._take(ledgers)
         self._just_assigned.update(numbers)
-        self._waiting += [number for number in numbers if number not in self._ledgers]
+        unknown = [number for number in numbers if number not in self._ledgers]
+        self._waiting += unknown
         starts = {ledger.partition: ledger.next_offset for ledger in ledgers}
+        # Those wait paused, at a plain offset. librdkafka would look up one such as OFFSET_END, and
+        # if a seek overtakes that it asks again and goes there, past tickets that nobody has read.
         consumer.incremental_assign(
-            [TopicPartition(self.topic, n, starts.get(n, OFFSET_END)) for n in numbers]
+            [TopicPartition(self.topic, n, starts.get(n, 0)) for n in numbers]
         )
+        if unknown:
+            consumer.pause([TopicPartition(self.topic, number) for number in unknown])
+            self._paused.update(unknown)
 
     def _open_one_waiting(self) -> None:
         """One at a time, so that a partition whose offset stays unknown holds up no other."""
