@@ -7,8 +7,15 @@ import time
 import uuid
 
 import pytest
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka import (
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from ops.broker.broker import PROPERTIES, VERSION, BrokerUnavailableError, LocalBroker
 from worker.config.settings import KafkaSettings
@@ -139,6 +146,18 @@ def read_topic(brokers, topic):
                 else:
                     raise KafkaException(record.error())
         return records
+
+
+def has_open_transaction(brokers, topic):
+    admin = AdminClient({"bootstrap.servers": brokers})
+    numbers = admin.list_topics(topic, TIMEOUT_S).topics[topic].partitions
+    asked = {TopicPartition(topic, number): OffsetSpec.latest() for number in numbers}
+
+    def ends(level):
+        answers = admin.list_offsets(asked, isolation_level=level)
+        return {place.partition: end.result(TIMEOUT_S).offset for place, end in answers.items()}
+
+    return ends(IsolationLevel.READ_COMMITTED) != ends(IsolationLevel.READ_UNCOMMITTED)
 
 
 def group_lag(brokers, group, topic):

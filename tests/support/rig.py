@@ -17,7 +17,7 @@ import pytest
 from confluent_kafka import Consumer
 
 from tests.support.fake_model import FakeModel
-from tests.support.kafka import group_lag, make_topics, produce, read_topic
+from tests.support.kafka import group_lag, has_open_transaction, make_topics, produce, read_topic
 from tests.support.schemas import check_dead_letter
 from worker.config.load import load_settings
 from worker.kafka.client import positions
@@ -140,6 +140,11 @@ class Rig:
 
     def send(self, records, topic=None):
         produce(self.brokers, topic or self.topic, records)
+
+    def wait_out_transactions(self):
+        """One that a dead or frozen worker left open hides all later records until it times out."""
+        topics = self.kafka.output_topic, self.kafka.dlq_topic
+        wait_until(lambda: not any(has_open_transaction(self.brokers, name) for name in topics))
 
     def output(self):
         return read_topic(self.brokers, self.kafka.output_topic)

@@ -160,4 +160,5 @@ def test_a_frozen_worker_is_fenced_and_joins_again(rig):
     rig.send([ticket("after")])
     wait_until(lambda: rig.lag() == 0)
     assert "Partitions lost" in frozen.log()
+    rig.wait_out_transactions()
     rig.assert_labelled_once([*records, ticket("after")])

@@ -74,6 +74,7 @@ def test_sigterm_while_the_broker_is_away_fails_the_last_commit_and_loses_nothin
         broker.thaw()
     for guarantee, (rig, _) in runs.items():
         rig.drain(guarantee=guarantee)
+        rig.wait_out_transactions()
         assert len(rig.label_counts()) == len(records)
     runs["exactly-once"][0].assert_labelled_once(records)
 

@@ -104,6 +104,7 @@ def test_a_ticket_that_kills_the_process_is_found(brokers, make_rig, guarantee):
     rig.send([*sound[:12], ticket("killer", "ABORT"), *sound[12:]])
     statuses = restart_until_it_ends(rig, guarantee=guarantee)
     assert set(statuses[:-1]) == {-signal.SIGABRT}
+    rig.wait_out_transactions()
     (letter,) = rig.dead_letters()
     assert (letter["dlq.id"], letter["dlq.reason"]) == ("killer", "crashed_worker")
     assert len(rig.label_counts()) == 24
