@@ -297,14 +297,15 @@ class KafkaSource:
         unknown = [number for number in numbers if number not in self._ledgers]
         self._waiting += unknown
         starts = {ledger.partition: ledger.next_offset for ledger in ledgers}
-        # Those wait paused, at a plain offset. librdkafka would look up one such as OFFSET_END, and
-        # if a seek overtakes that it asks again and goes there, past tickets that nobody has read.
+        # Those must fetch nothing, at a plain offset. librdkafka would look up OFFSET_END, or the
+        # log's start if 0 is gone, and if a seek overtakes that it asks again and goes there.
+        for place in (TopicPartition(self.topic, number) for number in unknown):
+            consumer.get_watermark_offsets(place, cached=True)  # else it is too new to be paused
+            consumer.pause([place])
+        self._paused.update(unknown)
         consumer.incremental_assign(
             [TopicPartition(self.topic, n, starts.get(n, 0)) for n in numbers]
         )
-        if unknown:
-            consumer.pause([TopicPartition(self.topic, number) for number in unknown])
-            self._paused.update(unknown)
 
     def _open_one_waiting(self) -> None:
         """One at a time, so that a partition whose offset stays unknown holds up no other."""
