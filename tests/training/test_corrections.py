@@ -75,6 +75,8 @@ def test_a_repeated_id_column_serves_where_its_cells_agree(tmp_path):
     found = read(path, id_field="Ref")
     assert answers(found) == {"7": (("a",), {}, "One"), "8": (("b",), {}, "Two")}
     assert found.left_out == {"invalid_id": 1}
+    path.write_text("Ref,text,label,Ref\n1.0,One,a,1.0\n1.5,Two,b,1.5\n")
+    assert list(answers(read(path, id_field="Ref"))) == ["1.0", "1.5"]
 
 
 def test_an_export_without_ids_serves_under_the_models_own_fields(tmp_path):

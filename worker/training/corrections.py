@@ -452,15 +452,19 @@ def _read_file(
     usual_id = fields_in_json(documents[:SAMPLE_SIZE], decoder.settings, (), answers).id
     id_paths = _ID, presets.id_path(given), FieldPath(usual_id or "id")
     id_path = next((one for one in id_paths if _is_in(one, documents)), _ID)
-    has_fractions = any(FRACTION.fullmatch(str(cell)) for cell in id_path.find_all(documents))
+
+    def id_in(document: Document) -> object:
+        found = id_path.find(document)
+        is_repeated = file.table and isinstance(found, list) and len(set(found)) == 1
+        return found[0] if is_repeated else found  # a join of two tables repeats the column
+
+    has_fractions = any(FRACTION.fullmatch(str(id_in(document))) for document in documents)
     reader = _text_reader(documents[:SAMPLE_SIZE], given, cleaning, model.texts, id_path)
 
     def read(record: Record) -> tuple[str, Correction | None]:
         if (document := parsed.get(record.offset) or decoder.document(record)) is None:
             return decoder.id_of(None, record), None
-        found = id_path.find(document)
-        if file.table and isinstance(found, list) and len(set(found)) == 1:
-            found = found[0]  # from a repeated column, as a join of two tables gives
+        found = id_in(document)
         if file.table and isinstance(found, str):
             found = restored_id(found, record.offset, among_fractions=has_fractions)
         label, heads = _answers_in(_in_usual_form(document, label_path, model.heads))
