@@ -9,6 +9,7 @@ the mirror of it in $KAFKA_MIRROR), and are kept in the user's cache folder.
 import contextlib
 import hashlib
 import os
+import random
 import re
 import shutil
 import signal
@@ -268,9 +269,14 @@ def _format(java: list[str], node_id: int, into: Path) -> None:
 
 
 def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """Below those that the system hands out, which a client could take while Kafka starts."""
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
 
 
 def _require_free(port: int) -> None:

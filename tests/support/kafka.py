@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import uuid
+from functools import partial
 
 import pytest
 from confluent_kafka import (
@@ -166,15 +167,19 @@ def group_lag(brokers, group, topic):
         numbers = consumer.list_topics(topic, TIMEOUT_S).topics[topic].partitions
         lag = 0
         places = [TopicPartition(topic, n) for n in numbers]
-        for place in ask_coordinator(lambda: consumer.committed(places, TIMEOUT_S)):
-            first, end = consumer.get_watermark_offsets(place, TIMEOUT_S)
+        for place in ask_until_ready(lambda: consumer.committed(places, TIMEOUT_S)):
+            first, end = ask_until_ready(partial(consumer.get_watermark_offsets, place, TIMEOUT_S))
             lag += end - max(first, place.offset)
         return lag
 
 
-def ask_coordinator(request):
-    """A broker that has just started answers before its group coordinator has loaded."""
-    loading = KafkaError.NOT_COORDINATOR, KafkaError.COORDINATOR_LOAD_IN_PROGRESS
+def ask_until_ready(request):
+    """A broker that has just started or thawed answers before it knows its role."""
+    loading = (
+        KafkaError.NOT_COORDINATOR,
+        KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+        KafkaError.NOT_LEADER_FOR_PARTITION,
+    )
     deadline = time.monotonic() + TIMEOUT_S
     while True:
         try:

@@ -65,6 +65,10 @@ def test_labels_go_on_while_a_broker_is_frozen(cluster, make_rig):
         workers["at-least-once"].wait_for("labels_total", 60)
         assert time.monotonic() - frozen_s < 55  # librdkafka's own timeouts take 60 s or more
         workers["exactly-once"].wait_for("labels_total", 60)
+    except AssertionError as failure:
+        for broker in cluster.brokers.values():
+            failure.add_note(f"Broker {broker.node_id}'s log ends:\n{broker.log()[-3000:]}")
+        raise
     finally:
         frozen.thaw()
     for guarantee, rig in rigs.items():
