@@ -7,7 +7,6 @@ import os
 import random
 import re
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from typing import Any, Self
 from confluent_kafka import OFFSET_END, Consumer, Producer, TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
-from ops.broker.broker import LocalBroker
+from ops.broker.broker import LocalBroker, free_port
 from worker.config.settings import KafkaSettings
 from worker.kafka.client.cluster import Cluster
 
@@ -54,11 +53,6 @@ def create_topics(brokers: str, partitions: int = 4, inputs: int = 1) -> KafkaSe
     )
     Cluster(kafka).create_topics(kafka.input_topic, 1 << 20)
     return kafka
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Process:

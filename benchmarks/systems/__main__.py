@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks import live
 from benchmarks.common import add_corpus_argument, describe_hardware, read_corpus, spread
+from ops.broker.broker import free_port
 from worker.engines.hardware import usable_cores
 from worker.kafka.client.cluster import Cluster
 
@@ -21,7 +22,7 @@ class HttpRig:
     """A connection a ticket, so that no request waits for another's reply."""
 
     def __init__(self, stack: contextlib.ExitStack, model: str) -> None:
-        self._port = live.free_port()
+        self._port = free_port()
         server = live.Process("benchmarks.systems.lit_server", model, self._port, env=_ONE_THREAD)
         stack.enter_context(server).wait_until(self._answers, 0.5)
 

@@ -268,8 +268,12 @@ def _format(java: list[str], node_id: int, into: Path) -> None:
     _run([*java, "kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", str(path)])
 
 
+def free_port() -> int:
+    return _free_ports(1)[0]
+
+
 def _free_ports(count: int) -> list[int]:
-    """Below those that the system hands out, which a client could take while Kafka starts."""
+    """Below those that the system hands out, which a client could take while a server starts."""
     ports: list[int] = []
     for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -9,10 +9,11 @@ from collections import Counter
 
 import pytest
 
+from ops.broker.broker import free_port
 from tests.support.kafka import group_lag, produce, read_topic, unique
 from tests.support.models import SST2
 from tests.support.operations import compose_command, run_tool
-from tests.support.rig import free_port, get, ticket, wait_until
+from tests.support.rig import get, ticket, wait_until
 from worker.cli import main
 
 IMAGE = os.environ.get("IMAGE")

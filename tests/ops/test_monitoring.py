@@ -9,9 +9,10 @@ from urllib.parse import urlencode
 
 import pytest
 
+from ops.broker.broker import free_port
 from tests.support.kafka import produce, read_topic, unique
 from tests.support.operations import ROOT, alert_rules, dashboard_panels, read_yaml, tool
-from tests.support.rig import free_port, get, ticket, wait_until
+from tests.support.rig import get, ticket, wait_until
 from worker.files.samples import SAMPLE_TICKETS
 
 SERVICES = read_yaml("docker-compose.yml")["services"]

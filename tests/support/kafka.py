@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import time
 import uuid
 from functools import partial
@@ -18,7 +17,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
-from ops.broker.broker import PROPERTIES, VERSION, BrokerUnavailableError, LocalBroker
+from ops.broker.broker import PROPERTIES, VERSION, BrokerUnavailableError, LocalBroker, free_port
 from worker.config.settings import KafkaSettings
 
 TIMEOUT_S = 60
@@ -218,8 +217,7 @@ def _container():
     from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
     # The broker must know its outside port before it starts.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     properties = PROPERTIES | {
         "listeners": "OUTSIDE://:9092,INSIDE://localhost:9094,CONTROLLER://localhost:9093",
         "advertised.listeners": f"OUTSIDE://127.0.0.1:{port},INSIDE://localhost:9094",

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -33,11 +32,6 @@ def wait_until(condition, timeout_s=90):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def get(port, path):

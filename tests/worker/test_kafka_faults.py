@@ -10,9 +10,10 @@ import pytest
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
 
+from ops.broker.broker import free_port
 from tests.support.fake_model import FakeModel
 from tests.support.kafka import local_broker, make_topic, read_topic, recreate_topic
-from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
+from tests.support.rig import GUARANTEES, get, ticket, tickets, wait_until
 from worker.errors import StopError
 from worker.kafka.client.cluster import Cluster
 from worker.kafka.client.positions import TopicWatch

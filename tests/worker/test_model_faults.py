@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
+from ops.broker.broker import free_port
 from tests.support.fake_model import FakeModel
-from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
+from tests.support.rig import GUARANTEES, get, ticket, tickets, wait_until
 from worker.errors import SlowDownError, StopError
 
 SHORT_SESSION = ["heartbeat.interval.ms=100", "session.timeout.ms=1500"]

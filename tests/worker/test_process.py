@@ -8,8 +8,9 @@ import sys
 import pytest
 from confluent_kafka.admin import AdminClient
 
+from ops.broker.broker import free_port
 from tests.support.fake_model import FakeModel, label_of
-from tests.support.rig import GUARANTEES, free_port, get, ticket, tickets, wait_until
+from tests.support.rig import GUARANTEES, get, ticket, tickets, wait_until
 from worker.cli import main
 from worker.config.load import load_settings
 from worker.errors import StopError

@@ -13,7 +13,8 @@ import pytest
 from confluent_kafka.admin import AdminClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.rig import free_port, get, ticket, tickets, wait_until
+from ops.broker.broker import free_port
+from tests.support.rig import get, ticket, tickets, wait_until
 from worker.api import create_worker
 from worker.errors import UsageError
 

@@ -11,7 +11,8 @@ import sys
 
 import pytest
 
-from tests.support.rig import ROOT, free_port, get, tickets, wait_until
+from ops.broker.broker import free_port
+from tests.support.rig import ROOT, get, tickets, wait_until
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
+from ops.broker.broker import free_port
 from tests.support.kafka import produce
-from tests.support.rig import free_port, get, wait_until
+from tests.support.rig import get, wait_until
 from tests.support.schemas import check_dead_letter
 from worker.cli import main
 from worker.config.settings import DeskSettings
