@@ -222,27 +222,18 @@ def test_an_offset_that_a_transaction_holds_keeps_only_its_partition_waiting(bro
     assert sorted(rig.label_counts()) == ["0-2", "1-0", "1-1", "1-2"]
 
 
-@pytest.fixture
-def stalls_after_assigning(monkeypatch):
-    """Long enough for a fetch to be answered."""
+@pytest.mark.parametrize(
+    ("guarantee", "stall_s"), [("at-least-once", 0), ("exactly-once", 0), ("exactly-once", 2.3)]
+)
+def test_a_partition_whose_offset_comes_late_is_read_whole(rig, monkeypatch, guarantee, stall_s):
+    """Its start is learned while the idle partition's fetch holds up the broker's other answers."""
 
     class Stalling(Consumer):
         def incremental_assign(self, places):
             super().incremental_assign(places)
-            time.sleep(2.3)
+            time.sleep(stall_s)  # the long one lets a fetch be answered
 
     monkeypatch.setattr("worker.kafka.consumer.Consumer", Stalling)
-
-
-@pytest.mark.parametrize(
-    ("guarantee", "stalls"), [*((one, False) for one in GUARANTEES), ("exactly-once", True)]
-)
-def test_a_partition_whose_offset_comes_late_is_read_whole(
-    rig, monkeypatch, request, guarantee, stalls
-):
-    """Its start is learned while the idle partition's fetch holds up the broker's other answers."""
-    if stalls:
-        request.getfixturevalue("stalls_after_assigning")
     records, backlog_is_in, starts = tickets(6000), threading.Event(), TopicWatch.starts
     failures = [KafkaException(KafkaError(KafkaError._TIMED_OUT))]
 
